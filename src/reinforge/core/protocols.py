@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -36,9 +36,15 @@ class Reply:
 
 @dataclass(frozen=True)
 class Weights:
-    """A published policy. A sampler in the learner's process shares its tensors."""
+    """A published policy.
+
+    `tensors` are the policy's trained parameters, whole and under their own names. They can be sent
+    to another process, and read more than once, a few at a time. A sampler in the learner's process
+    shares the parameters themselves, and gets none.
+    """
 
     version: int
+    tensors: Iterable[tuple[str, Tensor]] | None = None
 
 
 class Sampler(Protocol):

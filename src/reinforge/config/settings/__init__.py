@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from reinforge.config.settings.base import Count, PartSpec, Positive, Table
+from reinforge.config.settings.cluster import ClusterSettings
 from reinforge.config.settings.data import DataSettings
 from reinforge.config.settings.evaluation import EvalSettings
 from reinforge.config.settings.grading import GradingSettings
@@ -22,6 +23,7 @@ from reinforge.core.errors import UserError
 
 __all__ = [
     "CheckpointSettings",
+    "ClusterSettings",
     "DataSettings",
     "EvalSettings",
     "GradingSettings",
@@ -70,6 +72,8 @@ class Settings(Table):
     """Further objectives that a batch may name. Each is that of a recipe, by name or file."""
     optim: OptimSettings = OptimSettings()
     learner: LearnerSettings = LearnerSettings()
+    cluster: ClusterSettings | None = None
+    """Runs on Ray. Without it, everything is in one process."""
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     tracking: TrackingSettings = TrackingSettings()

@@ -1,0 +1,1 @@
+"""Ray proxies of the protocols in `core`. Nothing else imports Ray."""

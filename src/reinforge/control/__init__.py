@@ -1,0 +1,1 @@
+"""Agents for Gymnasium environments. Nothing here needs a language model."""
