@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import os
 import sys
 import traceback
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from reinforge.config.shipment import Source, source_at
 from reinforge.core.errors import UserError, suggest
 
 IN_MEMORY = "<python>"  # how config.toml names an object that has no file
@@ -54,12 +56,32 @@ def label_of(name: Any) -> str:
     return str(getattr(name, "__name__", type(name).__name__)).strip("<>")
 
 
+def module_name(source: Source) -> str:
+    """It depends on the text, so an edited file is run again and an unedited one is not."""
+    digest = hashlib.sha256(os.fsencode(source.path) + source.text).hexdigest()
+    return f"_reinforge_{Path(source.path).stem.replace('.', '_')}_{digest[:12]}"
+
+
+def run_file(source: Source) -> ModuleType:
+    if (name := module_name(source)) not in sys.modules:
+        if (folder := str(Path(source.path).parent)) not in sys.path:
+            sys.path.append(folder)  # the file may import its neighbours
+        module = sys.modules[name] = ModuleType(name)
+        try:
+            source.run_in(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
 def _import(source: str, where: str) -> ModuleType:
     path = Path(source).expanduser()
-    if source.endswith(".py") and not path.is_file():
-        raise UserError(f"{where}: there is no file {source}. Check the path.")
     try:
-        return _run_file(path) if source.endswith(".py") else importlib.import_module(source)
+        if not source.endswith(".py"):
+            return importlib.import_module(source)
+        if file := source_at(path):
+            return run_file(file)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
@@ -67,24 +89,7 @@ def _import(source: str, where: str) -> ModuleType:
         raise UserError(
             f"{where}: could not load {place}: {type(error).__name__}: {error}"
         ) from error
-
-
-def _run_file(path: Path) -> ModuleType:
-    # The name depends on the text, so an edited file is run again and an unedited one is not.
-    path = path.resolve()
-    text = path.read_bytes()
-    name = f"_reinforge_{path.stem}_{hashlib.sha256(bytes(path) + text).hexdigest()[:12]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # the file may import its neighbours
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(text, str(path), "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    raise UserError(f"{where}: there is no file {source}. Check the path.")
 
 
 def built_in(*modules: ModuleType) -> dict[str, Any]:
