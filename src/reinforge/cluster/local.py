@@ -1,0 +1,42 @@
+"""A Ray of our own on this machine, which talks to nothing else."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+    "RAY_enable_worker_prestart": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """Ray nodes that are started meanwhile listen on loopback, and have no API server.
+
+    That server asks for cloud metadata even with the dashboard and usage reports off, and no option
+    of Ray's leaves it out. The autoscaler's monitor has nothing to do on one machine.
+    """
+    with (
+        mock.patch.dict(os.environ, _ENVIRONMENT),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(Node, "start_api_server"),
+        mock.patch.object(Node, "start_monitor"),
+    ):
+        yield
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    process = psutil.Process()
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
+    found = ray._private.utils.get_num_cpus(override_docker_cpu_warning=True)
+    return max(min(len(allowed), found) if allowed else found, 1)
