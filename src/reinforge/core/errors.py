@@ -12,6 +12,10 @@ class UserError(ReinforgeError):
     """The user's mistake. The message says what, where and how to mend it; the command exits 2."""
 
 
+class SamplerLost(ReinforgeError):
+    """The server behind a sampler is gone. Another sampler may take its requests."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A run was asked to stop, and has saved itself."""
 
