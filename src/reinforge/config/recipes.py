@@ -13,6 +13,10 @@ from reinforge.core.errors import UserError, suggest
 
 _BUILT_IN = Path(reinforge.recipes.__file__).parent
 
+Family = Literal["language", "control"]  # each has its own names: `ppo` is in both
+_FOLDERS = {"language": _BUILT_IN, "control": _BUILT_IN / "control"}
+_COMMANDS = {"language": "reinforge", "control": "reinforge control"}
+
 
 class About(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -31,22 +35,28 @@ class Recipe:
     tables: Tables  # with those of the recipes that it extends
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+def recipe_names(family: Family = "language") -> list[str]:
+    return sorted(path.stem for path in _FOLDERS[family].glob("*.toml"))
 
 
-def load_recipe(name: str, extended_by: tuple[Path, ...] = ()) -> Recipe:
+def load_recipe(
+    name: str, family: Family = "language", extended_by: tuple[Path, ...] = ()
+) -> Recipe:
     """A built-in recipe by name, or the user's by path."""
     if not isinstance(name, str):
         raise UserError(f"recipe = {name!r}: give a recipe's name or a .toml file.")
     if name.endswith(".toml"):
         path = Path(name).expanduser().resolve()
-    elif name in recipe_names():
-        path = _BUILT_IN / f"{name}.toml"
+    elif name in recipe_names(family):
+        path = _FOLDERS[family] / f"{name}.toml"
     else:
+        other: Family = "control" if family == "language" else "language"
+        hint = suggest(name, recipe_names(family))
+        if name in recipe_names(other):
+            hint = f"It is one for `{_COMMANDS[other]} train`."
         raise UserError(
-            f"There is no recipe named {name!r}. {suggest(name, recipe_names())} "
-            "`reinforge recipes` lists them; your own is a .toml file."
+            f"There is no recipe named {name!r}. {hint} "
+            f"`{_COMMANDS[family]} recipes` lists them; your own is a .toml file."
         )
     if path in extended_by:
         raise UserError(f"{path} extends itself. Remove one `extends` from the circle.")
@@ -58,10 +68,10 @@ def load_recipe(name: str, extended_by: tuple[Path, ...] = ()) -> Recipe:
         key = ".".join(map(str, ("about", *problem["loc"])))
         raise UserError(f"{path}: {key}: {problem['msg']}.") from None
     parent = tables.pop("extends", None)
-    base = load_recipe(parent, (*extended_by, path)).tables if parent else {}
+    base = load_recipe(parent, family, (*extended_by, path)).tables if parent else {}
     return Recipe(path.stem, about, merge(base, tables))
 
 
-def list_recipes() -> list[Recipe]:
+def list_recipes(family: Family = "language") -> list[Recipe]:
     """The built-in recipes, as `reinforge recipes` lists them."""
-    return [load_recipe(name) for name in recipe_names()]
+    return [load_recipe(name, family) for name in recipe_names(family)]

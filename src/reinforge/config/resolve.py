@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from reinforge.config.paths import anchor
 from reinforge.config.recipes import load_recipe
 from reinforge.config.settings import Settings
+from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import Tables, expand, merge, parse_override, read_toml
 from reinforge.core.errors import UserError, suggest
 
@@ -18,6 +19,7 @@ Overrides = Mapping[str, Any] | Iterable[str | Mapping[str, Any]] | None
 
 RESOLVED = "resolved"  # marks a file that holds every setting: its recipe is not applied again
 _METHOD = ("strategy", "shaping", "dense_reward", "offline", "objective", "objectives")
+_CONTROL_TASK = ("recipe", "seed", "env", "network", "eval", "checkpoint", "tracking")
 _FLAGS = {"model": "--model", "model.name": "--model", "data": "--data", "data.source": "--data"}
 
 
@@ -65,6 +67,21 @@ def resolve(layers: Sequence[Tables]) -> Settings:
     if tables.get("env") and not tables.get("data", {}).keys() & {"source", "mix"}:
         tables = merge(tables, {"data": {"source": "generated:episodes"}})
     return validate(Settings, tables)
+
+
+def resolve_control(layers: Sequence[Tables]) -> ControlSettings:
+    named = [layer["recipe"] for layer in layers if layer.get("recipe")]
+    recipe = named[-1] if named else ControlSettings.model_fields["recipe"].default
+    whole = any(layer.get(RESOLVED) and layer.get("recipe") == recipe for layer in layers)
+    tables = {} if whole else load_recipe(recipe, "control").tables
+    for layer in map(dict, layers):
+        if layer.pop(RESOLVED, False):
+            if whole:
+                tables = {}
+            else:  # the settings of one run, with another method
+                layer = {key: value for key, value in layer.items() if key in _CONTROL_TASK}
+        tables = merge(tables, layer)
+    return validate(ControlSettings, tables)
 
 
 def _examples_of(tables: Tables) -> str | None:

@@ -46,6 +46,7 @@ _PART_SLOTS = (
     "objective.targets.*",
     "objective.models.*.context",
     "optim.reset",
+    "constraint.multiplier",
 )
 _SHORTHAND = {
     "model": "name",

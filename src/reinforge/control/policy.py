@@ -1,0 +1,100 @@
+"""The policy of every scheme, and its two files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Generator, Tensor, nn
+
+from reinforge.config.settings.control import NetworkSettings
+from reinforge.control.heads import HEADS
+from reinforge.control.networks import MLP, Encoder, Normalizer
+from reinforge.control.spaces import ContinuousActions, DiscreteActions, Spaces
+from reinforge.control.state import read_state, write_state
+from reinforge.core.errors import UserError
+from reinforge.runs.files import read_json, write_json
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    spaces: Spaces
+    network: NetworkSettings
+    head: str  # a key of HEADS
+
+
+class Policy(nn.Module):
+    """Normaliser, encoder, MLP and head. It takes packed rows as the environment gave them."""
+
+    def __init__(self, spaces: Spaces, network: NetworkSettings, head: str) -> None:
+        super().__init__()
+        _check_fit(spaces, head)
+        self.spaces = spaces
+        self.blueprint = Blueprint(spaces, network.model_copy(update={"checkpoint": None}), head)
+        self.normalizer = Normalizer(spaces.observation, network.normalize)
+        self.encoder = Encoder(spaces.observation, network.image_features)
+        self.head = HEADS[head](spaces.action.size)
+        self.mlp = MLP(
+            self.encoder.size,
+            network.hidden,
+            self.head.width,
+            activation=network.activation,
+            layer_norm=network.layer_norm,
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def outputs(self, observation: Tensor) -> Tensor:
+        """[n, head.width], for the head to read."""
+        return self.mlp(self.encoder(self.normalizer(observation)))[0]
+
+    @torch.no_grad()
+    def act(
+        self, observation: Tensor, deterministic: bool = True, generator: Generator | None = None
+    ) -> Tensor:
+        """In the agent's units, which `Envs.step` takes."""
+        outputs = self.outputs(observation)
+        return self.head.mode(outputs) if deterministic else self.head.sample(outputs, generator)
+
+    def log_prob(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Of actions in the agent's units. Only where `head.is_stochastic`."""
+        return self.head.log_prob(self.outputs(observation), action)
+
+    def forward(self, observation: Tensor) -> Tensor:
+        """The likeliest action, in the environment's units."""
+        return self.spaces.action.to_env(self.head.mode(self.outputs(observation)))
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "policy.json", TypeAdapter(Blueprint).dump_python(self.blueprint))
+        write_state(folder / "policy.safetensors", self.state_dict())
+
+
+def read_policy(folder: Path) -> Policy:
+    """From a run's `model` folder, or a checkpoint's."""
+    try:
+        plan = TypeAdapter(Blueprint).validate_python(read_json(folder / "policy.json"))
+    except ValidationError as error:
+        raise UserError(
+            f"{folder / 'policy.json'} is damaged ({error.errors()[0]['msg']}). Restore it."
+        ) from None
+    with torch.random.fork_rng([]):
+        policy = Policy(plan.spaces, plan.network, plan.head)
+    policy.load_state_dict(read_state(folder / "policy.safetensors"))
+    return policy
+
+
+def _check_fit(spaces: Spaces, head: str) -> None:
+    kind, actions = HEADS[head], spaces.action
+    if kind.is_discrete != isinstance(actions, DiscreteActions):
+        needed = "discrete" if kind.is_discrete else "continuous"
+        raise UserError(
+            f"This recipe's policy ({head}) needs {needed} actions, and the environment takes "
+            f"{actions}. Choose another recipe: ppo takes both."
+        )
+    if kind.is_squashed and isinstance(actions, ContinuousActions) and not actions.is_bounded:
+        raise UserError(
+            f"This recipe's policy ({head}) needs bounded actions, and the environment takes "
+            f"{actions}. Give its Box finite bounds."
+        )
