@@ -1,0 +1,80 @@
+"""D4RL's format: one HDF5 file of arrays with a row per step."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reinforge.control.datasets.dataset import Arrays, Dataset, arrays_in, take
+from reinforge.control.datasets.minari_sets import LOG_PROBS, require_minari
+from reinforge.core.errors import UserError
+
+_NEEDED = ("observations", "actions", "rewards", "terminals")
+_OPTIONAL = ("timeouts", "next_observations", f"infos/{LOG_PROBS}")
+log = logging.getLogger("reinforge")
+
+
+def read_d4rl(path: Path) -> Dataset:
+    stored = _read(path)
+    steps = len(stored["rewards"])
+    for name, tree in stored.items():
+        for count in {len(array) for array in arrays_in(tree)} - {steps}:
+            raise ValueError(f"it has {steps} rewards and {count} {name}")
+    if not steps:
+        raise ValueError("it has no steps")
+    terminated = _flags(stored["terminals"], "terminals")
+    ended = terminated | _flags(stored.get("timeouts", terminated), "timeouts")
+    ended[-1] = True
+    observations, keep = stored["observations"], np.ones(steps, bool)
+    if (following := stored.get("next_observations")) is None:
+        if "timeouts" not in stored:
+            log.warning(
+                "%s has neither timeouts nor next_observations, so an episode that a time limit "
+                "cut is joined to the next one.",
+                path,
+            )
+        # What followed the last step before a time limit is lost, so the one before it is last.
+        following = take(observations, np.arange(steps) + ~ended)
+        keep = terminated | ~ended
+        ended[:-1] |= ~keep[1:]
+    elif "timeouts" not in stored:
+        for now, then in zip(arrays_in(observations), arrays_in(following), strict=True):
+            jumps = ~np.isclose(now[1:], then[:-1])
+            ended[:-1] |= jumps.any(tuple(range(1, jumps.ndim)))
+    if not keep.any():
+        raise ValueError("no step has a next observation")
+    log_probs = stored.get(f"infos/{LOG_PROBS}")
+    return Dataset(
+        take(observations, keep),
+        take(stored["actions"], keep),
+        stored["rewards"].reshape(steps)[keep],
+        take(following, keep),
+        terminated[keep],
+        ended[keep],
+        None if log_probs is None else log_probs.reshape(steps)[keep],
+    )
+
+
+def _read(path: Path) -> dict[str, Arrays]:
+    require_minari()
+    import h5py
+
+    def arrays(node: Any) -> Arrays:
+        return {k: arrays(v) for k, v in node.items()} if isinstance(node, h5py.Group) else node[()]
+
+    if not h5py.is_hdf5(path):
+        raise UserError(f"{path} is not an HDF5 file. Give one, or a Minari set's folder or id.")
+    with h5py.File(path, "r") as file:
+        if missing := [name for name in _NEEDED if name not in file]:
+            raise UserError(
+                f"{path} has no {missing[0]!r}; it holds {', '.join(file) or 'nothing':.200}. A "
+                f"D4RL-style file has the arrays {', '.join(_NEEDED)}."
+            )
+        return {name: arrays(file[name]) for name in (*_NEEDED, *_OPTIONAL) if name in file}
+
+
+def _flags(values: np.ndarray, name: str) -> np.ndarray:
+    if not np.isin(values, (0, 1)).all():
+        raise ValueError(f"its {name} are not all 0 or 1")
+    return values.reshape(len(values)).astype(bool)

@@ -1,0 +1,112 @@
+"""Minari's format, through Minari's own storage classes."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
+
+from reinforge.control.datasets.dataset import Dataset, arrays_in, concatenate, take
+from reinforge.core.errors import UserError
+from reinforge.runs.files import folder_aside, read_json
+
+LOG_PROBS = "action_log_probs"  # among the infos, as D4RL names them
+
+
+def require_minari() -> Any:
+    try:
+        import h5py  # noqa: F401
+        import minari
+    except ImportError:
+        raise UserError(
+            "Data sets need Minari and h5py. Install them: pip install 'reinforge[control]'"
+        ) from None
+    return minari
+
+
+def metadata_of(data: Path) -> dict[str, Any]:
+    """`data` is the folder that holds metadata.json."""
+    metadata = read_json(data / "metadata.json")
+    # Without the spaces, Minari would call whatever entry point the file names to learn them.
+    if not isinstance(metadata, dict) or {"observation_space", "action_space"} - metadata.keys():
+        raise UserError(f"{data / 'metadata.json'} does not give the spaces. Restore the file.")
+    return metadata
+
+
+def environment_in(metadata: Mapping[str, Any]) -> str | None:
+    return json.loads(metadata["env_spec"])["id"] if metadata.get("env_spec") else None
+
+
+def read_minari(data: Path) -> tuple[Dataset, Space, Space]:
+    """The episodes, and the observation and action spaces that they were recorded in."""
+    metadata_of(data)
+    storage = require_minari().dataset.minari_storage.MinariStorage.read(data)
+    stored = storage.get_episodes(range(storage.total_episodes))
+    episodes = [_episode(episode) for episode in stored if len(episode["rewards"])]
+    if not episodes:
+        raise ValueError("it has no episodes")
+    return Dataset.joined(episodes), storage.observation_space, storage.action_space
+
+
+def _episode(stored: Mapping[str, Any]) -> Dataset:
+    steps, observations = len(stored["rewards"]), stored["observations"]
+    for name, extra in (("observations", 1), ("actions", 0)):
+        for count in {len(array) for array in arrays_in(stored[name])} - {steps + extra}:
+            raise ValueError(f"episode {stored['id']} has {steps} rewards and {count} {name}")
+    log_probs = (stored.get("infos") or {}).get(LOG_PROBS)
+    return Dataset.of_episode(
+        observations,
+        stored["actions"],
+        stored["rewards"],
+        bool(stored["terminations"][-1]),
+        None if log_probs is None else log_probs[-steps:],  # the first info is the reset's
+    )
+
+
+def check_free(folder: Path) -> None:
+    if folder.is_file() or any(folder.glob("*")):
+        raise UserError(f"{folder} is already there, and is not empty. Choose another --out.")
+
+
+def write_dataset(
+    dataset: Dataset,
+    folder: str | Path,
+    observation_space: Space,
+    action_space: Space,
+    spec: EnvSpec | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a new Minari set, whole or not at all. Images are stored without loss."""
+    minari, folder = require_minari(), Path(folder).resolve()
+    check_free(folder)
+    name = re.sub(r"[^-\w]", "_", folder.name)
+    about = {
+        "dataset_id": name if re.search(r".-v\d+$", name) else f"{name}-v0",
+        "minari_version": minari.__version__,
+    }
+    try:
+        with folder_aside(folder) as aside:
+            storage = minari.dataset.minari_storage.MinariStorage.new(
+                aside / "data", observation_space, action_space, spec, jpeg_encoding=False
+            )
+            storage.update_metadata(about | dict(metadata or {}))
+            storage.update_episodes(_buffer(dataset, rows) for rows in dataset.episodes)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error}. Choose another --out.") from error
+
+
+def _buffer(dataset: Dataset, rows: slice) -> Any:
+    final = take(dataset.next_observations, slice(rows.stop - 1, rows.stop))
+    log_probs = dataset.log_probs
+    return require_minari().data_collector.EpisodeBuffer(
+        observations=concatenate([take(dataset.observations, rows), final]),
+        actions=dataset.actions[rows],
+        rewards=dataset.rewards[rows],
+        terminations=dataset.terminated[rows],
+        truncations=dataset.ended[rows] & ~dataset.terminated[rows],
+        infos={} if log_probs is None else {LOG_PROBS: np.append(0.0, log_probs[rows])},
+    )
