@@ -9,7 +9,8 @@ from typing import Any
 from reinforge.config.parts import Part, checked
 from reinforge.config.settings import PartSpec
 from reinforge.core.errors import UserError, suggest
-from reinforge.envs.calling import Caller, describe
+from reinforge.core.tracebacks import describe
+from reinforge.envs.calling import Caller
 from reinforge.envs.signatures import described, hints_of
 from reinforge.envs.toolbox import Call, Schema, Setup, Toolbox
 

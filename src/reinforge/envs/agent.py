@@ -1,43 +1,33 @@
 """An episode that the user's agent leads, through a chat endpoint of its own."""
 
 import asyncio
-from concurrent.futures import CancelledError
 from dataclasses import replace
 from typing import Any
 
-from reinforge.config.parts import Part
 from reinforge.core.records import CallStatus, Finish, Message
-from reinforge.envs.calling import Caller, within
+from reinforge.envs.agent_line import AgentLine, Answer, Asked, Ended, line_to_agent
 from reinforge.envs.conversation import Conversation, SamplerFailure, Turn
-from reinforge.envs.endpoint import BadRequest, Endpoint, Json
+from reinforge.envs.endpoint import BadRequest, Json
+from reinforge.envs.harness import Harness
 from reinforge.envs.openai_chat import ChatMessage, assistant_message, completion, read_request
-from reinforge.envs.play import as_reward
 from reinforge.envs.template_syntax import as_tool_call
 from reinforge.envs.toolbox import Setup
+from reinforge.envs.venue import VenueLost
 from reinforge.models.dialogue import Refused
 from reinforge.models.transcript import Said
 
 
-async def run_agent(
-    agent: Part, endpoint: Endpoint, conversation: Conversation, setup: Setup
-) -> Finish:
-    desk, call = _Desk(conversation), Caller()
-    seconds = conversation.rules.settings.tool_timeout
+async def run_agent(harness: Harness, conversation: Conversation, setup: Setup) -> Finish:
+    desk = _Desk(conversation)
     try:
-        with endpoint.serving(desk.answer) as key:
-            running = call(
-                agent.function, setup.task, endpoint.url, key, **agent.settings_at(setup.step)
-            )
-            reward = as_reward(await within(seconds, running, desk.is_at_work))
+        async with harness.venue.open(line_to_agent, setup) as line:
+            reward = await _attend(line, desk)
+    except (SamplerFailure, VenueLost):
+        raise
     except Exception:
         if not desk.refused:
             raise
         reward = 0.0  # it failed for being stopped: leaving it out would make running on free
-    finally:
-        call.close()
-        desk.close()
-        if desk.failure:
-            raise desk.failure
     if not conversation.turns:
         raise RuntimeError("it returned without calling the endpoint")
     last = conversation.turns[-1]
@@ -45,55 +35,56 @@ async def run_agent(
     return conversation.limit or (Finish.LENGTH if last.exchange.cut else Finish.STOP)
 
 
+async def _attend(line: AgentLine, desk: "_Desk") -> float | None:
+    """Answer the agent's requests, side by side, until it gives its reward."""
+
+    async def answer(asked: Asked) -> None:
+        await line.reply(asked.number, await desk.answer(asked.body))
+
+    listening = asyncio.ensure_future(line.listen())
+    tasks: set[asyncio.Future[Any]] = {listening}
+    try:
+        while True:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done - {listening}:
+                task.result()
+            if listening in done:
+                if isinstance(heard := listening.result(), Ended):
+                    return heard.reward
+                listening = asyncio.ensure_future(line.listen())
+                tasks |= {listening, asyncio.ensure_future(answer(heard))}
+            tasks -= done
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class _Desk:
     """Answers one agent's requests."""
 
     def __init__(self, conversation: Conversation) -> None:
         self.refused = False
-        self.failure: SamplerFailure | None = None
-        self._conversation, self._loop = conversation, asyncio.get_running_loop()
+        self._conversation = conversation
         self._given: list[tuple[Any, Turn]] = []  # each turn, with the gist of its message
-        self._pending: set[asyncio.Task[Any] | None] = set()
-        self._closed = self._served = False
 
-    def is_at_work(self) -> bool:
-        """Whether the agent waits for a turn, or has been given one since this was last asked."""
-        served, self._served = self._served, False
-        return served or (bool(self._pending) and not self.refused)
-
-    def answer(self, body: Json) -> Json:
+    async def answer(self, body: Json) -> Answer:
         try:
-            return asyncio.run_coroutine_threadsafe(self._answer(body), self._loop).result()
-        except (CancelledError, RuntimeError):
-            raise BadRequest("The episode is over.") from None
-
-    def close(self) -> None:
-        self._closed = True
-        for task in filter(None, self._pending):
-            task.cancel()
-
-    async def _answer(self, body: Json) -> Json:
-        if self._closed:
-            raise asyncio.CancelledError
-        request = read_request(body)
-        self._pending.add(asyncio.current_task())
-        try:
+            request = read_request(body)
             messages = self._messages(request.messages)
             turn = await self._conversation.speak(messages, request.schemas, request.stop)
-        except SamplerFailure as failure:
-            self.failure = failure
-            raise BadRequest("The sampler failed.") from None
-        except (Refused, ValueError, TypeError, AttributeError) as error:
-            raise BadRequest(str(error)) from None
-        finally:
-            self._pending.discard(asyncio.current_task())
-        self._served |= turn is not None
-        return self._at_limit() if turn is None else self._completion(turn, request.stop)
+        except BadRequest as error:
+            return Answer(error)
+        except (Refused, ValueError, TypeError, AttributeError, RecursionError) as error:
+            return Answer(BadRequest(str(error)))
+        if turn is None:
+            return Answer(self._at_limit(), at_limit=True)
+        return Answer(self._completion(turn, request.stop), is_turn=True)
 
-    def _at_limit(self) -> Json:
+    def _at_limit(self) -> Json | BadRequest:
         """First an empty reply, on which most agents end in good order; then errors."""
         if self.refused:
-            raise BadRequest("The episode is at its limit.", "context_length_exceeded")
+            return BadRequest("The episode is at its limit.", "context_length_exceeded")
         self.refused = True
         return completion(len(self._given), assistant_message("", "", ()), True, 0, 0)
 

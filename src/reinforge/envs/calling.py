@@ -8,7 +8,6 @@ import inspect
 import queue
 import sys
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -74,8 +73,13 @@ def _as_failure(error: BaseException) -> Exception:
     return RuntimeError(f"it raised {error!r}").with_traceback(error.__traceback__)
 
 
-async def within(seconds: float, work: Awaitable[T], excused: Callable[[], bool] = bool) -> T:
-    """The result, or `TimedOut`. The clock starts again whenever the work is `excused`.
+async def within(
+    seconds: float,
+    work: Awaitable[T],
+    excused: Callable[[], bool] = bool,
+    paused: Callable[[], bool] = bool,
+) -> T:
+    """The result, or `TimedOut`. The clock restarts when `excused`, and stands while `paused`.
 
     Time is counted in ticks, so a long step of the sampler, which holds the loop, costs only one.
     """
@@ -92,7 +96,7 @@ async def within(seconds: float, work: Awaitable[T], excused: Callable[[], bool]
         left, tick = seconds, min(seconds / 100, 0.5)
         while not task.done() and left > 0:
             await asyncio.wait([task], timeout=tick)
-            left = seconds if excused() else left - tick
+            left = seconds if excused() else left - tick * (not paused())
         if not task.done():
             raise TimedOut
         if task.cancelled():
@@ -115,13 +119,6 @@ async def to_the_end(work: Awaitable[Any]) -> None:
     if cancelled:
         raise asyncio.CancelledError
     task.result()
-
-
-def describe(error: BaseException, *, where: bool = False) -> str:
-    text = f"{type(error).__name__}: {error}".removesuffix(": ")[:2000]
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if "/reinforge/" not in f.filename and "/lib/python" not in f.filename]
-    return f"{text} ({own[-1].filename}, line {own[-1].lineno})" if where and own else text
 
 
 @contextlib.contextmanager

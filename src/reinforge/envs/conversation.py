@@ -40,6 +40,7 @@ class Turn:
     exchange: Exchange  # replaced as it is answered
     content: str  # without thinking and calls
     call_ids: list[str]
+    answered: bool  # it did not end inside a thought
 
 
 class Conversation:
@@ -104,11 +105,10 @@ class Conversation:
         exchanges = {turn.said.turn: turn.exchange for turn in self.turns}
         inner = {segment for turn in exchanges for segment in turn.path[:-1]}
         paths = tuple(turn for turn in exchanges if turn not in inner)
-        last = self.turns[-1].said.turn
-        reading = chat.read(last.path_ids[: -len(last.ids)], spoken_ids(last))
-        text = reading.completion, reading.reasoning, reading.answered
+        last = self.turns[-1]
+        text = last.exchange.text, last.exchange.reasoning, last.answered
         if self.completion is not None:
-            text = self.completion, reading.reasoning, True
+            text = self.completion, last.exchange.reasoning, True
         episode = Episode(task, paths, finish, *text, tools=tuple(self._offered), error=error)
         return replace(
             episode,
@@ -136,4 +136,4 @@ class Conversation:
             ]
             said = replace(said, content=content, calls=written)
         exchange = Exchange(reading.completion, reading.reasoning, tuple(calls))
-        return Turn(said, exchange, content, ids)
+        return Turn(said, exchange, content, ids, reading.answered)

@@ -1,5 +1,6 @@
 """What a run puts around the policy: tools, an environment or an agent. It needs no model."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,14 +11,21 @@ from reinforge.config.parts import Part, load_part
 from reinforge.config.settings import PartSpec, Settings
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Task
+from reinforge.core.tracebacks import locate
 from reinforge.envs import tools, worlds
 from reinforge.envs.adapters import SETUP, ClassTools, FunctionTool, has_hook, instance_of
-from reinforge.envs.calling import bounded_printing, describe
+from reinforge.envs.calling import bounded_printing
+from reinforge.envs.endpoint import Endpoint
 from reinforge.envs.toolbox import Schema, Setup, Toolbox
+from reinforge.envs.venue import Here, Venue
 
 
 class Harness:
     def __init__(self, settings: Settings) -> None:
+        own = {key: getattr(settings, key) for key in ("tool", "env", "agent", "rollout")}
+        self.settings = Settings.model_construct(**own)  # enough to make another like it
+        self.seconds = settings.rollout.tool_timeout
+        self.venue: Venue = Here(self)
         self.parts: list[Part] = []
         self.toolboxes: list[Toolbox] = []
         self.tools: dict[str, tuple[Schema, Toolbox]] = {}
@@ -37,6 +45,12 @@ class Harness:
     def schemas(self) -> list[Schema]:
         return [schema for schema, _ in self.tools.values()]
 
+    @functools.cached_property
+    def endpoint(self) -> Endpoint:
+        """It starts in the process where an agent runs."""
+        self.closing.callback((endpoint := Endpoint()).close)
+        return endpoint
+
     async def check(self, tasks: Sequence[Task]) -> None:
         """Make each class once, so that a mistake in its settings shows at the start."""
         for toolbox in self.toolboxes:
@@ -51,7 +65,7 @@ class Harness:
             except ReinforgeError:
                 raise
             except Exception as error:
-                raise UserError(f"{part} could not start: {describe(error, where=True)}") from error
+                raise UserError(f"{part} could not start: {locate(error)}") from error
 
     def __enter__(self) -> Self:
         return self
@@ -107,4 +121,4 @@ def _made(part: Part) -> Toolbox:
     except ReinforgeError:
         raise
     except Exception as error:
-        raise UserError(f"{part} could not start: {describe(error, where=True)}") from error
+        raise UserError(f"{part} could not start: {locate(error)}") from error

@@ -11,8 +11,9 @@ from pydantic_core import to_jsonable_python
 
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.records import CallStatus, ToolCall
+from reinforge.core.tracebacks import describe
 from reinforge.envs.call_syntax import typed
-from reinforge.envs.calling import PRINTED_CHARACTERS, TimedOut, describe, within
+from reinforge.envs.calling import PRINTED_CHARACTERS, TimedOut, within
 from reinforge.envs.signatures import BadArguments
 from reinforge.envs.toolbox import Call, Schema, ToolError, ToolTimeout
 

@@ -4,15 +4,16 @@ import asyncio
 import inspect
 import math
 import numbers
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
+from reinforge.config.shipment import Source
 from reinforge.core.scores import Place, Score, Status
+from reinforge.core.tracebacks import locate
 
 LOGGERS = ("log_metric", "log_extra")  # callbacks that TRL offers to reward functions
+STOPPED = Score(None, Status.ERROR, "grading was stopped")
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,9 @@ class Address:
     module: str  # a module's name, or the path of a file
     attribute: str
     # A file's text when the run began, so that editing it cannot change a replaced worker.
-    source: bytes | None = field(default=None, repr=False)
+    source: Source | None = None
     preload: str | None = None  # a slow module to import before any deadline runs
+    pickled: bytes | None = field(default=None, repr=False)  # of one that cannot be imported
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class Call:
 
 def failure(detail: str) -> Score:
     return Score(None, Status.ERROR, detail)
+
+
+def unsendable(error: BaseException) -> Score:
+    return failure(f"its inputs cannot be pickled: {error}; set grading.in_process")
+
+
+def unreadable(error: BaseException) -> Score:
+    return failure(f"a worker cannot read its inputs: {error}; set grading.in_process")
 
 
 def timed_out(seconds: float) -> Score:
@@ -62,7 +72,7 @@ def perform(function: Callable[..., Any], call: Call, runner: asyncio.Runner) ->
         scores = [as_score(None if _is_nan(value) else value) for value in values]
         return [_noted(score, own) for score, own in zip(scores, notes.rows, strict=True)]
     except BaseException as error:  # sys.exit() in a reward is that reward's failure too
-        return call.all_get(failure(describe(error, file_of_function(function))))
+        return call.all_get(failure(locate(error, file_of_function(function))))
 
 
 def as_score(value: Any) -> Score:
@@ -82,14 +92,6 @@ def as_score(value: Any) -> Score:
     if not math.isfinite(number):
         return failure(f"it returned {number}; return a finite number, or None for no score")
     return Score(number)
-
-
-def describe(error: BaseException, file: str | None) -> str:
-    """The error, with its last line in the user's file, or else the line that raised it."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    frames = [frame for frame in frames if frame.filename == file] or frames
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{traceback.format_exception_only(error)[-1].strip():.500}{place}"
 
 
 def file_of_function(function: Callable[..., Any]) -> str | None:

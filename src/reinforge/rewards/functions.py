@@ -11,7 +11,8 @@ from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.calls import LOGGERS, Call, as_score, describe, failure
+from reinforge.core.tracebacks import locate
+from reinforge.rewards.calls import LOGGERS, Call, as_score, failure
 from reinforge.rewards.places import text_of
 from reinforge.rewards.scorer import Moment, Scorer
 from reinforge.rewards.signature import parameters_of, read_signature
@@ -91,7 +92,7 @@ class Verifying(PerReply):
                 return as_score(score)
             seconds = verifier.seconds(**arguments) if verifier.seconds is not None else 0.0
         except Exception as error:  # one strange row must not end the run
-            return failure(describe(error, None))
+            return failure(locate(error))
         return (await self._call(Call(arguments, max(seconds, self._timeout))))[0]
 
     async def score_reference(self, task: Task) -> Score:

@@ -46,12 +46,12 @@ class Rewards:
         dense_reward: PartSpec | None = None,
     ) -> None:
         """`keys` holds the setting of each reward that is not at `reward.LABEL`."""
-        self._workers = Workers(grading)
+        self.workers = Workers(grading)
         self.rewards: list[Reward] = []
         for label, spec in settings_reward.items():
             key = (keys or {}).get(label, f"reward.{label}")
             earlier = {reward.part.key: reward.label for reward in self.rewards}
-            self.rewards.append(load_reward(label, key, spec, earlier, self._workers))
+            self.rewards.append(load_reward(label, key, spec, earlier, self.workers))
         self._shaping = Shaping(shaping, settings_reward.keys(), max_tokens)
         self.parts: list[Part] = [*(r.part for r in self.rewards), *self._shaping.parts]
         if dense_reward:
@@ -59,7 +59,7 @@ class Rewards:
         self.step, self.steps, self.steps_per_epoch = 0, 1, 1.0
         self.states: dict[str, Any] = {}
         self._failures = FailureWatch(self.rewards)
-        weakref.finalize(self, _close, self.rewards, self._workers)
+        weakref.finalize(self, _close, self.rewards, self.workers)
 
     def require(self) -> None:
         """Refuse to go on without a reward. Only a label-free objective needs none."""
@@ -109,21 +109,24 @@ class Rewards:
         for reward in rewards:
             reward.scorer.check(task)
 
-    async def grade(self, group: Group, shape: bool = True) -> Group:
+    async def grade(self, group: Group, shape: bool = True, step: int | None = None) -> Group:
         """The same episodes, with their scores and their raw and shaped rewards.
 
         Groups that are graded side by side pass `shape=False`, and go to `shape` together.
+        Those that are drawn ahead of the current step pass their own `step`.
         """
         if not self.rewards:
             return group
-        episodes = await self.score(group.episodes)
+        episodes = await self.score(group.episodes, step)
         self._failures.see(episodes)
         group = replace(group, episodes=episodes)
         return self.shape([group])[0] if shape else group
 
-    async def score(self, episodes: Sequence[Episode]) -> tuple[Episode, ...]:
+    async def score(
+        self, episodes: Sequence[Episode], step: int | None = None
+    ) -> tuple[Episode, ...]:
         """Grade one group without shaping it, and without minding how many replies fail."""
-        moment = Moment(self.step, self.steps, self.steps_per_epoch)
+        moment = Moment(self.step if step is None else step, self.steps, self.steps_per_epoch)
         work: dict[str, asyncio.Future[list[Score]]] = {}
         for reward in self.rewards:
             gate = None if reward.only_if is None else work[reward.only_if]
@@ -143,7 +146,7 @@ class Rewards:
         return self._shaping.take_metrics()
 
     def close(self) -> None:
-        _close(self.rewards, self._workers)
+        _close(self.rewards, self.workers)
 
     def __enter__(self) -> Self:
         return self

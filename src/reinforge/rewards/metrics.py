@@ -1,6 +1,7 @@
 """What a step's scores add up to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from statistics import fmean
 
 from reinforge.core.records import Episode, Metrics
 from reinforge.core.scores import Status
@@ -14,21 +15,21 @@ def score_metrics(episodes: Iterable[Episode]) -> Metrics:
     metrics: Metrics = {}
     for label in dict.fromkeys(label for e in episodes for label in e.scores):
         scores = [s for e in episodes if (s := e.scores.get(label)) and s.value is not None]
-        metrics[f"reward/{label}"] = _mean([s.value or 0.0 for s in scores])
+        metrics[f"reward/{label}"] = mean([s.value or 0.0 for s in scores])
         for name in dict.fromkeys(name for s in scores for name in s.components):
             values = [s.components[name] for s in scores if name in s.components]
-            metrics[f"reward/{label}/{name}"] = _mean(values)
+            metrics[f"reward/{label}/{name}"] = mean(values)
         if any(s.placed for s in scores):
             sums = [sum(part.value or 0.0 for part in s.placed) for s in scores]
-            metrics[f"reward/{label}/placed"] = _mean(sums)
+            metrics[f"reward/{label}/placed"] = mean(sums)
     is_graded = any(e.scores or e.reward is not None for e in episodes)  # a run may have no reward
-    metrics["ungraded"] = _mean([e.reward is None for e in episodes]) if is_graded else None
+    metrics["ungraded"] = mean([e.reward is None for e in episodes]) if is_graded else None
     for name, status in _SHARES.items():
-        metrics[name] = _mean(
-            [any(s.status is status for s in e.scores.values()) for e in episodes]
-        )
+        metrics[name] = mean([any(s.status is status for s in e.scores.values()) for e in episodes])
     return metrics
 
 
-def _mean(values: Sequence[float]) -> float | None:
-    return sum(values) / len(values) if values else None
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of those that are there."""
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

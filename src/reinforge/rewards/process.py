@@ -14,8 +14,9 @@ from typing import Any
 import psutil
 
 from reinforge.config.settings import GradingSettings
+from reinforge.config.shipment import installed
 from reinforge.core.scores import Score
-from reinforge.rewards.calls import Address, Call, failure, timed_out
+from reinforge.rewards.calls import STOPPED, Address, Call, failure, timed_out, unsendable
 
 _LOAD_SECONDS = 300.0  # apart from the deadline: a reward's file may import torch or load a model
 _POLL_SECONDS = 0.05
@@ -56,8 +57,7 @@ class WorkerProcess:
             try:
                 message = pickle.dumps((number, call))
             except Exception as error:
-                cause = f"its inputs cannot be pickled: {error}; set grading.in_process"
-                return call.all_get(failure(cause))
+                return call.all_get(unsendable(error))
             memory = self._limits.memory_gb * 2**30
             answer = self._ask(child, message, call.seconds, child.baseline + memory)
             if child.resident() > child.baseline + memory:
@@ -98,7 +98,7 @@ class WorkerProcess:
                 if late:
                     raise _Lost(timed_out(seconds))
                 if self._closing.is_set():
-                    raise _Lost(failure("grading was stopped"))
+                    raise _Lost(STOPPED)
                 if child.process.poll() is not None:
                     raise EOFError
                 if child.resident(with_children=polls % _POLLS_PER_CENSUS == 0) > memory:
@@ -131,6 +131,8 @@ class _Child:
                 process_group=self._guard.pid,
             )
         self._usage = psutil.Process(self.process.pid)
+        with contextlib.suppress(OSError):  # the first question shows that it has ended
+            self.connection.send(installed())
 
     def resident(self, with_children: bool = False) -> int:
         try:

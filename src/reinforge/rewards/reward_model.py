@@ -14,8 +14,9 @@ from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Episode, Prompt
 from reinforge.core.scores import Place, Score
+from reinforge.core.tracebacks import locate
 from reinforge.rewards.background import Threads
-from reinforge.rewards.calls import as_score, describe, failure
+from reinforge.rewards.calls import as_score, failure
 from reinforge.rewards.places import steps_of, text_of
 from reinforge.rewards.scorer import BuiltInScorer, Moment
 from reinforge.rewards.workers import Workers
@@ -100,7 +101,7 @@ class RewardModel(BuiltInScorer):
         except UserError as error:
             return failure(str(error))
         except Exception as error:  # such as a template that refuses, or a full device
-            return failure(describe(error, None))
+            return failure(locate(error))
 
     def _score(self, episode: Episode, step: int) -> float | Score | list[Score]:
         prompt, reply = episode.task.prompt, text_of(episode, self.read)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reinforge.core.scores import Score
-from reinforge.rewards.calls import Call, failure, perform, timed_out
+from reinforge.rewards.calls import STOPPED, Call, perform, timed_out
 
 _POLL_SECONDS = 0.05
 
@@ -38,7 +38,7 @@ class WorkerThread:
                 if late:
                     self.stop()
                     return call.all_get(timed_out(call.seconds))
-        return call.all_get(failure("grading was stopped"))
+        return call.all_get(STOPPED)
 
     def stop(self) -> None:
         if self._thread is not None:

@@ -1,7 +1,8 @@
 """The program that runs in a worker process.
 
-An `Address` loads a function, and is answered with a number for it. (number, `Call`) calls that
-function, and is answered with scores. A request that fails is answered with a failed score.
+The first message holds any code that was shipped to its parent. Then an `Address` loads a function,
+and is answered with a number for it. (number, `Call`) calls that function, and is answered with
+scores. A request that fails is answered with a failed score.
 """
 
 import asyncio
@@ -10,15 +11,14 @@ import importlib
 import os
 import pickle
 import signal
-import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from reinforge.config.lookup import run_file
 from reinforge.core.scores import Score
-from reinforge.rewards.calls import Address, describe, failure, perform
+from reinforge.core.tracebacks import locate
+from reinforge.rewards.calls import Address, failure, perform, unreadable
 
 
 def serve(descriptor: int) -> None:
@@ -28,6 +28,8 @@ def serve(descriptor: int) -> None:
     connection, runner = Connection(descriptor), asyncio.Runner()
     functions: list[Callable[..., Any]] = []
     try:
+        for shipment in reversed(connection.recv()):
+            shipment.install()
         while True:
             connection.send(_answer(connection.recv_bytes(), functions, runner))
     except (EOFError, OSError):
@@ -45,8 +47,8 @@ def _answer(
             return len(functions) - 1
     except BaseException as error:
         if request is None:
-            return failure(f"a worker cannot read its inputs: {error}; set grading.in_process")
-        return failure(f"a worker could not load it: {describe(error, request.module)}")
+            return unreadable(error)
+        return failure(f"a worker could not load it: {locate(error, request.module)}")
     number, call = request
     return perform(functions[number], call, runner)
 
@@ -54,17 +56,9 @@ def _answer(
 def _load(address: Address) -> Callable[..., Any]:
     if address.preload:
         importlib.import_module(address.preload)
-    if address.source is None:
-        module: Any = importlib.import_module(address.module)
-    else:
-        module = _run_file(address.module, address.source)
+    if address.pickled:
+        return pickle.loads(address.pickled)
+    module: Any = (
+        run_file(address.source) if address.source else importlib.import_module(address.module)
+    )
     return functools.reduce(getattr, address.attribute.split("."), module)
-
-
-@functools.cache
-def _run_file(path: str, source: bytes) -> ModuleType:
-    name = f"_reinforge_{Path(path).stem}_{len(sys.modules)}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = path
-    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    return module

@@ -14,8 +14,8 @@ from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
+from reinforge.core.tracebacks import locate
 from reinforge.rewards.background import Threads
-from reinforge.rewards.calls import describe
 from reinforge.rewards.judges.cache import Cache
 from reinforge.rewards.judges.material import laid_out, prompt_text
 from reinforge.rewards.judges.questions import Answer, Backend, NoVerdict, Question, TooSlow
@@ -108,7 +108,7 @@ class Judge(BuiltInScorer):
             except NoVerdict:
                 raise
             except Exception as error:  # such as a full device or disk
-                raise NoVerdict(describe(error, None)) from error
+                raise NoVerdict(locate(error)) from error
 
         return await self._threads.run(job)
 

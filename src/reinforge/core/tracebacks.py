@@ -1,0 +1,27 @@
+"""An error in the user's code, in one line."""
+
+import traceback
+from pathlib import Path
+
+_PACKAGE = f"{Path(__file__).parents[1]}/"
+
+
+def describe(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:  # its class is the user's too
+        message = ""
+    return f"{type(error).__name__}: {message}".removesuffix(": ")[:2000]
+
+
+def locate(error: BaseException, file: str | None = None) -> str:
+    """With its last line in `file`, or else in any file that is not a library's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename == file] or [
+        frame
+        for frame in frames
+        if not frame.filename.startswith((_PACKAGE, "<frozen "))
+        and "/lib/python" not in frame.filename
+    ]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return describe(error) + place

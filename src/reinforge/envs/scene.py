@@ -1,0 +1,79 @@
+"""One episode's tools and environment. It knows no tokens, so it may be in another process."""
+
+import math
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from reinforge.core.records import Task, ToolCall
+from reinforge.envs.adapters import instance_of
+from reinforge.envs.calling import Caller, TimedOut, to_the_end, within
+from reinforge.envs.harness import Harness
+from reinforge.envs.tool_calls import as_text, run_call
+from reinforge.envs.toolbox import Call, Schema, Setup
+
+
+@dataclass(frozen=True)
+class Scene:
+    task: Task
+    tools: dict[str, tuple[Schema, Call]]
+    env: tuple[Any, Caller] | None
+    seconds: float
+
+    async def reset(self) -> str:
+        """The first observation, if there is one."""
+        if self.env is None:
+            return ""
+        env, call = self.env
+        first = await within(self.seconds, call(env.reset, self.task))
+        if not isinstance(first, str | None):
+            raise TypeError(f"reset must return text, not {type(first).__name__}")
+        return first or ""
+
+    async def step(self, text: str) -> tuple[str, float | None, bool]:
+        assert self.env is not None
+        env, call = self.env
+        answer = await within(self.seconds, call(env.step, text))
+        if not isinstance(answer, tuple | list) or len(answer) != 3:
+            raise TypeError(f"step must return (observation, reward, done), not {answer!r:.80}")
+        return as_text(answer[0]), as_reward(answer[1]), bool(answer[2])
+
+    async def use(self, call: ToolCall) -> ToolCall:
+        return await run_call(call, self.tools, self.seconds)
+
+    async def completion(self) -> str | None:
+        """What a tool has made, to be graded as the reply."""
+        for _, call in self.tools.values():
+            if made := getattr(call, "completion", None):
+                return as_text(await within(self.seconds, made()))
+        return None
+
+
+def as_reward(value: Any) -> float | None:
+    if value is None:
+        return None
+    if not hasattr(value, "__float__") or not math.isfinite(value):
+        raise TypeError(f"a reward must be a finite number or None, not {value!r:.80}")
+    return float(value)
+
+
+@asynccontextmanager
+async def scene_of(harness: Harness, setup: Setup) -> AsyncIterator[Scene]:
+    async def entered(context: Any) -> Any:
+        value = await within(seconds, context.__aenter__())
+        stack.push_async_callback(left, context)
+        return value
+
+    async def left(context: Any) -> None:
+        with suppress(TimedOut):
+            await within(seconds, context.__aexit__(None, None, None))
+
+    stack, seconds = AsyncExitStack(), harness.seconds
+    try:
+        calls = {id(box): await entered(box.open(setup)) for box in harness.toolboxes}
+        tools = {name: (schema, calls[id(box)]) for name, (schema, box) in harness.tools.items()}
+        env = await entered(instance_of(harness.env, setup)) if harness.env else None
+        yield Scene(setup.task, tools, env, seconds)
+    finally:
+        await to_the_end(stack.aclose())
