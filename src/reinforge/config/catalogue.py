@@ -14,6 +14,8 @@ _HOMES = {
     "offline": "strategies",
     "shaping": "rewards",
     "optim": "learner",
+    "preferences": "control/preferences",
+    "replay": "control/replay",
 }
 
 

@@ -47,12 +47,18 @@ _PART_SLOTS = (
     "objective.models.*.context",
     "optim.reset",
     "constraint.multiplier",
+    "preferences.teacher",
+    "replay.explore",
+    "replay.bootstrap",
+    "replay.critic_terms.*",
+    "replay.actor_terms.*",
 )
 _SHORTHAND = {
     "model": "name",
     "data": "source",
     "data.mix.*": "source",
     "objective.models.*": "name",
+    "replay.guide": "run",
 }
 _SHORTHAND |= dict.fromkeys(_PART_SLOTS, "name")
 _REWARDS = ("reward", "data.mix.*.reward")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import Space, spaces
 
 from reinforge.control.datasets.dataset import Arrays, Dataset, arrays_in, take
 from reinforge.control.datasets.minari_sets import LOG_PROBS, require_minari
@@ -54,6 +55,32 @@ def read_d4rl(path: Path) -> Dataset:
         ended[keep],
         None if log_probs is None else log_probs.reshape(steps)[keep],
     )
+
+
+def d4rl_spaces(path: Path) -> tuple[Space, Space]:
+    """The file does not give them, but continuous actions are by custom from -1 to 1."""
+    stored = _read(path)
+    actions = stored["actions"]
+    if (
+        isinstance(actions, np.ndarray)
+        and actions.dtype.kind in "iu"
+        and actions.size == len(actions)
+    ):
+        lowest = min(int(actions.min()), 0)
+        action_space: Space = spaces.Discrete(int(actions.max()) + 1 - lowest, start=lowest)
+    elif (np.abs(actions) > 1.0001).any():
+        raise UserError(f"{path} has actions beyond -1 to 1, and gives no bounds. Give --env.")
+    else:
+        action_space = spaces.Box(-1, 1, actions.shape[1:])
+    return _space(stored["observations"]), action_space
+
+
+def _space(values: Arrays) -> Space:
+    if isinstance(values, dict):
+        return spaces.Dict({key: _space(own) for key, own in values.items()})
+    if values.dtype == np.uint8:
+        return spaces.Box(0, 255, values.shape[1:], np.uint8)
+    return spaces.Box(-np.inf, np.inf, values.shape[1:])
 
 
 def _read(path: Path) -> dict[str, Arrays]:

@@ -26,15 +26,24 @@ def fitted(dataset: Dataset, source: str, observation_space: Space, action_space
 
 def check_recorded_in(source: str, what: str, recorded: Space, space: Space) -> None:
     """The spaces that a set declares can differ where its values do not show it."""
-    if isinstance(recorded, spaces.Box) and isinstance(space, spaces.Box):
+    if isinstance(recorded, spaces.MultiBinary):
+        agree = recorded.shape == space.shape
+    elif isinstance(recorded, spaces.Box) and isinstance(space, spaces.Box):
         agree = recorded.shape == space.shape and (
             what == "observation"  # these bounds are often loose, and change between versions
             or np.allclose([recorded.low, recorded.high], [space.low, space.high])
         )
     else:
-        agree = recorded == space or isinstance(space, spaces.Dict | spaces.Tuple)
+        # The arrays inside these are checked one by one, and the integer types may differ.
+        agree = isinstance(space, spaces.Dict | spaces.Tuple) or _choices(recorded) == _choices(
+            space
+        )
     if not agree:
         raise _mismatch(source, f"its {what} space is {recorded}", space)
+
+
+def _choices(space: Space) -> list[object]:
+    return [np.ravel(getattr(space, name, ())).tolist() for name in ("n", "nvec", "start")]
 
 
 def _mismatch(source: str, finding: str, space: Space) -> UserError:

@@ -1,6 +1,5 @@
 """Minari's format, through Minari's own storage classes."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,19 +36,23 @@ def metadata_of(data: Path) -> dict[str, Any]:
     return metadata
 
 
-def environment_in(metadata: Mapping[str, Any]) -> str | None:
-    return json.loads(metadata["env_spec"])["id"] if metadata.get("env_spec") else None
+def spaces_in(data: Path) -> tuple[Space, Space]:
+    storage = _storage(data)
+    return storage.observation_space, storage.action_space
 
 
-def read_minari(data: Path) -> tuple[Dataset, Space, Space]:
-    """The episodes, and the observation and action spaces that they were recorded in."""
-    metadata_of(data)
-    storage = require_minari().dataset.minari_storage.MinariStorage.read(data)
+def read_minari(data: Path) -> Dataset:
+    storage = _storage(data)
     stored = storage.get_episodes(range(storage.total_episodes))
     episodes = [_episode(episode) for episode in stored if len(episode["rewards"])]
     if not episodes:
         raise ValueError("it has no episodes")
-    return Dataset.joined(episodes), storage.observation_space, storage.action_space
+    return Dataset.joined(episodes)
+
+
+def _storage(data: Path) -> Any:
+    metadata_of(data)
+    return require_minari().dataset.minari_storage.MinariStorage.read(data)
 
 
 def _episode(stored: Mapping[str, Any]) -> Dataset:

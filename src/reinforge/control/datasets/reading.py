@@ -1,14 +1,19 @@
 """From whatever names a data set to its checked transitions."""
 
+import json
+import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 from gymnasium import Space
 
 from reinforge.control.datasets import minari_sets
-from reinforge.control.datasets.d4rl_files import read_d4rl
+from reinforge.control.datasets.d4rl_files import d4rl_spaces, read_d4rl
 from reinforge.control.datasets.dataset import Dataset
 from reinforge.control.datasets.fitting import check_recorded_in, fitted
 from reinforge.core.errors import UserError
@@ -18,25 +23,28 @@ Source = str | os.PathLike[str]
 _MINARI_ID = re.compile(r"[-\w]+(/[-\w]+)*-v\d+")
 # h5py and Minari report damage in all of these ways.
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AssertionError, RuntimeError)
+log = logging.getLogger("reinforge")
 
 
 def read_dataset(source: Source, observation_space: Space, action_space: Space) -> Dataset:
     """Read a Minari set, by its folder or id, or a D4RL-style HDF5 file."""
     path, name = _locate(source), os.fspath(source)
-    try:
+    with _explained(source):
         if path.is_file():
             dataset = read_d4rl(path)
         else:
-            dataset, observed, acted = minari_sets.read_minari(path)
+            observed, acted = minari_sets.spaces_in(path)
             check_recorded_in(name, "observation", observed, observation_space)
             check_recorded_in(name, "action", acted, action_space)
-    except _DAMAGE as error:
-        raise UserError(
-            f"{name} is damaged: {error}. Download, copy or record it again."
-        ) from error
-    except ImportError as error:  # a set in Arrow's format, without pyarrow
-        raise UserError(f"{name}: {error}") from error
+            dataset = minari_sets.read_minari(path)
     return fitted(dataset, name, observation_space, action_space)
+
+
+def spaces_of(source: Source) -> tuple[Space, Space]:
+    """The observation and action spaces that it was recorded in."""
+    path = _locate(source)
+    with _explained(source):
+        return d4rl_spaces(path) if path.is_file() else minari_sets.spaces_in(path)
 
 
 def metadata_of(source: Source) -> dict[str, Any]:
@@ -45,11 +53,37 @@ def metadata_of(source: Source) -> dict[str, Any]:
 
 
 def environment_of(source: Source) -> str | None:
-    """The Gymnasium id that the set was recorded in, if it says."""
+    """The Gymnasium id that is all it takes to make the set's environment again, if any."""
+    if not (text := metadata_of(source).get("env_spec")):
+        return None
+    with _explained(source):
+        recorded = json.loads(text)
+        spec = gymnasium.registry.get(recorded["id"])
+        arguments = {k: v for k, v in recorded["kwargs"].items() if k != "render_mode"}
+        is_plain = (
+            spec is not None
+            and not recorded.get("additional_wrappers")
+            and (arguments, recorded["max_episode_steps"]) == (spec.kwargs, spec.max_episode_steps)
+        )
+    if not is_plain:
+        log.warning(
+            "%s was recorded in %s, which is not installed, or had other arguments or wrappers "
+            "then. To evaluate in it, give it with --env.",
+            *(source, recorded["id"]),
+        )
+    return recorded["id"] if is_plain else None
+
+
+@contextmanager
+def _explained(source: Source) -> Iterator[None]:
     try:
-        return minari_sets.environment_in(metadata_of(source))
+        yield
     except _DAMAGE as error:
-        raise UserError(f"{source} has a damaged env_spec ({error}). Give --env.") from error
+        raise UserError(
+            f"{source} is damaged: {error}. Download, copy or record it again."
+        ) from error
+    except ImportError as error:  # a set in Arrow's format, without pyarrow
+        raise UserError(f"{source}: {error}") from error
 
 
 def _locate(source: Source) -> Path:

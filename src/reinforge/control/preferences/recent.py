@@ -1,0 +1,52 @@
+"""The steps since the last round, which segments are cut from."""
+
+import torch
+
+from reinforge.control.records import Transitions
+from reinforge.control.state import State, under
+
+_KEPT = ("observation", "action", "reward", "terminated", "truncated", "valid")
+
+
+class RecentSteps:
+    def __init__(self) -> None:
+        self._rows: list[State] = []  # each has a row per environment
+
+    @property
+    def length(self) -> int:
+        """The steps of each environment."""
+        return len(self._rows)
+
+    @property
+    def steps(self) -> int:
+        return len(self._rows) * len(self._rows[0]["reward"]) if self._rows else 0
+
+    def add(self, transitions: Transitions) -> None:
+        info = {f"info.{key}": values for key, values in transitions.info.items()}
+        self._rows.append({name: getattr(transitions, name) for name in _KEPT} | info)
+
+    def cut_short(self) -> None:
+        """What comes next does not go on from the last step."""
+        if self._rows:
+            self._rows[-1]["truncated"] = ~self._rows[-1]["terminated"]
+
+    def drain(self) -> Transitions:
+        """One environment's steps after another's."""
+        self.cut_short()
+        flat = {name: t.transpose(0, 1).flatten(0, 1) for name, t in self.state_dict().items()}
+        self._rows = []
+        kept = {name: flat[name] for name in _KEPT}
+        # A segment has no use for the next observations, so they are not kept.
+        return Transitions(**kept, next_observation=torch.empty(0), info=under("info", flat))
+
+    def state_dict(self) -> State:
+        """[length, environments, ...]. A key of `info` counts as 0 where it was not reported."""
+        examples = {name: tensor for row in self._rows for name, tensor in row.items()}
+        return {
+            name: torch.stack([row.get(name, nothing) for row in self._rows])
+            for name, nothing in ((name, torch.zeros_like(t)) for name, t in examples.items())
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        columns = zip(*state.values(), strict=True)
+        self._rows = [dict(zip(state, row, strict=True)) for row in columns]
