@@ -5,27 +5,23 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from reinforge.core.protocols import Signal
 from reinforge.learner.comparing import compare, enough_for_logits
 from reinforge.learner.members import Members
 from reinforge.learner.packing import pack
+from reinforge.learner.peers import Peers
 from reinforge.learner.requests import Ask, Place, Values
-from reinforge.learner.scoring import Scorer
+from reinforge.learner.scoring import Pass
 
 K = TypeVar("K", bound=Hashable)
 _STATES, _FOR_LOGITS = "<states>", "<for logits>"
 
 
-class Answerer(nn.Module):
-    """All trunks, output layers and heads inside one `forward`, so that they can be sharded."""
-
-    def __init__(self, members: Members, micro_batch_tokens: int) -> None:
-        super().__init__()
-        self._members, self._tokens = members, micro_batch_tokens
-        self._scorers = {name: Scorer(network) for name, network in members.networks.items()}
-        self.held = nn.ModuleList([*self._scorers.values(), *members.heads.values()])
+class Answerer:
+    def __init__(self, members: Members, micro_batch_tokens: int, peers: Peers) -> None:
+        self._members, self._tokens, self._peers = members, micro_batch_tokens, peers
 
     def budget(self, asks: Iterable[Ask]) -> int:
         """The plain path shares nothing between sequences, so they run one at a time."""
@@ -47,15 +43,10 @@ class Answerer(nn.Module):
             values |= self(batch, signals)
         return values
 
-    def forward(self, asks: Sequence[Ask], signals: Mapping[str, Signal]) -> Values:
+    def __call__(self, asks: Sequence[Ask], signals: Mapping[str, Signal]) -> Values:
         """One micro-batch. Each model runs once."""
         beside = self._beside(asks)  # first, so that its working memory is free again
-        values: Values = {}
-        for model, own in _grouped(asks, lambda ask: ask.place.model).items():
-            sources = {ask.name: self._source(model, ask.name, signals[ask.name]) for ask in own}
-            turns = list(dict.fromkeys(ask.place.turn for ask in own))
-            scored = self._scorers[model](turns, dict(sources.values()))
-            values |= {ask: scored[ask.place.turn][sources[ask.name][0]] for ask in own}
+        values = self._scored(asks, signals)
         derived = [ask for ask in asks if ask.beside or signals[ask.name].head]
         for own in _grouped(derived, lambda ask: (ask.name, *_models(ask))).values():
             signal, states = signals[own[0].name], torch.cat([values[ask] for ask in own])
@@ -64,8 +55,19 @@ class Answerer(nn.Module):
             values.update(zip(own, found.split(lengths), strict=True))
         return values
 
+    def _scored(self, asks: Sequence[Ask], signals: Mapping[str, Signal]) -> Values:
+        sources = {ask: self._source(ask.place.model, ask.name, signals[ask.name]) for ask in asks}
+        passes = {}
+        for model, own in _grouped(asks, lambda ask: ask.place.model).items():
+            turns = list(dict.fromkeys(ask.place.turn for ask in own))
+            needs = dict(sources[ask] for ask in own)
+            passes[model] = Pass(self._members.networks[model], turns, needs)
+        outputs = self._peers.forward({model: own.trunk for model, own in passes.items()})
+        scored = {model: own.values(outputs.pop(model)) for model, own in passes.items()}
+        return {ask: scored[ask.place.model][ask.place.turn][sources[ask][0]] for ask in asks}
+
     def _source(self, model: str, name: str, signal: Signal) -> tuple[str, Signal]:
-        """What the model's scorer must give for a signal, and under which name."""
+        """What the model's pass must give for a signal, and under which name."""
         if signal.head:
             return _STATES, Signal()
         if signal.beside:

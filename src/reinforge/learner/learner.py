@@ -1,10 +1,10 @@
-"""The learner of one process."""
+"""The learner of one process, alone or as one of several."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -18,15 +18,19 @@ from reinforge.learner.answering import Answerer
 from reinforge.learner.members import Members
 from reinforge.learner.optimizer import Optimizer
 from reinforge.learner.packing import fit_together, pack
+from reinforge.learner.peers import Peers
 from reinforge.learner.requests import Ask, Requests
 from reinforge.models.network import Network
+
+_Report = tuple[float, Mapping[str, tuple[float, float]]]  # a loss; each metric's sum and count
 
 
 class LocalLearner:
     """Trains a network, and holds the roster's models and heads beside it.
 
     `loaded` has the networks of the models that have a `name`. Each trained model and head has its
-    own optimiser, so a critic's gradient never scales the policy's down.
+    own optimiser, so a critic's gradient never scales the policy's down. With `peers`, the
+    networks are those that they loaded.
     """
 
     def __init__(
@@ -36,13 +40,15 @@ class LocalLearner:
         micro_batch_tokens: int,
         roster: Roster | None = None,
         loaded: Mapping[str, Network] | None = None,
+        peers: Peers | None = None,
     ) -> None:
-        self.members = members = Members(network, roster or Roster(), loaded or {})
+        self.peers = peers = peers or Peers()
+        self.members = members = Members(network, roster or Roster(), loaded or {}, peers)
         self.heads = members.heads
-        self._answerer = Answerer(members, micro_batch_tokens)
+        self._answerer = Answerer(members, micro_batch_tokens, peers)
         self._homes = {label: head.model for label, head in members.roster.heads.items()}
         self._optimizers = {
-            label: Optimizer(member.parameters, optim)
+            label: Optimizer(member.parameters, optim, peers)
             for label, member in members.all.items()
             if member.trained
         }
@@ -52,25 +58,31 @@ class LocalLearner:
         self, episodes: Sequence[Episode], signals: Mapping[str, Signal]
     ) -> dict[str, Tensor]:
         requests, rows = Requests(episodes, signals, self._homes), range(len(episodes))
-        return requests.by_episode(rows, self._answerer.measure(requests.asks(rows), signals))
+        asks = requests.asks(rows)
+        own = self.peers.share(range(len(asks)), lambda index: [asks[index].place.turn])
+        with self.peers.in_step():
+            found = self._answerer.measure([asks[index] for index in own], signals)
+        shares = self.peers.gather({index: found[asks[index]] for index in own})
+        values = {asks[index]: value for share in shares for index, value in share.items()}
+        return requests.by_episode(rows, values) if shares else {}
 
     def update(self, loss: Loss, lr: float) -> Metrics:
-        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        total, requests = 0.0, Requests(loss.episodes, loss.signals, self._homes)
+        requests, reports = Requests(loss.episodes, loss.signals, self._homes), []
         budget = self._answerer.budget(requests.asks(range(len(loss.episodes))))
+
+        def turns_of(rows: Sequence[int]) -> list[Segment]:
+            return _turns(requests.asks(rows))
+
         try:
-            for units in pack(loss.units, lambda rows: _turns(requests.asks(rows)), budget):
-                rows = [row for unit in units for row in unit]
-                value, metrics = self._backward(loss, requests, rows, budget)
-                total += value
-                for name, (amount, count) in metrics.items():
-                    sums[name][0] += amount
-                    sums[name][1] += count
+            with self.peers.in_step():
+                for units in pack(self.peers.share(loss.units, turns_of), turns_of, budget):
+                    rows = [row for unit in units for row in unit]
+                    reports.append(self._backward(loss, requests, rows, budget))
             norms = self._step(lr, loss.rates)
         finally:
             for optimizer in self._optimizers.values():
                 optimizer.discard_gradients()
-        means: Metrics = {name: amount / count for name, (amount, count) in sums.items() if count}
+        total, means = _summed(report for own in self.peers.gather(reports) for report in own)
         return {"loss": total} | norms | means
 
     def reset(self) -> None:
@@ -83,12 +95,23 @@ class LocalLearner:
         self.members.follow(self._version)
         return Weights(self._version)
 
+    def tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Some of the policy's trained parameters, whole. Only the first learner gets them."""
+        parameters = self.members.all[POLICY].parameters
+        tensors = {name: self.peers.whole(parameters[name].detach()) for name in names}
+        return tensors if self.peers.is_first else {}
+
+    def savable(self) -> Any:
+        """The policy as a whole transformers or PEFT model. Only the first learner gets it."""
+        return self.peers.savable(self.members.networks[POLICY])
+
     def save(self, folder: Path) -> None:
         with _writing():
             self.members.save(folder)
             for label, optimizer in self._optimizers.items():
                 optimizer.save(folder / _optimizer_file(label))
-        (folder / "learner.json").write_text(json.dumps({"version": self._version}))
+        if self.peers.is_first:
+            (folder / "learner.json").write_text(json.dumps({"version": self._version}))
 
     def export(self, folder: Path) -> None:
         with _writing():
@@ -109,14 +132,13 @@ class LocalLearner:
                 norms[f"grad_norm_{label}"] = optimizer.step(rates.get(label, lr))
         return norms
 
-    def _backward(
-        self, loss: Loss, requests: Requests, rows: list[int], budget: int
-    ) -> tuple[float, Mapping[str, tuple[float, float]]]:
+    def _backward(self, loss: Loss, requests: Requests, rows: list[int], budget: int) -> _Report:
         asks, answerer = requests.asks(rows), self._answerer
         if fit_together(_turns(asks), budget):
             value, metrics = loss(rows, requests.by_episode(rows, answerer(asks, loss.signals)))
             if value.requires_grad:
                 value.backward()
+            self.peers.backward()
             return value.item(), metrics
         # A unit above the budget: find the loss's derivative by each signal, then hold it fixed.
         held = {
@@ -129,7 +151,19 @@ class LocalLearner:
         for batch in answerer.micro_batches([ask for ask in asks if held[ask].grad is not None]):
             found = {k: v for k, v in answerer(batch, loss.signals).items() if v.requires_grad}
             torch.autograd.backward(list(found.values()), [held[ask].grad for ask in found])
+            self.peers.backward()
         return value.item(), metrics
+
+
+def _summed(reports: Iterable[_Report]) -> tuple[float, Metrics]:
+    """The loss, and the mean of each metric."""
+    total, sums = 0.0, dict[str, tuple[float, float]]()
+    for value, metrics in reports:
+        total += value
+        for name, (amount, count) in metrics.items():
+            before = sums.get(name, (0.0, 0.0))
+            sums[name] = before[0] + amount, before[1] + count
+    return total, {name: amount / count for name, (amount, count) in sums.items() if count}
 
 
 def _turns(asks: Sequence[Ask]) -> list[Segment]:

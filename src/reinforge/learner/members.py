@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from reinforge.config.roster import Roster
 from reinforge.config.settings.objective import Following, HeadSettings
 from reinforge.core.protocols import POLICY
 from reinforge.core.seeds import derive_seed
+from reinforge.learner.peers import Peers
 from reinforge.models.heads import HEADS_FILE, HEADS_FOLDER, Head, write_heads
 from reinforge.models.loading import WEIGHTS_FILE, load_trained
 from reinforge.models.network import Network, trainable
@@ -31,8 +31,10 @@ class Member:
 class Members:
     """`loaded` holds a network for each of the roster's models that has a `name`."""
 
-    def __init__(self, policy: Network, roster: Roster, loaded: Mapping[str, Network]) -> None:
-        self.roster, self.networks = roster, {POLICY: policy}
+    def __init__(
+        self, policy: Network, roster: Roster, loaded: Mapping[str, Network], peers: Peers
+    ) -> None:
+        self.roster, self.networks, self._peers = roster, {POLICY: policy}, peers
         self.heads: dict[str, Head] = {}
         self.all = {POLICY: Member(trainable(policy.model), trained=True)}
         for label, model in roster.models.items():
@@ -46,6 +48,7 @@ class Members:
                 network, own = _copied(self.networks[original], self.all[original].parameters)
             self.networks[label] = network
             self._add(label, own, model.trained, model)
+        peers.adopt(self.networks)
         for label, settings in roster.heads.items():
             self.heads[label] = head = self._new_head(label, settings)
             self._add(label, dict(head.named_parameters()), not settings.follows, settings)
@@ -59,31 +62,34 @@ class Members:
     def follow(self, step: int) -> None:
         for label, member in self.all.items():
             rule = member.following
-            if rule.follows and step % rule.every == 0:
-                self.move(label, rule.follows, rule.rate)
+            if rule.follows and (share := rule.share_at(step)):
+                self.move(label, rule.follows, share)
 
     def save(self, folder: Path, *, exported: bool = False) -> None:
         """With `exported`, only the trained heads and the trained models besides the policy."""
         kept = [k for k, member in self.all.items() if member.trained or not exported]
-        if heads := {label: self.heads[label] for label in kept if label in self.heads}:
+        heads = {label: self.heads[label] for label in kept if label in self.heads}
+        if heads and self._peers.is_first:  # each learner holds all of them
             write_heads(heads, folder)
         for label, file in self._files().items():
             if label in kept and not (exported and label == POLICY):
                 (folder / file).parent.mkdir(exist_ok=True)
-                own = self.all[label].parameters
-                save_file({k: p.detach().contiguous() for k, p in own.items()}, folder / file)
+                self._peers.write(self.all[label].parameters, folder / file)
 
     def load(self, folder: Path) -> None:
         for label, file in self._files().items():
-            load_trained(self.all[label].parameters, folder / file)
+            load_trained(self.all[label].parameters, folder / file, self._peers.fill)
         if self.heads:
             named = {f"{k}.{n}": p for k in self.heads for n, p in self.all[k].parameters.items()}
             load_trained(named, folder / HEADS_FILE)
+        for label, model in self.roster.models.items():
+            if model.follows and not model.saved:
+                self.move(label, model.follows)
 
     def _files(self) -> dict[str, str]:
         files = {POLICY: WEIGHTS_FILE}
         for label, model in self.roster.models.items():
-            if self.all[label].parameters:
+            if self.all[label].parameters and model.saved:
                 files[label] = trained_file(label) if model.trained else f"{label}.safetensors"
         return files
 

@@ -5,20 +5,24 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 from reinforge.config.settings import OptimSettings
 from reinforge.core.errors import UserError
+from reinforge.learner.peers import Peers
 
-_STATE = ("step", "exp_avg", "exp_avg_sq")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATE = ("step", *_MOMENTS)
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimSettings) -> None:
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], settings: OptimSettings, peers: Peers
+    ) -> None:
         if not parameters:
             raise UserError("The model has no trainable parameter. Check model.adapter.targets.")
-        self._parameters = parameters
+        self._parameters, self._peers = parameters, peers
         self._max_norm = settings.max_grad_norm
         self._adam = torch.optim.AdamW(
             parameters.values(),
@@ -35,7 +39,7 @@ class Optimizer:
             if parameter.grad is None:  # skipped work must be the same as work that gave zero
                 parameter.grad = torch.zeros_like(parameter)
         grads = [p.grad for p in self._parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(grads)
+        norm = self._peers.total_norm(grads)
         finite = math.isfinite(norm.item())
         if finite:
             if 0 < self._max_norm < norm.item():
@@ -65,7 +69,7 @@ class Optimizer:
             for name, parameter in self._parameters.items()
             for key, value in self._adam.state.get(parameter, {}).items()
         }
-        save_file(state, file)
+        self._peers.write(state, file)
 
     def load(self, file: Path) -> None:
         saved = load_file(file)
@@ -75,6 +79,8 @@ class Optimizer:
         if odd := expected ^ saved.keys():
             raise UserError(f"{file} does not fit this model: they differ in {min(odd)}.")
         for name, parameter in self._parameters.items():
-            self._adam.state[parameter] = {
-                key: saved.pop(f"{name}.{key}").to(parameter.device, copy=True) for key in _STATE
-            }
+            step = saved.pop(f"{name}.step").reshape(())  # sharded learners write a vector
+            self._adam.state[parameter] = state = {"step": step.to(parameter.device, copy=True)}
+            for key in _MOMENTS:
+                state[key] = torch.empty_like(parameter)
+                self._peers.fill(state[key], saved.pop(f"{name}.{key}"))

@@ -55,18 +55,50 @@ def pack(
     """
     turns = [list(turns_of(item)) for item in items]
     sequences = [[inputs_of(turn) for turn in own] for own in turns]
-    order = sorted(range(len(items)), key=lambda i: min(map(sort_key, sequences[i]), default=b""))
 
     def fits(indices: Iterable[int]) -> bool:
         return _TokenCount(s for index in indices for s in sequences[index]).fits(budget)
 
     pieces: list[list[int]] = []
-    for _, own in itertools.groupby(order, lambda i: turns[i] and turns[i][0].path[0].ids):
-        run = list(own)
+    for run in _by_prompt(turns, sequences):
         full = _filled([[index] for index in run], sequences, budget)
         even = [part.tolist() for part in np.array_split(run, len(full))]  # a lower peak
         pieces += even if even == full or all(map(fits, even)) else full
     return [[items[index] for index in batch] for batch in _filled(pieces, sequences, budget)]
+
+
+def divide(
+    items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]], count: int
+) -> list[list[T]]:
+    """So many shares of whole items, with about the same number of distinct tokens.
+
+    Items with one prompt stay together, unless they would be more than one and a half shares.
+    """
+    turns = [list(turns_of(item)) for item in items]
+    sequences = [[inputs_of(turn) for turn in own] for own in turns]
+
+    def tokens(indices: Iterable[int]) -> int:
+        return _TokenCount(s for index in indices for s in sequences[index]).tokens
+
+    runs = [(tokens(run), run) for run in _by_prompt(turns, sequences)]
+    fair = max(sum(size for size, _ in runs), 1) / count
+    pieces = []
+    for size, run in runs:
+        parts = [part.tolist() for part in np.array_split(run, max(round(size / fair), 1))]
+        pieces += [(tokens(part), part) for part in parts] if parts[1:] else [(size, run)]
+    shares, loads = [list[T]() for _ in range(count)], [0] * count
+    for size, piece in sorted(pieces, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest] += [items[index] for index in piece]
+        loads[lightest] += size
+    return shares
+
+
+def _by_prompt(turns: list[list[Segment]], sequences: list[list[np.ndarray]]) -> list[list[int]]:
+    """The items' indices, in the order of their ids, in runs that have one prompt."""
+    order = sorted(range(len(turns)), key=lambda i: min(map(sort_key, sequences[i]), default=b""))
+    runs = itertools.groupby(order, lambda i: turns[i] and turns[i][0].path[0].ids)
+    return [list(run) for _, run in runs]
 
 
 def _filled(

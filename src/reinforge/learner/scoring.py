@@ -1,11 +1,11 @@
 """One forward pass: from turns to the signals at their tokens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from reinforge.core.protocols import Attention, Signal, hidden_states
@@ -13,23 +13,26 @@ from reinforge.core.records import Segment
 from reinforge.learner.packing import inputs_of
 from reinforge.learner.reading import Queries, read_signals
 from reinforge.models import memory
-from reinforge.models.network import Network
+from reinforge.models.network import Network, Outputs
 
 TurnValues = dict[Segment, dict[str, Tensor]]
 
 
-class Scorer(nn.Module):
-    """Trunk, output layer and signals inside one `forward`, so that it can be sharded as one."""
+@dataclass(frozen=True)
+class Pass:
+    """In two halves, since learners that share a trunk must run it at the same moment."""
 
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.model = network.model
-        self._network = network
+    network: Network
+    turns: Sequence[Segment]
+    signals: Mapping[str, Signal]
 
-    def forward(self, turns: Sequence[Segment], signals: Mapping[str, Signal]) -> TurnValues:
-        network = self._network
-        watches = any(signal.attention for signal in signals.values())
-        hidden, logits, attention, paths = network.outputs([inputs_of(t) for t in turns], watches)
+    def trunk(self) -> Outputs:
+        watches = any(signal.attention for signal in self.signals.values())
+        return self.network.outputs([inputs_of(turn) for turn in self.turns], watches)
+
+    def values(self, outputs: Outputs) -> TurnValues:
+        network, turns, signals = self.network, self.turns, self.signals
+        hidden, logits, attention, paths = outputs
         places = np.concatenate([p[-len(t.ids) :] for p, t in zip(paths, turns, strict=True)])
         values: TurnValues = {turn: {} for turn in turns}
         lengths = [len(turn.ids) for turn in turns]

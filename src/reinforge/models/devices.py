@@ -18,6 +18,7 @@ from reinforge.core.errors import UserError
 class Hardware:
     device: torch.device
     dtype: torch.dtype  # of computation
+    size: int | None = None  # the bytes of a device that is on another machine
 
     @property
     def is_cpu(self) -> bool:
@@ -30,6 +31,8 @@ class Hardware:
 
     def memory(self) -> int:
         """All of the device's bytes, not the free ones: a resumed run must get the same plan."""
+        if self.size:
+            return self.size
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         if self.device.type == "mps":
@@ -45,10 +48,11 @@ class Hardware:
             getattr(torch, self.device.type).empty_cache()
 
     def describe(self) -> dict[str, Any]:
-        is_cuda = self.device.type == "cuda"
+        is_cuda = self.device.type == "cuda" and not self.size
+        kind = platform.machine() if self.is_cpu or not self.size else self.device.type
         return {
             "device": str(self.device),
-            "name": torch.cuda.get_device_name(self.device) if is_cuda else platform.machine(),
+            "name": torch.cuda.get_device_name(self.device) if is_cuda else kind,
             "precision": str(self.dtype).removeprefix("torch."),
             "cores": os.cpu_count(),
             "threads": torch.get_num_threads(),

@@ -3,14 +3,16 @@
 import copy
 import importlib.util
 import logging
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import BitsAndBytesConfig
 
-from reinforge.core.errors import UserError
+from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.seeds import derive_seed
 from reinforge.models.adapters import merged, with_adapter
 from reinforge.models.allocator import keep_freed_memory
@@ -24,7 +26,17 @@ from reinforge.models.seq2seq import Seq2SeqNetwork
 from reinforge.models.source import ModelSource
 from reinforge.models.vision import VisionNetwork, vision_parameters
 
-__all__ = ["WEIGHTS_FILE", "load_model", "load_network", "load_trained", "merged", "skeleton"]
+__all__ = [
+    "WEIGHTS_FILE",
+    "inner",
+    "load_model",
+    "load_network",
+    "load_published",
+    "load_trained",
+    "merged",
+    "network_of",
+    "skeleton",
+]
 
 WEIGHTS_FILE = "model.safetensors"  # in a checkpoint: the trained parameters, by their own names
 
@@ -35,26 +47,32 @@ logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 def load_network(source: ModelSource, hardware: Hardware, seed: int, longest: int) -> Network:
     if hardware.is_cpu:
         keep_freed_memory()
-    wrapper = load_model(source, hardware, seed)
-    model = wrapper.get_base_model() if source.has_adapter else wrapper
-    install_kernels(model, hardware)
+    network = network_of(load_model(source, hardware, seed), source, hardware)
     if has_own_kernels(hardware):
-        fuse(model)
-    width = model.get_output_embeddings().weight.shape[0]
-    parts = model, wrapper, hardware, min(source.vocabulary, width)
-    if source.vision:
-        network: Network = VisionNetwork(*parts, source.vision)
-    else:
-        network = (Seq2SeqNetwork if source.config.is_encoder_decoder else Network)(*parts)
+        fuse(network.model)
     choose_path(network, longest)
     return network
 
 
+def network_of(wrapper: Any, source: ModelSource, hardware: Hardware) -> Network:
+    """It reads no weights, and is on the plain path."""
+    model = inner(wrapper)
+    install_kernels(model, hardware)
+    width = model.get_output_embeddings().weight.shape[0]
+    parts = model, wrapper, hardware, min(source.vocabulary, width)
+    if source.vision:
+        return VisionNetwork(*parts, source.vision)
+    return (Seq2SeqNetwork if source.config.is_encoder_decoder else Network)(*parts)
+
+
+def inner(wrapper: Any) -> Any:
+    """The transformers model, with any adapter's layers in it. It names the parameters."""
+    return wrapper.get_base_model() if hasattr(wrapper, "get_base_model") else wrapper
+
+
 def load_model(source: ModelSource, hardware: Hardware, seed: int) -> Any:
     """The transformers or PEFT model. What is trained is float32; a frozen base need not be."""
-    options = source.base_options | _quantization(source, hardware)
-    if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # the default kernel has no soft cap
+    options = source.base_options | _quantization(source, hardware) | _attention(source)
     with fetching(source.base):
         model, report = source.auto_class.from_pretrained(
             source.base,
@@ -77,8 +95,7 @@ def load_model(source: ModelSource, hardware: Hardware, seed: int) -> Any:
         torch.manual_seed(derive_seed(seed, "adapter"))
         model = _with_trained_parts(model, source)
     if source.settings.checkpoint:
-        inner = model.get_base_model() if source.has_adapter else model
-        load_trained(trainable(inner), Path(source.settings.checkpoint, WEIGHTS_FILE))
+        load_trained(trainable(inner(model)), Path(source.settings.checkpoint, WEIGHTS_FILE))
     return model
 
 
@@ -87,12 +104,18 @@ def skeleton(source: ModelSource) -> Any:
     with torch.device("meta"):
         with fetching(source.base):
             model = source.auto_class.from_config(
-                copy.deepcopy(source.config), trust_remote_code=source.settings.trust_remote_code
+                copy.deepcopy(source.config),
+                trust_remote_code=source.settings.trust_remote_code,
+                **_attention(source),
             )
         return _with_trained_parts(model, source, weights=False)
 
 
-def load_trained(parameters: dict[str, Any], file: Path) -> None:
+def load_trained(
+    parameters: Mapping[str, Tensor],
+    file: Path,
+    fill: Callable[[Tensor, Tensor], object] = Tensor.copy_,
+) -> None:
     """Copy saved tensors into `parameters`. Each must be there, and no other."""
     try:
         with safe_open(file, "pt") as saved, torch.no_grad():
@@ -103,9 +126,26 @@ def load_trained(parameters: dict[str, Any], file: Path) -> None:
                     "To change the adapter, export the run and train from the export."
                 )
             for name, parameter in parameters.items():
-                parameter.copy_(saved.get_tensor(name))
+                fill(parameter, saved.get_tensor(name))
     except (OSError, SafetensorError) as error:
         raise UserError(f"{file} is missing or damaged ({error}). Restore it.") from None
+
+
+@torch.no_grad()
+def load_published(network: Network, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Copy a `Weights.tensors` into a network that was loaded from the learner's own source."""
+    left = trainable(network.model)
+    for name, tensor in tensors:
+        if (parameter := left.pop(name, None)) is None or parameter.shape != tensor.shape:
+            raise ReinforgeError(f"The learner's {name} does not fit the sampler's model.")
+        parameter.copy_(tensor)
+    if left:
+        raise ReinforgeError(f"The learner's weights lack {min(left)}, which the sampler needs.")
+
+
+def _attention(source: ModelSource) -> dict[str, Any]:
+    capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if capped else {}  # the default kernel has no soft cap
 
 
 def _with_trained_parts(model: Any, source: ModelSource, weights: bool = True) -> Any:

@@ -53,19 +53,23 @@ class MemoryPlan:
     kept_bytes: int = 0
     keeps_gradients: bool = False  # between updates
     passes: float = 1.0  # over a micro-batch with gradients, by all trained models
+    shards: int = 1  # learners that divide weights, gradients and the optimiser's state
+    samples: bool = True  # in this process
 
     @property
     def held(self) -> dict[str, int]:
         trained = 4 * self.shape.trained_count
         return {
             "runtime": _RUNTIME,
-            "weights": self.shape.weights,
-            "optimiser": 2 * trained * self.trains,
+            "weights": self.shape.weights // self.shards,
+            "optimiser": 2 * trained * self.trains // self.shards,
             "kept outputs": self.kept_bytes,
-        } | dict(self.others)
+        } | {label: size // self.shards for label, size in self.others.items()}
 
     @property
     def sampling(self) -> dict[str, int]:
+        if not self.samples:
+            return {}
         shape = self.shape
         prefill = min(PREFILL_TOKENS, self.cache_tokens) * shape.layer_activations // 2
         decoding = 5 * 4 * self.rows * shape.vocabulary_count
@@ -86,8 +90,13 @@ class MemoryPlan:
                 shape.layer_count * shape.layer_input + 2 * shape.layer_activations
             )
         logits = 4 * shape.vocabulary_count * tokens
+        # Embeddings and output layer, the running layer and the next; and their gradients.
+        whole = 2 * (
+            shape.vocabulary_count * shape.layer_input + shape.weights // shape.layer_count
+        )
         return {
-            "gradients": 4 * shape.trained_count + shape.largest_trained,
+            "gradients": 4 * shape.trained_count // self.shards + shape.largest_trained,
+            "gathered weights": 2 * whole * (self.shards > 1),
             "activations": int(activations * self.passes),
             "logits": 2 * min(logits, LOGIT_CHUNK_BYTES),
         }
@@ -183,10 +192,13 @@ def plan_memory(
     others: Mapping[str, int] | None = None,
     passes: float = 1.0,
     episode_tokens: int | None = None,
+    shards: int = 1,
+    samples: bool = True,
 ) -> MemoryPlan:
     """Start from the fastest choices, and give up what the settings leave open until it fits.
 
-    `episode_tokens` is the longest context of an episode with many turns.
+    `episode_tokens` is the longest context of an episode with many turns. A learner on a cluster
+    is one of `shards`, and never `samples`.
     """
     rollout, learner = settings.rollout, settings.learner
     limit = int(learner.memory_gb * GB) if learner.memory_gb else hardware.memory()
@@ -214,6 +226,8 @@ def plan_memory(
         others=others or {},
         passes=passes,
         keeps_gradients=trains and hardware.is_cpu,
+        shards=shards,
+        samples=samples,
     )
     budgets = [plan.micro_batch_tokens]
     while not learner.micro_batch_tokens and budgets[-1] > max(longest, 256):
@@ -229,6 +243,8 @@ def plan_memory(
         for budget in budgets
     ]
     plan = next((option for option in options if option.update_peak <= usable), options[-1])
+    if not samples:
+        return plan
     if plan.sampling_peak > usable:
         plan = replace(plan, derived_weights=False)
     if trains and has_own_kernels(hardware) and not plan.activation_checkpointing:

@@ -14,9 +14,10 @@ from reinforge.core.protocols import POLICY
 from reinforge.core.records import Task
 from reinforge.learner.learner import LocalLearner
 from reinforge.learner.members import trained_file
+from reinforge.learner.peers import Peers
 from reinforge.models.devices import Hardware
 from reinforge.models.heads import HEADS_FOLDER, read_heads
-from reinforge.models.loading import load_network, load_trained, skeleton
+from reinforge.models.loading import load_trained, skeleton
 from reinforge.models.memory import MemoryPlan, Shape, measure_shape
 from reinforge.models.network import Network
 from reinforge.models.source import ModelSource, open_model
@@ -41,12 +42,22 @@ class Companions:
         return {f"model {label}": source.revision for label, source in self.sources.items()}
 
     def learner(
-        self, network: Network, policy: ModelSource, memory: MemoryPlan, optim: OptimSettings
+        self,
+        network: Network,
+        policy: ModelSource,
+        memory: MemoryPlan,
+        optim: OptimSettings,
+        peers: Peers | None = None,
     ) -> LocalLearner:
-        loaded = {label: self._load(label, network.hardware, memory) for label in self.sources}
+        peers = peers or Peers()
+        loaded = {
+            label: self._load(label, network.hardware, memory, peers) for label in self.sources
+        }
         for own in loaded.values():  # its distribution is taken over the policy's tokens
             own.vocabulary = min(own.vocabulary, network.vocabulary)
-        learner = LocalLearner(network, optim, memory.micro_batch_tokens, self.roster, loaded)
+        learner = LocalLearner(
+            network, optim, memory.micro_batch_tokens, self.roster, loaded, peers
+        )
         self._warm_start(learner, Path(policy.settings.checkpoint or policy.settings.name))
         return learner
 
@@ -57,12 +68,12 @@ class Companions:
                 return Masker(learner.members.networks[label], model.mask, memory.longest)
         return None
 
-    def _load(self, label: str, hardware: Hardware, memory: MemoryPlan) -> Network:
-        network = load_network(self.sources[label], hardware, self.roster.seed, memory.longest)
-        if not self.roster.models[label].trained:
-            for parameter in network.model.parameters():
-                parameter.data = parameter.data.to(hardware.dtype)
-        elif memory.activation_checkpointing:
+    def _load(self, label: str, hardware: Hardware, memory: MemoryPlan, peers: Peers) -> Network:
+        frozen = not self.roster.models[label].trained
+        network = peers.load(
+            self.sources[label], hardware, self.roster.seed, memory.longest, frozen
+        )
+        if not frozen and memory.activation_checkpointing:
             network.checkpoint_activations()
         return network
 
@@ -73,7 +84,9 @@ class Companions:
             if model.follows:
                 members.move(label, model.follows)
             elif model.trained and not model.name and (start / trained_file(label)).exists():
-                load_trained(members.all[label].parameters, start / trained_file(label))
+                load_trained(
+                    members.all[label].parameters, start / trained_file(label), learner.peers.fill
+                )
         for label, settings in self.roster.heads.items():
             head, source = members.heads[label], self.sources.get(settings.model)
             folder = Path(source.settings.name) if source else start

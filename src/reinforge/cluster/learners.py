@@ -1,0 +1,179 @@
+"""The learner as actors: the controller's proxy, and what each actor holds."""
+
+import functools
+import pickle
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import ray
+from torch import Tensor
+
+from reinforge.cluster.pickling import dumps
+from reinforge.cluster.session import Cluster
+from reinforge.cluster.weights import Buckets, in_buckets
+from reinforge.cluster.worker import Call, results
+from reinforge.core.protocols import POLICY, Loss, Signal, Weights
+from reinforge.core.records import Episode, Metrics
+from reinforge.learner.learner import LocalLearner
+from reinforge.learner.peers import Peers
+
+T = TypeVar("T")
+Factory = Callable[[Peers], LocalLearner]
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one learner holds of the policy."""
+
+    pid: int
+    parameters: int  # how many, trained or not
+
+
+class RemoteLearner:
+    """A `Learner` over the layout's learners. Several each hold a shard, and get every call.
+
+    Calls may come from any thread, and run one at a time. Without `publishes`, the weights that
+    it gives have no tensors, which saves gathering them where nothing samples.
+    """
+
+    def __init__(self, cluster: Cluster, factory: Factory, *, publishes: bool = True) -> None:
+        self.failure: Exception | None = None  # that ended the learners; each later call raises it
+        self._publishes, self._timeout = publishes, cluster.settings.timeout
+        self._lock = threading.RLock()
+        count = cluster.layout.shares["learner"].count
+        self.workers = cluster.start("learner", [_Seat] * count)
+        if count > 1:
+            hosts = [worker.place.address for worker in self.workers if worker.place]
+            (port,) = self._wait([self.workers[0].call("listen", hosts[0])])
+            self._wait([w.call("join", w.index, hosts, port) for w in self.workers])
+        self.build(factory)
+
+    def build(self, factory: Factory) -> None:
+        """Give the actors a new learner, in place of any that they hold."""
+        self._wait(self._send("build", factory))
+        pids = [worker.place.pid for worker in self.workers if worker.place]
+        self.holdings = list(map(Holding, pids, self.each(_parameters_held)))
+        self.fast = self.each(_is_fast)[0]
+        self._buckets = in_buckets(self.each(_trained_bytes)[0])
+
+    def each(self, work: Callable[[LocalLearner], T]) -> list[T]:
+        """Run a function on every learner at once."""
+        with self._lock:
+            return self._wait(self._send("run", work))
+
+    def signals(
+        self, episodes: Sequence[Episode], signals: Mapping[str, Signal]
+    ) -> dict[str, Tensor]:
+        return self.each(methodcaller("signals", episodes, signals))[0]
+
+    def update(self, loss: Loss, lr: float) -> Metrics:
+        answers = self.each(functools.partial(_update, loss, lr))
+        for _, noted in answers:
+            for notes, added in zip(loss.trace.values(), noted, strict=True):
+                notes.update(added)
+        return answers[0][0]
+
+    def reset(self) -> None:
+        self.each(LocalLearner.reset)
+
+    def publish(self) -> Weights:
+        return self._with_tensors(LocalLearner.publish)
+
+    def save(self, folder: Path) -> None:
+        self.each(methodcaller("save", folder.absolute()))
+
+    def export(self, folder: Path) -> None:
+        self.each(methodcaller("export", folder.absolute()))
+
+    def load(self, folder: Path) -> Weights:
+        return self._with_tensors(methodcaller("load", folder.absolute()))
+
+    def _with_tensors(self, work: Callable[[LocalLearner], Weights]) -> Weights:
+        with self._lock:
+            weights = self.each(work)[0]
+            if not self._publishes:
+                return weights
+            refs = []
+            for names in self._buckets:
+                self._wait(self._send("gather", names), self._timeout)
+                # A result belongs to its caller. It stays on the learner's node until it is read.
+                refs.append(bucket := self.workers[0].call("bucket").ref)
+                ray.wait([bucket], timeout=self._timeout, fetch_local=False)
+            return Weights(weights.version, Buckets(tuple(refs), self._timeout))
+
+    def _send(self, method: str, argument: Any) -> list[Call]:
+        if self.failure:
+            raise self.failure
+        parcel = ray.put(dumps(argument))
+        return [worker.call(method, parcel) for worker in self.workers]
+
+    def _wait(self, calls: Sequence[Call], timeout: float | None = None) -> list[Any]:
+        try:
+            return results(calls, timeout, "give its weights")
+        except Exception as error:
+            if len(self.workers) > 1:  # the others would wait for it for ever
+                self.failure = error
+                for worker in self.workers:
+                    worker.kill()
+            raise
+
+
+class _Seat:
+    """One actor's learner. Arguments come as `pickling.dumps` made them."""
+
+    def __init__(self) -> None:
+        self._peers: type[Peers] = Peers
+        self._store: Any = None
+        self._bucket: dict[str, np.ndarray] = {}
+
+    def listen(self, host: str) -> int:
+        from reinforge.learner.meeting import listen
+
+        self._store = listen(host)
+        return self._store.port
+
+    def join(self, rank: int, hosts: Sequence[str], port: int) -> None:
+        from reinforge.learner.meeting import join
+        from reinforge.learner.sharding import Shards  # takes a second
+
+        join(rank, hosts, port)
+        self._peers = Shards
+
+    def build(self, factory: bytes) -> None:
+        self._learner: LocalLearner = pickle.loads(factory)(self._peers())
+
+    def run(self, work: bytes) -> Any:
+        return pickle.loads(work)(self._learner)
+
+    def gather(self, names: bytes) -> None:
+        tensors = self._learner.tensors(pickle.loads(names))
+        self._bucket = {name: tensor.float().numpy(force=True) for name, tensor in tensors.items()}
+
+    def bucket(self) -> dict[str, np.ndarray]:
+        bucket, self._bucket = self._bucket, {}
+        return bucket
+
+
+def _update(loss: Loss, lr: float, learner: LocalLearner) -> tuple[Metrics, list[Any]]:
+    """The metrics, and what this learner's share adds to the trace."""
+    for notes in loss.trace.values():
+        notes.clear()
+    return learner.update(loss, lr), list(loss.trace.values())
+
+
+def _parameters_held(learner: LocalLearner) -> int:
+    parameters = learner.members.networks[POLICY].model.parameters()
+    return sum(learner.peers.part(parameter).numel() for parameter in parameters)
+
+
+def _is_fast(learner: LocalLearner) -> bool:
+    return learner.members.networks[POLICY].fast
+
+
+def _trained_bytes(learner: LocalLearner) -> dict[str, int]:
+    return {name: 4 * p.numel() for name, p in learner.members.all[POLICY].parameters.items()}

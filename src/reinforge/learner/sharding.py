@@ -1,0 +1,178 @@
+"""A learner as one of several, each with its rows of the weights and its share of the work."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed import checkpoint
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+
+from reinforge.core.errors import UserError
+from reinforge.core.records import Segment
+from reinforge.learner.packing import divide
+from reinforge.learner.peers import Peers
+from reinforge.learner.scattering import load_scattered, load_whole
+from reinforge.learner.trunks import Trunk
+from reinforge.models.allocator import keep_freed_memory
+from reinforge.models.devices import Hardware
+from reinforge.models.loading import inner, network_of
+from reinforge.models.network import Network, Outputs, trainable
+from reinforge.models.source import ModelSource
+
+T = TypeVar("T")
+
+
+class Shards(Peers):
+    """The learners have met already (`meeting.join`). Each holds all of the heads, which are small.
+
+    Only a trunk's passes need all learners at once, and they differ in which they need and how
+    many. So before each, all say which trunks they want next, and any that does not want one fills
+    in with a pass that has no weight. Output layers, heads and the loss run between a trunk's
+    forward and backward passes, on a graph that is cut from it.
+    """
+
+    def __init__(self) -> None:
+        self._rank, self._count = distributed.get_rank(), distributed.get_world_size()
+        self.is_first = self._rank == 0
+        self._origins: dict[Network, tuple[ModelSource, int]] = {}
+        self._trunks: dict[str, Trunk] = {}
+        self._cuts: list[list[tuple[Tensor, Tensor]]] = []  # of each trunk: its ends, our leaves
+
+    def load(
+        self, source: ModelSource, hardware: Hardware, seed: int, longest: int, frozen: bool = False
+    ) -> Network:
+        kind = hardware.device.type
+        if kind not in ("cpu", "cuda"):
+            raise UserError(f"A model cannot be sharded on {kind}. Set cluster.learners=1.")
+        if kind == "cuda":
+            torch.cuda.set_device(hardware.device.index or 0)
+        self._mesh = DeviceMesh.from_group(distributed.group.WORLD, kind)
+        self._longest = longest
+        wrapper = load_scattered(source, hardware, seed, frozen, self._mesh)
+        network = network_of(wrapper, source, hardware)
+        self._origins[network] = source, seed
+        return network
+
+    def adopt(self, networks: Mapping[str, Network]) -> None:
+        self._trunks = {k: Trunk(own, self._mesh, self._longest) for k, own in networks.items()}
+        if self._mesh.device_type == "cpu":
+            keep_freed_memory()
+
+    def share(self, items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]]) -> Sequence[T]:
+        return divide(items, turns_of, self._count)[self._rank]
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        yield  # after an error the others are not waited for, since they may be anywhere
+        while self._next_passes({}) is not None:
+            self.backward()
+        for trunk in self._trunks.values():
+            trunk.release()
+
+    def forward(self, passes: Mapping[str, Callable[[], Outputs]]) -> dict[str, Outputs]:
+        outputs = None
+        while passes and not outputs:
+            outputs = self._next_passes(passes)
+        return outputs or {}
+
+    def backward(self) -> None:
+        while self._cuts:
+            ends, leaves = zip(*self._cuts.pop(), strict=True)
+            gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+            torch.autograd.backward(ends, gradients)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self._count if self.is_first else []
+        # A view would be sent with all that it is a view of.
+        own = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), value)
+        distributed.gather_object(own, values or None, dst=0)
+        return values
+
+    def total_norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        if not isinstance(gradients[0], DTensor):  # a head's
+            for gradient in gradients:
+                distributed.all_reduce(gradient)
+            return super().total_norm(gradients)
+        square = nn.utils.get_total_norm(list(map(self.part, gradients))).double().square()
+        distributed.all_reduce(square)
+        return square.sqrt().float()
+
+    def part(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    @torch.no_grad()
+    def fill(self, tensor: Tensor, whole: Tensor) -> None:
+        if isinstance(tensor, DTensor):
+            rows = -(-len(whole) // self._count)
+            whole = whole[rows * self._rank : rows * (self._rank + 1)]
+        self.part(tensor).copy_(whole)
+
+    def write(self, tensors: Mapping[str, Tensor], file: Path) -> None:
+        """Each writes its own rows, and the first joins them, a tensor at a time."""
+        if not tensors:
+            return super().write(tensors, file) if self.is_first else None
+        # Joining would leave a tensor of no dimensions at 0.
+        state = {name: x.detach() if x.ndim else x.reshape(1) for name, x in tensors.items()}
+        aside = file.with_suffix(".shards")
+        writer = checkpoint.HuggingFaceStorageWriter(
+            str(aside), save_distributed=True, enable_consolidation=True
+        )
+        try:
+            checkpoint.save(state, storage_writer=writer)
+        except checkpoint.CheckpointException as error:  # it is not an `Exception`
+            cause, _ = next(iter(error.failures.values()))
+            raise cause from error
+        if self.is_first:
+            (joined,) = aside.glob("*.safetensors")
+            joined.replace(file)
+            shutil.rmtree(aside)
+        return None
+
+    @torch.no_grad()
+    def savable(self, network: Network) -> Any:
+        source, seed = self._origins[network]
+        wrapper = load_whole(source, network.hardware, seed) if self.is_first else None
+        for name, parameter in trainable(network.model).items():
+            whole = self.whole(parameter)
+            if wrapper is not None:
+                inner(wrapper).get_parameter(name).copy_(whole)
+        return wrapper
+
+    def _next_passes(
+        self, wanted: Mapping[str, Callable[[], Outputs]]
+    ) -> dict[str, Outputs] | None:
+        """Join in what the learners do next. Gives what was wanted, if that was its turn.
+
+        Passes without gradients go first, so that none comes between a forward and a backward
+        pass. None means that no learner wants any more.
+        """
+        ours = torch.is_grad_enabled()
+        votes = torch.zeros(2, len(self._trunks), dtype=torch.int32)
+        votes[int(ours)] = torch.tensor([label in wanted for label in self._trunks])
+        distributed.all_reduce(votes)
+        if not votes.any():
+            return None
+        with_gradients = not votes[0].any()
+        passes, outputs = wanted if with_gradients == ours else {}, {}
+        with torch.set_grad_enabled(with_gradients):
+            for label, count in zip(self._trunks, votes[int(with_gradients)], strict=True):
+                if count:
+                    outputs[label] = self._cut(self._trunks[label].run(passes.get(label)))
+        return {label: outputs[label] for label in passes}
+
+    def _cut(self, outputs: Outputs) -> Outputs:
+        ends = {"hidden": outputs.hidden, "logits": outputs.logits}
+        live = {name: end for name, end in ends.items() if end is not None and end.requires_grad}
+        leaves: dict[str, Any] = {name: x.detach().requires_grad_() for name, x in live.items()}
+        if live:
+            self._cuts.append([(end, leaves[name]) for name, end in live.items()])
+        return outputs._replace(**leaves)

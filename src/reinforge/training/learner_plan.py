@@ -1,0 +1,47 @@
+"""Building a learner, and writing its model, in whichever process holds it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from reinforge.config.settings import Settings
+from reinforge.core.records import Sampling
+from reinforge.learner.learner import LocalLearner
+from reinforge.learner.peers import Peers
+from reinforge.models.chat import Chat
+from reinforge.models.classifiers import save_reward_model
+from reinforge.models.devices import choose_hardware
+from reinforge.models.memory import MemoryPlan
+from reinforge.models.saving import save_model
+from reinforge.models.source import ModelSource
+from reinforge.training.companions import Companions
+
+
+@dataclass(frozen=True)
+class LearnerPlan:
+    """It can be sent to another process, and uses that process's device."""
+
+    source: ModelSource
+    companions: Companions
+    memory: MemoryPlan
+    sampling: Sampling
+    settings: Settings
+
+    def build(self, peers: Peers) -> LocalLearner:
+        source, memory, settings = self.source, self.memory, self.settings
+        network = peers.load(
+            source, choose_hardware(source.settings), settings.seed, memory.longest
+        )
+        if memory.activation_checkpointing:
+            network.checkpoint_activations()
+        return self.companions.learner(network, source, memory, settings.optim, peers)
+
+    def export(self, folder: Path, learner: LocalLearner) -> None:
+        """Write a run's `model/`. Every learner must be given this call."""
+        model, label = learner.savable(), self.settings.offline.reward_head
+        if model is not None and label:
+            chat = Chat(self.source, self.settings.data.chat)
+            save_reward_model(model, learner.heads[label], self.source, chat, folder)
+        elif model is not None:
+            save_model(model, self.source, self.sampling, folder)
+        if not label:
+            learner.export(folder)
