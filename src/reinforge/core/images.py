@@ -5,9 +5,11 @@ process keeps where each image is, and not its pixels.
 """
 
 import base64
+import functools
 import hashlib
 import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +77,15 @@ def size_of(key: int) -> tuple[int, int]:
 
 def any_known() -> bool:
     return bool(_known)
+
+
+def copier() -> Callable[[], None]:
+    """Called in another process, it makes the images that are known here known there."""
+    return functools.partial(_learn, dict(_known))
+
+
+def _learn(known: dict[int, _Image]) -> None:
+    _known.update(known)
 
 
 def load(key: int) -> Any:
