@@ -123,8 +123,9 @@ class Crew:
 
     async def _watch(self, member: Member) -> str:
         """Returns, with the cause, when the member is lost."""
-        worker, seconds = member.worker, self._cluster.settings.timeout
+        worker = member.worker
         while not member.gone.is_set():
+            seconds = self._cluster.settings.timeout
             try:
                 await Call(worker, worker.actor.place.remote()).result(seconds)
             except WorkerLost as error:
