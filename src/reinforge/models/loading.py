@@ -15,7 +15,6 @@ from transformers import BitsAndBytesConfig
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.seeds import derive_seed
 from reinforge.models.adapters import merged, with_adapter
-from reinforge.models.allocator import keep_freed_memory
 from reinforge.models.devices import Hardware
 from reinforge.models.fetching import fetching
 from reinforge.models.fusion import fuse
@@ -25,6 +24,7 @@ from reinforge.models.probe import choose_path
 from reinforge.models.seq2seq import Seq2SeqNetwork
 from reinforge.models.source import ModelSource
 from reinforge.models.vision import VisionNetwork, vision_parameters
+from reinforge.runs.allocator import keep_freed_memory
 
 __all__ = [
     "WEIGHTS_FILE",
