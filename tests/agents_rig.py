@@ -97,7 +97,7 @@ def stage(template=CHATML, ends=(), **overrides):
             setup = Setup(task or Task("t", "Go."), seed, 1)
             return await player.episode(setup, sampler, settings.rollout.sampling(chat.stop_ids), 0)
 
-        yield SimpleNamespace(chat=chat, episode=episode, player=player)
+        yield SimpleNamespace(chat=chat, episode=episode, player=player, harness=harness)
 
 
 def play(script, task=None, **options):
