@@ -20,6 +20,7 @@ class Needs:
     explorer_settings: Sequence[str] = ()
     single_replies: bool | Callable[..., bool] = False
     longest_prompt: Callable[..., Task] | None = None
+    synchronous: bool = False
 
 
 def needs(
@@ -31,6 +32,7 @@ def needs(
     explorer_settings: Sequence[str] = (),
     single_replies: bool | Callable[..., bool] = False,
     longest_prompt: Callable[..., Task] | None = None,
+    synchronous: bool = False,
 ) -> Callable[[F], F]:
     """Marks a part.
 
@@ -39,11 +41,10 @@ def needs(
     those of `strategy.explore` that the part steers. `single_replies` rules out tools, environments
     and agents; it may be a function of the settings. A part that lengthens prompts gives
     `longest_prompt(task, max_tokens, **settings)`, the task at its longest, so that the context and
-    the memory plan allow for it.
+    the memory plan allow for it. A part that trains on replies of earlier steps is `synchronous`.
     """
-    own = Needs(
-        columns, models, heads, objectives, explorer_settings, single_replies, longest_prompt
-    )
+    named = columns, models, heads, objectives, explorer_settings
+    own = Needs(*named, single_replies, longest_prompt, synchronous)
 
     def mark(function: F) -> F:
         function.needs = own  # type: ignore[attr-defined]

@@ -2,12 +2,37 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from reinforge.config.settings.objective import Following, HeadSettings, HeldModel
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.protocols import POLICY, REFERENCE
 
 _FILES = ("model", "optimizer", "heads")  # a label names its file in a checkpoint
+_PREFIXES = ("old", "ref", "has", "sampler", "drawn", "proximal")  # and starts its signals' names
+_OF_FOLLOWERS = dict.fromkeys(("rate", "every", "debias"), "follows")
+
+
+class Snapshot(HeldModel):
+    """The policy at the last version that left the remainder `turn` when divided by `every`."""
+
+    follows: str | None = POLICY
+    turn: int = 0
+    saved: ClassVar[bool] = False  # a resumed run has no token of an earlier version
+
+    def share_at(self, step: int) -> float:
+        return float(step % self.every == self.turn)
+
+
+def snapshots(max_staleness: int) -> dict[str, Snapshot]:
+    """Between them, they hold the newest version and every one within the bound."""
+    count = max_staleness + 1
+    return {snapshot_of(n, max_staleness): Snapshot(every=count, turn=n) for n in range(count)}
+
+
+def snapshot_of(version: int, max_staleness: int) -> str:
+    """The label, which no user's model can have."""
+    return f"snapshot-{version % (max_staleness + 1)}"
 
 
 @dataclass(frozen=True)
@@ -89,7 +114,7 @@ class Declared:
 
     def _check_model(self, label: str) -> None:
         key, model = f"objective.models.{label}", self.models[label]
-        _check_label(key, label, (POLICY, REFERENCE, "old", "ref", "has", *_FILES))
+        _check_label(key, label, (POLICY, REFERENCE, *_PREFIXES, *_FILES))
         sources = _sources(model)
         if sources[1:] and sources != ["name", "trained"]:
             raise UserError(
@@ -102,7 +127,7 @@ class Declared:
                 "`follows`, and no `same_as`, `routes` or `context`."
             )
         needs = {"lr": "trained", "revision": "name", "route_by": "routes"}
-        _refuse_idle(key, model, needs | {"rate": "follows", "every": "follows"})
+        _refuse_idle(key, model, needs | _OF_FOLLOWERS)
         seen = [label]
         while seen[-1] in self.models:
             own = self.models[seen[-1]]
@@ -121,7 +146,7 @@ class Declared:
         self._require_model(f"{key}.model", head.model)
         if self.models.get(self.owner(head.model), HeldModel()).routes:
             raise UserError(f"{key}.model = {head.model}, which has routes. Name one model.")
-        _refuse_idle(key, head, {"rate": "follows", "every": "follows"})
+        _refuse_idle(key, head, _OF_FOLLOWERS)
         if head.follows:
             leaders = {k: h for k, h in self.heads.items() if not h.follows}
             if (leader := leaders.get(head.follows)) is None:

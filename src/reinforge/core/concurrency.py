@@ -17,3 +17,18 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+async def unbroken(awaitable: Awaitable[T]) -> T:
+    """Its result, even if the caller is cancelled meanwhile. That then happens at the next wait."""
+    work, caller, cancelled = asyncio.ensure_future(awaitable), asyncio.current_task(), False
+    assert caller is not None
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError:
+            caller.uncancel()
+            cancelled = True
+    if cancelled:
+        asyncio.get_running_loop().call_soon(caller.cancel)
+    return work.result()

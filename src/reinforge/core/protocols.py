@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from reinforge.core.records import Batch, Draw, Episode, Finish, Group, Metrics, Sampling
+from reinforge.core.records import Batch, Draw, Episode, Finish, Group, Metrics, Sampling, Trace
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -60,7 +60,7 @@ class Sampler(Protocol):
         """The record that `sample` would give, had it drawn `ids`. Nothing is decoded."""
 
     async def refresh(self, weights: Weights) -> None:
-        """Sample from these weights from now on."""
+        """Draw every token from these weights once this returns, in calls under way too."""
 
     async def release(self) -> None:
         """Give back the memory of caches and derived weights."""
@@ -82,7 +82,8 @@ class Source(Protocol):
     def state(self) -> Any:
         """All that `restore` needs, as JSON values."""
 
-    def restore(self, state: Any) -> None: ...
+    def restore(self, state: Any) -> None:
+        """Go back to that state, and end any work that is under way."""
 
 
 class Attention(NamedTuple):
@@ -171,6 +172,10 @@ class Loss(Protocol):
     @property
     def rates(self) -> Mapping[str, float]:
         """The learning rates of the models and heads that have their own."""
+
+    @property
+    def trace(self) -> Trace:
+        """Each call adds what it finds."""
 
     def __call__(
         self, rows: Sequence[int], values: Mapping[str, Tensor]

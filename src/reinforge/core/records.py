@@ -86,6 +86,7 @@ class Draw:
     support: tuple[np.ndarray, ...] | None = None  # the ids that top-k and top-p left
     temperatures: tuple[float, ...] | None = None  # where a rule varied them
     context: int | None = None  # the hash of the ids that were continued
+    exact: bool = True  # these are the values that the learner would find, up to rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,3 +226,4 @@ class Batch:
     dropped: tuple[Group, ...] = ()  # sampled and filtered out; kept for the record
     on_policy: bool = False  # drawn by the current weights, in the contexts that are trained on
     objective: str = "objective"  # the name of the objective that it is for
+    version: int | None = None  # of the weights that are to learn from it, if rollouts run ahead

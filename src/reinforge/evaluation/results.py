@@ -15,7 +15,8 @@ from reinforge.config.settings import EvalSettings
 from reinforge.core.errors import UserError
 from reinforge.core.records import Group, Metrics, Task
 from reinforge.evaluation.tallies import Tally, reported_ks, tally
-from reinforge.strategies.summary import group_metrics, mean
+from reinforge.rewards.metrics import mean
+from reinforge.strategies.summary import group_metrics
 
 
 @dataclass(frozen=True)

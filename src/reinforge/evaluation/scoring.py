@@ -8,9 +8,9 @@ from reinforge.config.settings import EvalSettings
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Group, Task
 from reinforge.evaluation.results import Evaluation, summarise
+from reinforge.rewards.metrics import mean
 from reinforge.strategies.explore import independent_replies
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.summary import mean
 
 _AT_ONCE = 4096  # replies
 _SEARCHES_AT_ONCE = 32  # few, so that their prefixes stay in the cache from one step to the next

@@ -1,12 +1,16 @@
 """Advantages that a critic or a teacher gives. These see the whole batch, without gradients."""
 
+import torch
 from torch import Tensor
 
 from reinforge.config.parts import Result
+from reinforge.objectives.gae import gae
+from reinforge.objectives.ranges import Positive
 from reinforge.objectives.turns import Turns
 
 __all__ = [
     "action_value_gap",
+    "length_adaptive_gae",
     "return_minus_span_value",
     "return_minus_value",
     "teacher_log_ratio",
@@ -16,6 +20,15 @@ __all__ = [
 def return_minus_value(returns: Tensor, old_value: Tensor) -> Tensor:
     """A = the target `returns` - V. With lambda returns, this is GAE. arXiv:1506.02438"""
     return returns - old_value
+
+
+def length_adaptive_gae(
+    dense_reward: Tensor, old_value: Tensor, length: Tensor, mask: Tensor, *, reach: Positive = 1.5
+) -> Tensor:
+    """Undiscounted GAE with lambda = 1 - 1 / (reach T), for T trained tokens. arXiv:2607.07508"""
+    values, decay = old_value * mask, (1 - 1 / (reach * length)).clamp(min=0)
+    following = torch.nn.functional.pad(values[:, 1:], (0, 1))
+    return gae(dense_reward * mask, values, following, 1.0, decay)
 
 
 def return_minus_span_value(returns: Tensor, span_value: Tensor) -> Tensor:

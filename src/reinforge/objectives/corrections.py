@@ -1,5 +1,6 @@
-"""Factors for tokens that the old policy did not draw, as by the mismatch w = p_old / p_sampler.
+"""Factors for tokens that the learner did not draw, as by the mismatch w = p_drawn / p_sampler.
 
+p_drawn is the learner's under the weights that drew the token, so w holds no staleness.
 These see whole episodes, and are held fixed.
 """
 
@@ -19,9 +20,9 @@ Level = Literal["token", "sequence", "geometric"]
 
 
 def _mismatch(
-    old_logprob: Tensor, sampler_logprob: Tensor, sampled: Tensor, level: Level
+    drawn_logprob: Tensor, sampler_logprob: Tensor, sampled: Tensor, level: Level
 ) -> Tensor:
-    log_weight = (old_logprob - sampler_logprob) * sampled
+    log_weight = (drawn_logprob - sampler_logprob) * sampled
     if level != "token":
         log_weight = (masked.row_sum if level == "sequence" else masked.row_mean)(
             log_weight, sampled
@@ -30,7 +31,7 @@ def _mismatch(
 
 
 def truncated_mismatch(
-    old_logprob: Tensor,
+    drawn_logprob: Tensor,
     sampler_logprob: Tensor,
     sampled: Tensor,
     *,
@@ -38,12 +39,12 @@ def truncated_mismatch(
     level: Level = "token",
 ) -> Result:
     """min(w, most). w is the token's, or the product or geometric mean over the reply."""
-    weight = _mismatch(old_logprob, sampler_logprob, sampled, level)
+    weight = _mismatch(drawn_logprob, sampler_logprob, sampled, level)
     return Result(weight.clamp(max=most), {"corrected": weight > most})
 
 
 def masked_mismatch(
-    old_logprob: Tensor,
+    drawn_logprob: Tensor,
     sampler_logprob: Tensor,
     sampled: Tensor,
     *,
@@ -52,7 +53,7 @@ def masked_mismatch(
     level: Level = "token",
 ) -> Result:
     """w where least <= w <= most, else 0. arXiv:2510.18855"""
-    weight = _mismatch(old_logprob, sampler_logprob, sampled, level)
+    weight = _mismatch(drawn_logprob, sampler_logprob, sampled, level)
     inside = (weight >= least) & (weight <= most)
     return Result(weight * inside, {"corrected": ~inside})
 

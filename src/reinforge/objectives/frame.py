@@ -18,6 +18,7 @@ from reinforge.objectives.groups import Groups
 from reinforge.objectives.turns import Turns
 
 MAX_LOG_RATIO = 20.0  # bounded before exp, or an overflow leaves a NaN gradient
+FROM_SNAPSHOTS = "<from snapshots>"  # the key of stale tokens' log-probabilities, if they were read
 
 
 def bounded(log_ratio: Tensor) -> Tensor:
@@ -39,8 +40,8 @@ class Frame:
     def __getitem__(self, name: str) -> Any:
         if name in self.values:
             return self.values[name]
-        if name == "log_ratio":
-            return bounded(self["logprob"] - self["old_logprob"])
+        if name in DERIVED:
+            return DERIVED[name](self)
         if name not in self._facts:
             self._facts[name] = FACTS[name](self)
         return self._facts[name]
@@ -203,6 +204,18 @@ def sampler_entropy(frame: Frame) -> Tensor:
     )
 
 
+def staleness(frame: Frame) -> Tensor:
+    """[episodes, tokens]: the steps since each was drawn, under `cluster.max_staleness`; else 0."""
+    version = frame.values.get("version")
+
+    def ages(turn: Segment) -> list[int]:
+        if version is None or turn.draw is None:
+            return [0] * len(turn.ids)
+        return [version - own for own in turn.draw.versions]
+
+    return frame.per_token(ages, torch.float64)
+
+
 def group(frame: Frame) -> Groups:
     """Within each group: `mean(x)`, `center(x)`, `std(x)`, `sum(x)`, `max(x)`, `size`."""
     return Groups(torch.tensor(frame.group_ids).unique(return_inverse=True)[1])
@@ -218,6 +231,31 @@ FACTS: dict[str, Callable[[Frame], Any]] = {
     for fact in (
         reward, raw_reward, token_reward, correct, baseline, length, truncated, chosen, position,
         turn_position, turn, turn_reward, turns, mask, tokens, sampled, as_drawn,
-        sampler_logprob, sampler_entropy, group, episodes,
+        sampler_logprob, sampler_entropy, staleness, group, episodes,
     )
 }  # fmt: skip
+
+
+def drawn_logprob(frame: Frame) -> Tensor:
+    """The learner's, under the weights that drew each token; without snapshots, the sampler's."""
+    if frame.values.get("version") is None:
+        return frame["old_logprob"]
+    stale = frame["staleness"] > 0
+    if FROM_SNAPSHOTS in frame.values:
+        return torch.where(stale, frame[FROM_SNAPSHOTS], frame["old_logprob"])
+    return torch.where(stale & frame["as_drawn"], frame["sampler_logprob"], frame["old_logprob"])
+
+
+def mismatch_is_known(frame: Frame) -> Tensor:
+    """Where `drawn_logprob` and the sampler's differ only by who computed them."""
+    if frame.values.get("version") is None or FROM_SNAPSHOTS in frame.values:
+        return frame["as_drawn"]
+    return frame["as_drawn"] & (frame["staleness"] == 0)
+
+
+# These follow from signals, so they are never kept.
+DERIVED: dict[str, Callable[[Frame], Tensor]] = {
+    "drawn_logprob": drawn_logprob,
+    "proximal_logprob": lambda frame: frame[f"{frame.values.get('proximal', 'old')}_logprob"],
+    "log_ratio": lambda frame: bounded(frame["logprob"] - frame["proximal_logprob"]),
+}

@@ -10,7 +10,7 @@ from reinforge.config.roster import Declared
 from reinforge.config.settings import ObjectiveSettings, PartSpec
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.protocols import REFERENCE, Moment
-from reinforge.objectives.frame import FACTS
+from reinforge.objectives.frame import DERIVED, FACTS
 from reinforge.objectives.naming import Names
 from reinforge.objectives.slots import BUILT_IN
 from reinforge.objectives.stages import Placement, Stages, Term
@@ -18,8 +18,9 @@ from reinforge.objectives.views import CONTEXT_INPUTS
 
 _WITHOUT_GRADIENTS = ("state", "noise")  # a micro-batch must not remember, or draw
 _TERM_KEYS = ("weight", "placement", "where", "scale", "aggregate")
-_TAKEN = {*FACTS, *_WITHOUT_GRADIENTS, "log_ratio", "step", "max_tokens", "correct_at"}
+_TAKEN = {*FACTS, *DERIVED, *_WITHOUT_GRADIENTS, "step", "max_tokens", "correct_at"}
 _TAKEN |= {"dense_reward", "advantage", "selected", "weight", "ratio", "phase"}
+_TAKEN |= {"version", "proximal"}
 
 
 class _Loader:
@@ -27,7 +28,7 @@ class _Loader:
 
     def __init__(self, settings: ObjectiveSettings) -> None:
         self.names = self._names(settings)
-        self.offered = {*FACTS, *self.names.meanings, "log_ratio", "step", "max_tokens"}
+        self.offered = {*FACTS, *DERIVED, *self.names.meanings, "step", "max_tokens"}
         self.offered |= {f"has_{label}" for label in settings.models}
 
     def one(self, key: str, spec: PartSpec, *more: str) -> Part:

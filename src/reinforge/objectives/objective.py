@@ -7,12 +7,13 @@ selections and denominators per update, and only a weighted sum per micro-batch.
 import copy
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from reinforge.config.roster import Roster
+from reinforge.config.roster import Roster, snapshots
 from reinforge.config.schedules import Schedule
 from reinforge.config.settings import ObjectiveSettings, OptimSettings
 from reinforge.core.errors import UserError
@@ -24,6 +25,7 @@ from reinforge.objectives.loading import load_stages
 from reinforge.objectives.meter import Measure, Meter
 from reinforge.objectives.per_batch import at_draw, per_batch
 from reinforge.objectives.stages import inputs_of
+from reinforge.objectives.staleness import needs_snapshots, with_snapshots, with_staleness
 from reinforge.objectives.update import Update, has_gain
 from reinforge.objectives.views import Text, view_of
 
@@ -32,9 +34,16 @@ _RECORDED = {"old_logprob": "sampler_logprob", "old_entropy": "sampler_entropy"}
 
 class Objective:
     def __init__(
-        self, settings: ObjectiveSettings, optim: OptimSettings, max_tokens: int, seed: int = 0
+        self,
+        settings: ObjectiveSettings,
+        optim: OptimSettings,
+        max_tokens: int,
+        seed: int = 0,
+        max_staleness: int = 0,
     ) -> None:
-        self.stages = load_stages(settings)
+        self.stages = with_staleness(load_stages(settings), settings, max_staleness)
+        self._versions_kept = max_staleness * needs_snapshots(self.stages)  # besides the newest
+        self._has_own_cap = settings.max_staleness_weight != type(settings)().max_staleness_weight
         self.states: dict[str, Any] = {}  # of the parts with memory
         self._optim, self._seed = optim, seed
         self._constants = {"max_tokens": max_tokens, "correct_at": settings.correct_at}
@@ -47,7 +56,9 @@ class Objective:
         """The models and heads that a learner must hold for it."""
         names = self.stages.names
         heads = names.sources(self._inputs) & names.declared.heads.keys()
-        return names.declared.roster(names.models(self._inputs), heads, self._seed)
+        roster = names.declared.roster(names.models(self._inputs), heads, self._seed)
+        kept = snapshots(self._versions_kept) if self._versions_kept else {}
+        return replace(roster, models={**roster.models, **kept})
 
     @property
     def needs_reward(self) -> bool:
@@ -73,11 +84,14 @@ class Objective:
         named = inputs_of(self.stages.parts)
         if self._constants["correct_at"] is not None and not named & {"correct", "correct_at"}:
             sentences.append("objective.correct_at is idle, as no part names `correct`.")
+        if self._has_own_cap and not self.stages.staleness:
+            sentences.append("objective.max_staleness_weight is idle, as no token is so weighted.")
         gain = [part for part in (self.stages.ratio, self.stages.surrogate) if part]
         awake = gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []  # these differ
         marked = [part for part in self.stages.parts if getattr(part.function, "off_policy", False)]
         idle = [str(part) for part in marked if part not in awake]
-        if idle and self._is_single:
+        lags = self.stages.proximal != "old" and (self.stages.staleness or self._versions_kept)
+        if idle and self._is_single and not lags:
             sentences.append(
                 f"Idle with one update per batch: {', '.join(idle)}. To wake "
                 f"{'them' if idle[1:] else 'it'}, set optim.updates_per_batch=2."
@@ -165,7 +179,8 @@ class Objective:
         if "correct" in self._inputs and self._constants["correct_at"] is None:
             self._refuse_unless_binary({episode.reward for episode in episodes})
         width = max((episode.length for episode in episodes), default=0)
-        return Frame(episodes, group_ids, width, dict(self._constants))
+        own = {"version": batch.version, "proximal": self.stages.proximal}
+        return Frame(episodes, group_ids, width, self._constants | own)
 
     def _refuse_unless_binary(self, rewards: set[Any]) -> None:
         if not (rewards <= {0, 1} or rewards <= {-1, 1}):
@@ -185,6 +200,10 @@ class Objective:
         if not self._is_single and any(name.startswith("old_") for name in names):
             names |= {name for name in late if name.startswith("old_")}  # in the same pass
         names |= {name for name in late if not (is_current(name) or name.startswith("old_"))}
+        if stages.proximal in stages.names.declared.models:
+            names.add(f"{stages.proximal}_logprob")
+        if self._versions_kept:
+            frame = with_snapshots(frame, meter.measure, self._versions_kept)
         heads = {f"old_{label}" for label in stages.names.declared.heads}  # these need no logits
         old = {name for name in names - heads if name.startswith("old_")}
         compares = inputs_of(early) & set(_RECORDED.values())

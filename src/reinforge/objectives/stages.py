@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from reinforge.config.parts import Part
+from reinforge.objectives.frame import DERIVED
 from reinforge.objectives.naming import Names
 from reinforge.objectives.slots import BUILT_IN as BUILT_IN
 
@@ -41,6 +42,8 @@ class Stages:
     penalties: list[Term]  # those placed in the reward or the advantage
     aggregate: Part
     unread: list[Part]  # signals, targets and statistics that nothing names
+    proximal: str = "old"  # the prefix of the log-probabilities that `log_ratio` is against
+    staleness: Part | None = None  # a factor on the gain, from the drawn policy to that one
 
     @property
     def per_batch(self) -> list[Part]:
@@ -55,7 +58,12 @@ class Stages:
 
     @property
     def gain(self) -> list[Part]:
-        return [part for part in (self.ratio, self.surrogate, self.correction) if part]
+        return [part for part in (self.ratio, self.surrogate) if part] + self.factors
+
+    @property
+    def factors(self) -> list[Part]:
+        """On the gain. They are held fixed."""
+        return [part for part in (self.correction, self.staleness) if part]
 
     @property
     def per_micro_batch(self) -> list[Part]:
@@ -65,7 +73,8 @@ class Stages:
     def inputs(self) -> set[str]:
         """All that is named of a batch."""
         by_terms = {name for term in self.terms for name in (term.where, term.scale) if name}
-        return inputs_of([*self.per_batch, *self.per_update, *self.per_micro_batch]) | by_terms
+        named = inputs_of([*self.per_batch, *self.per_update, *self.per_micro_batch]) | by_terms
+        return named if self.proximal == "old" else named | {f"{self.proximal}_logprob"}
 
     @property
     def needs_reward(self) -> bool:
@@ -83,4 +92,5 @@ class Stages:
 
 def inputs_of(parts: Iterable[Part]) -> set[str]:
     names = {name for part in parts for name in part.inputs}
-    return names | {"logprob", "old_logprob"} if "log_ratio" in names else names
+    names |= {"logprob"} if "log_ratio" in names else set()
+    return names | {"old_logprob"} if names & DERIVED.keys() else names

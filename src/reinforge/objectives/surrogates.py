@@ -12,6 +12,7 @@ from reinforge.objectives.ratios import sampler_ratio, sequence_mean_ratio
 from reinforge.objectives.traits import off_policy, tokenwise
 
 __all__ = [
+    "banded_weight",
     "capped_weight",
     "clip",
     "clip_to_bounds",
@@ -92,6 +93,17 @@ def capped_weight(
     """sg(clip(r, least, most)) A log p: every token keeps a gradient. arXiv:2506.13585"""
     weight = ratio.detach().clamp(least, most)
     return Result(weight * advantage * logprob, {"clipped": (weight != ratio) & (advantage != 0)})
+
+
+@off_policy
+@tokenwise
+def banded_weight(
+    ratio: Tensor, advantage: Tensor, logprob: Tensor, *, low: Margin = 0.3, high: Margin = 5.0
+) -> Result:
+    """sg(r) A log p where 1 - low < r < 1 + high, else 0, whatever A's sign. arXiv:2607.07508"""
+    inside = (ratio > 1 - low) & (ratio < 1 + high)
+    weight = ratio.detach() * inside
+    return Result(weight * advantage * logprob, {"clipped": ~inside & (advantage != 0)})
 
 
 @off_policy

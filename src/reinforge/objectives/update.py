@@ -11,7 +11,7 @@ from reinforge.core.errors import UserError
 from reinforge.core.protocols import Signal
 from reinforge.core.records import Episode, Metrics, Trace
 from reinforge.objectives.calling import Caller
-from reinforge.objectives.frame import Frame
+from reinforge.objectives.frame import Frame, mismatch_is_known
 from reinforge.objectives.meter import fitted
 from reinforge.objectives.stages import Stages, Term, inputs_of
 
@@ -70,8 +70,8 @@ class Update:
             call.record({term.label: value}, weights[index] != 0)
             loss = loss + value_at(term.weight, self._step) * _weighted(value, weights[index])
         if "old_logprob" in frame.values:
-            gap = (frame["old_logprob"] - frame["sampler_logprob"]).abs()
-            call.record({"logprob_gap": gap}, frame["as_drawn"])
+            gap = (frame["drawn_logprob"] - frame["sampler_logprob"]).abs()
+            call.record({"logprob_gap": gap}, mismatch_is_known(frame))
             if "logprob" in frame.values:
                 self._note(frame.having(ratio=frame["log_ratio"].exp()), rows, "ratio")
         if "logprob" in frame.values and not frame["sampled"].any():
@@ -135,7 +135,8 @@ def has_gain(stages: Stages, frame: Frame, step: int) -> Tensor:
         if stages.names.is_current(name) or name not in frame.values
     }
     try:
-        gain = _gain(replace(stages, correction=None), frame.having(**arbitrary), Caller(step, ()))
+        bare = replace(stages, correction=None, staleness=None)
+        gain = _gain(bare, frame.having(**arbitrary), Caller(step, ()))
     except UserError:  # it needs signals of another shape
         return torch.ones(count, dtype=torch.bool)
     return has_advantage | (gain != 0).any(1)
@@ -167,7 +168,9 @@ def _gain(stages: Stages, frame: Frame, call: Caller) -> Tensor:
     if stages.ratio:
         frame = frame.having(ratio=torch.where(frame["mask"], call(stages.ratio, frame), 1.0))
     gain = call(stages.surrogate, frame)
-    return gain * call(stages.correction, frame).detach() if stages.correction else gain
+    for part in stages.factors:
+        gain = gain * call(part, frame).detach()
+    return gain
 
 
 def _weighted(values: Tensor, weights: Tensor) -> Tensor:

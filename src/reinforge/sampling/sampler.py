@@ -13,6 +13,7 @@ from reinforge.core.errors import ReinforgeError
 from reinforge.core.protocols import Reply, Request, Weights
 from reinforge.core.records import Draw, Finish
 from reinforge.models import linear
+from reinforge.models.loading import load_published
 from reinforge.models.memory import MAX_ROWS
 from reinforge.models.network import Network
 from reinforge.sampling.decoders import Decoder, make_decoder
@@ -58,7 +59,7 @@ class _Row:
 
 
 class LocalSampler:
-    """Samples from the learner's own network. Finished rows leave; waiting ones join in order."""
+    """Samples from the learner's network or a copy. Finished rows leave; others join in order."""
 
     def __init__(
         self,
@@ -105,7 +106,10 @@ class LocalSampler:
         return await row.future
 
     async def refresh(self, weights: Weights) -> None:
+        """The cache goes, so each token's probability is wholly that of its own version."""
         await self.release()
+        if weights.tensors is not None:
+            load_published(self._network, weights.tensors)
         self._version = weights.version
 
     async def release(self) -> None:

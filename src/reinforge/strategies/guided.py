@@ -13,8 +13,8 @@ from reinforge.core.records import Author, Episode, Group, Segment, Task
 from reinforge.data.cells import cell_at
 from reinforge.envs.episode import read_episode
 from reinforge.models.demonstrations import demonstration
+from reinforge.rewards.metrics import mean
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.summary import mean
 
 _PER_TOKEN = "logprobs", "entropies", "versions", "support", "temperatures"
 

@@ -16,11 +16,11 @@ from reinforge.config.parts import Result
 from reinforge.core.protocols import Signal
 from reinforge.core.records import Author, Episode, Group, Role, Segment, Task
 from reinforge.core.seeds import derive_seed
+from reinforge.rewards.metrics import mean
 from reinforge.strategies.memory import Memory
 from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.stored import Pool, group_from_json, group_to_json, pool_of
-from reinforge.strategies.summary import mean
 
 __all__ = ["cache_solutions", "recompose_by_length", "replay"]
 
@@ -55,7 +55,7 @@ class _Buffer:
         return len(keys)
 
 
-@needs(heads=["head"])
+@needs(heads=["head"], synchronous=True)
 async def replay(
     groups: list[Group],
     draw: Callable[[int], Awaitable[list[Group]]],
@@ -109,6 +109,7 @@ def _errors(groups: Sequence[Group], head: str, rollouts: Rollouts) -> list[floa
     return [abs(a - b) for a, b in zip(expected.flatten().tolist(), found, strict=True)]
 
 
+@needs(synchronous=True)
 def recompose_by_length(
     groups: list[Group],
     count: int,

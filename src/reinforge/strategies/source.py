@@ -3,25 +3,28 @@
 import copy
 import itertools
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-from reinforge.config.parts import Part
+from reinforge.config.parts import Part, Result
 from reinforge.config.schedules import value_at
 from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
-from reinforge.core.protocols import Weights
+from reinforge.core.protocols import Sampler, Weights
 from reinforge.core.records import Author, Batch, Episode, Group, Metrics, Role, Segment, Task
 from reinforge.rewards.grader import Rewards
+from reinforge.rewards.metrics import mean
+from reinforge.strategies.ahead import Counting, Queue, refuse_signals, staleness_metrics
 from reinforge.strategies.draws import Job
 from reinforge.strategies.memory import Memory, written
 from reinforge.strategies.notices import Notices
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.slots import Strategy, load_strategy
-from reinforge.strategies.summary import group_metrics, mean
+from reinforge.strategies.summary import group_metrics
 
 __all__ = ["RolloutSource", "Strategy", "load_strategy"]
 
@@ -29,7 +32,16 @@ __all__ = ["RolloutSource", "Strategy", "load_strategy"]
 _SAMPLING, _EXPLORER = "sampling", "explorer"
 
 
+class _Explored(NamedTuple):
+    result: Result  # its value is the group
+    memory: Memory
+
+
 class RolloutSource:
+    """Under `cluster.max_staleness`, tasks are chosen and explored some steps early. Shaping, batch
+    parts and writes to memory still happen once, in order, in the step that trains on them.
+    """
+
     def __init__(
         self,
         pool: Sequence[Task],
@@ -39,8 +51,10 @@ class RolloutSource:
         settings: Settings,
     ) -> None:
         self._strategy, self._rewards = strategy, rewards
-        # Shaping waits for the whole draw, so that the order in which groups end cannot matter.
-        self._rollouts = replace(rollouts, grader=partial(rewards.grade, shape=False))
+        if settings.max_staleness:
+            rollouts = replace(rollouts, sampler=cast(Sampler, Counting(rollouts.sampler)))
+        self._rollouts, self._generated = rollouts, 0
+        self._queue = Queue[_Explored](settings.max_staleness, settings.steps or sys.maxsize, pool)
         rewards.steps = settings.steps or 1
         rewards.steps_per_epoch = len(pool) / settings.rollout.prompts
         self._temperature = settings.rollout.temperature
@@ -57,16 +71,18 @@ class RolloutSource:
         self._version, self._notices = 0, Notices(strategy.parts)
 
     async def next(self, step: int) -> Batch:
-        options = {"temperature": value_at(self._temperature, step)}
-        options |= self._tables.get(_SAMPLING, {})
-        rollouts = replace(self._rollouts, step=step).using(**options)
-        generated, self._rewards.step = rollouts.sampler.tokens_generated, step
-        inputs = self._inputs | {"step": step}
-        work = _Step(self._strategy, self._rewards, rollouts, inputs, self._states, self._tables)
+        sampler, bound, self._rewards.step = self._rollouts.sampler, self._queue.depth, step
+        generated = self._generated if bound else sampler.tokens_generated
+        shared = self._strategy, self._rewards, self._queue, self._states, self._tables
+        work = _Step(*shared, self._rollouts_at, self._inputs | {"step": step})
         batch = await work.batch()
-        await rollouts.sampler.release()
         metrics = _metrics(work.drawn) | work.metrics | batch.metrics
-        metrics["tokens_generated"] = rollouts.sampler.tokens_generated - generated
+        if bound:
+            metrics |= staleness_metrics(batch, self._version, bound, self._strategy)
+        else:
+            await sampler.release()
+        self._generated = sampler.tokens_generated
+        metrics["tokens_generated"] = self._generated - generated
         self._notices.see(metrics, step)
         kept = {leaf for group in batch.groups for leaf in _leaves(group)}
         turns = (turn for group in batch.groups for e in group.episodes for turn in e.turns)
@@ -75,10 +91,18 @@ class RolloutSource:
             metrics=metrics | self._rewards.shaping_metrics(),
             dropped=tuple(group for group in work.drawn if kept.isdisjoint(_leaves(group))),
             on_policy=all(map(self._is_on_policy, turns)),
+            version=self._version if bound else None,
         )
 
+    def _rollouts_at(self, step: int) -> Rollouts:
+        options = {"temperature": value_at(self._temperature, step)}
+        options |= self._tables.get(_SAMPLING, {})
+        # Shaping waits for the whole draw, so that the order in which groups end cannot matter.
+        grader = partial(self._rewards.grade, shape=False, step=step)
+        return replace(self._rollouts, step=step, grader=grader).using(**options)
+
     def _is_on_policy(self, turn: Segment) -> bool:
-        if turn.draw is None or turn.parent is None:
+        if turn.draw is None or turn.parent is None or not turn.draw.exact:
             return False
         same_context = turn.draw.context == hash(turn.parent.path_ids)
         return same_context and set(turn.draw.versions) == {self._version}
@@ -89,11 +113,12 @@ class RolloutSource:
 
     def state(self) -> Any:
         small = copy.deepcopy({"strategy": self._states, "shaping": self._rewards.states})
-        return small | {"memory": dict(self._tables)}
+        return small | {"memory": dict(self._tables), "queue": self._queue.state()}
 
     def restore(self, state: Any) -> None:
         self._states, self._rewards.states = copy.deepcopy((state["strategy"], state["shaping"]))
         self._tables = dict(state.get("memory", {}))
+        self._queue.restore(state.get("queue"))
 
 
 @dataclass
@@ -102,13 +127,17 @@ class _Step:
 
     strategy: Strategy
     rewards: Rewards
-    rollouts: Rollouts
-    inputs: Mapping[str, Any]
+    queue: Queue[_Explored]
     states: dict[str, Any]
     tables: dict[str, Mapping[str, Any]]
+    rollouts_at: Callable[[int], Rollouts]
+    inputs: Mapping[str, Any]
     drawn: list[Group] = field(default_factory=list)
     _taken: int = 0  # tasks chosen so far
     _reported: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+    def __post_init__(self) -> None:
+        self.rollouts = self.rollouts_at(self.inputs["step"])
 
     @property
     def metrics(self) -> Metrics:
@@ -149,44 +178,69 @@ class _Step:
         return math.ceil(share * self.inputs["count"])
 
     async def draw(self, count: int) -> list[Group]:
-        part, memories = self._explorer, dict[int, Memory]()
-        started = itertools.count()
-
-        async def explore(job: Job, rollouts: Rollouts) -> Group:
-            turn, memory = next(started), Memory(self.tables.get(part.key, {}))
-            inputs = {"task": job.task, "replies": job.replies, "memory": memory}
-            group = await self._call(part, **inputs, rollouts=rollouts.under(*job.key))
-            if not isinstance(group, Group):
-                raise UserError(f"{part} must return a Group.")
-            memories[turn] = memory
-            return group
-
-        inputs = {"count": count, "choose": self._choose, "explore": explore}
-        groups = await self._run(self.strategy.draw, **inputs, rollouts=self.rollouts)
-        self._write(part.key, *(memories[turn] for turn in sorted(memories)))
+        groups, memories = await (self._queued if self.queue.in_use else self._fresh)(count)
+        self._write(self.strategy.explore.key, *memories)
         groups = self.rewards.shape(groups)
         self.drawn.extend(groups)
         return groups
 
-    async def _choose(self, count: int) -> list[Job]:
-        chosen, first = await self._run(self.strategy.tasks, count=count), self._taken
-        self._taken += len(chosen)
-        return [
-            Job(task, replies, ("train", self.inputs["step"], index))
-            for index, (task, replies) in enumerate(chosen, first)
-        ]
+    async def _fresh(self, count: int) -> tuple[list[Group], list[Memory]]:
+        memories, started = dict[int, Memory](), itertools.count()
+
+        async def choose(count: int) -> list[Job]:
+            jobs = await self._choose(count, self.inputs["step"], self._taken)
+            self._taken += len(jobs)
+            return jobs
+
+        async def explore(job: Job, rollouts: Rollouts) -> Group:
+            turn = next(started)
+            result, memories[turn] = await self._explore(job, rollouts)
+            return cast(Group, self._noted(result))
+
+        inputs = {"count": count, "choose": choose, "explore": explore}
+        groups = await self._run(self.strategy.draw, **inputs, rollouts=self.rollouts)
+        return groups, [memories[turn] for turn in sorted(memories)]
+
+    async def _queued(self, count: int) -> tuple[list[Group], list[Memory]]:
+        async def explore(job: Job, step: int) -> _Explored:
+            refusal = partial(refuse_signals, str(self.strategy.explore))
+            return await self._explore(job, replace(self.rollouts_at(step), signals=refusal))
+
+        step, size = self.inputs["step"], self._fresh_count()
+        found, metrics = await self.queue.take(count, step, size, self._choose, explore)
+        self._taken += len(found)
+        self._noted(Result(None, metrics))
+        return [self._noted(own.result) for own in found], [own.memory for own in found]
+
+    async def _choose(self, count: int, step: int, first: int) -> list[Job]:
+        """Tasks for a step that has had `first` so far."""
+        part = self.strategy.tasks
+        rollouts = self.rollouts_at(step).under(part.key, step, first)
+        chosen = await self._run(part, count=count, step=step, rollouts=rollouts)
+        return [Job(*pair, ("train", step, index)) for index, pair in enumerate(chosen, first)]
+
+    async def _explore(self, job: Job, rollouts: Rollouts) -> _Explored:
+        part = self._explorer
+        memory = Memory(self.tables.get(part.key, {}))
+        inputs = {"task": job.task, "replies": job.replies, "memory": memory, "step": rollouts.step}
+        result = await self._call(part, **inputs, rollouts=rollouts.under(*job.key))
+        if not isinstance(result.value, Group):
+            raise UserError(f"{part} must return a Group.")
+        return _Explored(result, memory)
 
     async def _run(self, part: Part, **inputs: Any) -> Any:
         """Call a part that runs alone, and keep what it wrote."""
         memory = Memory(self.tables.get(part.key, {}))
         rollouts = self.rollouts.under(part.key, self.inputs["step"], self._taken)
-        value = await self._call(part, **{"memory": memory, "rollouts": rollouts} | inputs)
+        result = await self._call(part, **{"memory": memory, "rollouts": rollouts} | inputs)
         self._write(part.key, memory)
-        return value
+        return self._noted(result)
 
-    async def _call(self, part: Part, **inputs: Any) -> Any:
-        lookup = partial(self._lookup, {**self.inputs, **inputs})
-        result = await part.run(lookup, self.inputs["step"], self.states)
+    async def _call(self, part: Part, **own: Any) -> Result:
+        inputs = {**self.inputs, **own}
+        return await part.run(partial(self._lookup, inputs), inputs["step"], self.states)
+
+    def _noted(self, result: Result) -> Any:
         for name, value in result.metrics.items():
             self._reported[name].append(value)
         return result.value

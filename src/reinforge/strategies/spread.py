@@ -7,7 +7,7 @@ from pydantic import Field
 
 from reinforge.config.parts import Result
 from reinforge.core.records import Group
-from reinforge.strategies.summary import mean
+from reinforge.rewards.metrics import mean
 
 __all__ = ["most_varied_groups"]
 

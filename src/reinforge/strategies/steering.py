@@ -9,9 +9,9 @@ from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.records import Group
 from reinforge.objectives.ranges import AboveOne, Count, Positive, Share
+from reinforge.rewards.metrics import mean
 from reinforge.strategies.memory import Memory
 from reinforge.strategies.notices import warns
-from reinforge.strategies.summary import mean
 
 __all__ = ["hold_entropy", "strength_by_reward_trend", "strength_for_pass_rate"]
 

@@ -115,6 +115,7 @@ def _draw_to_json(draw: Draw) -> Any:
         "columns": {k: packed(v, _COLUMNS[k]) for k, v in columns.items() if v is not None},
         "support": draw.support and [packed(ids) for ids in draw.support],
         "context": draw.context,
+        "exact": draw.exact,
     }
 
 
@@ -127,4 +128,5 @@ def _draw_from_json(value: Any) -> Draw:
         **{name: unpacked(text, _COLUMNS[name]) for name, text in value["columns"].items()},
         support=support or None,
         context=value["context"],
+        exact=value["exact"],
     )

@@ -1,17 +1,11 @@
 """What a set of graded groups came to."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reinforge.core.records import Episode, Finish, Group, Metrics, Role, Task
-from reinforge.rewards.metrics import score_metrics
+from reinforge.rewards.metrics import mean, score_metrics
 from reinforge.strategies.exchanges import shortened, turn_fields, turn_metrics
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:

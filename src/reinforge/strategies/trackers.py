@@ -10,10 +10,10 @@ from pydantic import Field
 
 from reinforge.config.parts import Result
 from reinforge.core.records import Group, Role
+from reinforge.rewards.metrics import mean
 from reinforge.strategies.composition import COMPOSED
 from reinforge.strategies.memory import Memory
 from reinforge.strategies.notices import warns
-from reinforge.strategies.summary import mean
 
 __all__ = ["track_answer_entropy", "track_entropy", "track_pass_rate"]
 

@@ -1,18 +1,21 @@
 """The loop. There is only this one."""
 
+import asyncio
 import json
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from reinforge.config.parts import Part
 from reinforge.config.schedules import value_at
-from reinforge.core.protocols import Learner, Source
+from reinforge.core.concurrency import unbroken
+from reinforge.core.protocols import Learner, Source, Weights
 from reinforge.core.records import Batch, Metrics, Trace
 from reinforge.objectives.objective import Objective
-from reinforge.strategies.summary import mean
+from reinforge.rewards.metrics import mean
 
 _ALWAYS = ("reward", "tokens_generated", "grad_norm", "logprob_gap")  # null where they don't apply
 _TOTALS = ("episodes_trained", "updates", "empty_updates", "nonfinite_updates")
@@ -25,18 +28,34 @@ class Loop:
     learner: Learner
     lr: Any  # a number or a schedule
     reset: Part | None = None
+    overlaps: bool = False  # the source goes on sampling while another thread waits for the update
     at_rest: bool = True  # false from a step's first update until its last
     _held_out: list[float] = field(default_factory=list)
     _states: dict[str, Any] = field(default_factory=dict)
+    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
     async def step(self, step: int) -> tuple[Batch, Metrics, Trace]:
         started, before = time.perf_counter(), self.source.state()
         try:
             batch = await self.source.next(step)
+            sampled, self.at_rest = time.perf_counter(), False
+            if self.overlaps:
+                learning = asyncio.wrap_future(self._thread.submit(self._learn, batch, step))
+                weights, metrics, trace = await unbroken(learning)
+            else:
+                weights, metrics, trace = self._learn(batch, step)
+            await unbroken(self.source.published(weights))
         except BaseException:
             self.source.restore(before)  # so that a checkpoint now is one of the last step
             raise
-        sampled, self.at_rest = time.perf_counter(), False
+        self.at_rest = True
+        times = {
+            "seconds_rollout": sampled - started,
+            "seconds_update": time.perf_counter() - sampled,
+        }
+        return batch, metrics | times, trace
+
+    def _learn(self, batch: Batch, step: int) -> tuple[Weights, Metrics, Trace]:
         lr, reports, trace = value_at(self.lr, step), [], Trace()
         for loss in self.objectives[batch.objective].updates(batch, step, self.learner.signals):
             report = loss.metrics | self.learner.update(loss, lr)
@@ -48,14 +67,8 @@ class Loop:
             trace |= loss.trace
         if self.reset:
             reports.append({"reference_reset": self._reset_if_due(self.reset, step, batch)})
-        await self.source.published(self.learner.publish())
-        self.at_rest = True
-        times = {
-            "seconds_rollout": sampled - started,
-            "seconds_update": time.perf_counter() - sampled,
-        }
-        metrics = dict.fromkeys(_ALWAYS) | _combined(reports) | batch.metrics | {"lr": lr} | times
-        return batch, metrics, trace
+        metrics = dict.fromkeys(_ALWAYS) | _combined(reports) | batch.metrics | {"lr": lr}
+        return self.learner.publish(), metrics, trace
 
     def evaluated(self, reward: float | None) -> None:
         """Hear the result of a held-out evaluation."""

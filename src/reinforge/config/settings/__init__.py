@@ -92,6 +92,11 @@ class Settings(Table):
         """The most that the policy can write in an episode."""
         return self.turns * self.rollout.max_tokens
 
+    @property
+    def max_staleness(self) -> int:
+        """How many steps rollouts run ahead of training."""
+        return self.cluster.max_staleness if self.cluster else 0
+
     @model_validator(mode="after")
     def _has_one_leader(self) -> Self:
         if self.agent and (self.tool or self.env):

@@ -1,10 +1,10 @@
 """What is optimised, and the further models and heads that it reads."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from reinforge.config.settings.base import Count, PartSpec, Rate, Table
+from reinforge.config.settings.base import Count, PartSpec, Positive, Rate, Table
 
 
 class Following(Table):
@@ -14,6 +14,16 @@ class Following(Table):
     """The share of the way to those weights that it moves each time. 1 copies them."""
     every: Count = 1
     """It moves after every so many steps."""
+    debias: bool = False
+    """Its first moves are larger, so that the start counts no more than any later weights."""
+    saved: ClassVar[bool] = True  # else a resume makes it a copy of its leader
+
+    def share_at(self, step: int) -> float:
+        """The share of the way that it moves after this step."""
+        moves, early = divmod(step, self.every)
+        if early:
+            return 0.0
+        return self.rate / (1 - (1 - self.rate) ** (moves + 1)) if self.debias else self.rate
 
 
 class Mask(Table):
@@ -90,6 +100,10 @@ class ObjectiveSettings(Table):
     """The per-token gain, from ratio and advantage."""
     correction: PartSpec | None = None
     """A factor on the gain, for the difference between the sampler and the learner."""
+    proximal: str = "old"
+    """What `log_ratio` is against: `old`, `drawn` (each token's version), or a model's label."""
+    max_staleness_weight: Positive = 5.0
+    """The cap on the weight that makes up for the age of a token."""
     terms: dict[str, PartSpec] = {}
     """Further losses. Each takes `weight`, `placement`, `where`, `scale` and `aggregate`."""
     aggregate: PartSpec = PartSpec(name="token_mean")

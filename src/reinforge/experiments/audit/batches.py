@@ -101,7 +101,7 @@ class _Scripted(Part):
 class _RightAnswer(Rewards):
     """1 for the right answer, else 0. The shaping is the product's."""
 
-    async def grade(self, group: Group, shape: bool = True) -> Group:
+    async def grade(self, group: Group, shape: bool = True, step: int | None = None) -> Group:
         group = replace(group, episodes=tuple(map(_graded, group.episodes)))
         return self.shape([group])[0] if shape else group
 
