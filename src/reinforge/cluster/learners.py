@@ -37,14 +37,15 @@ class Holding:
 class RemoteLearner:
     """A `Learner` over the layout's learners. Several each hold a shard, and get every call.
 
-    Calls may come from any thread, and run one at a time. Without `publishes`, the weights that
-    it gives have no tensors, which saves gathering them where nothing samples.
+    Calls may come from any thread, and run one at a time. Without `publishes`, only `weights`
+    gives tensors, which saves gathering them where nothing samples.
     """
 
     def __init__(self, cluster: Cluster, factory: Factory, *, publishes: bool = True) -> None:
         self.failure: Exception | None = None  # that ended the learners; each later call raises it
         self._publishes, self._timeout = publishes, cluster.settings.timeout
-        self._lock = threading.RLock()
+        self._colocated = cluster.layout.colocated
+        self._lock = threading.RLock()  # all learners must see the calls in one order
         count = cluster.layout.shares["learner"].count
         self.workers = cluster.start("learner", [_Seat] * count)
         if count > 1:
@@ -58,6 +59,7 @@ class RemoteLearner:
         self._wait(self._send("build", factory))
         pids = [worker.place.pid for worker in self.workers if worker.place]
         self.holdings = list(map(Holding, pids, self.each(_parameters_held)))
+        self._version = 0
         self.fast = self.each(_is_fast)[0]
         self._buckets = in_buckets(self.each(_trained_bytes)[0])
 
@@ -82,7 +84,7 @@ class RemoteLearner:
         self.each(LocalLearner.reset)
 
     def publish(self) -> Weights:
-        return self._with_tensors(LocalLearner.publish)
+        return self._published(LocalLearner.publish)
 
     def save(self, folder: Path) -> None:
         self.each(methodcaller("save", folder.absolute()))
@@ -91,20 +93,25 @@ class RemoteLearner:
         self.each(methodcaller("export", folder.absolute()))
 
     def load(self, folder: Path) -> Weights:
-        return self._with_tensors(methodcaller("load", folder.absolute()))
+        return self._published(methodcaller("load", folder.absolute()))
 
-    def _with_tensors(self, work: Callable[[LocalLearner], Weights]) -> Weights:
+    def weights(self) -> Weights:
+        """The current version, with its tensors."""
         with self._lock:
-            weights = self.each(work)[0]
-            if not self._publishes:
-                return weights
             refs = []
             for names in self._buckets:
                 self._wait(self._send("gather", names), self._timeout)
                 # A result belongs to its caller. It stays on the learner's node until it is read.
                 refs.append(bucket := self.workers[0].call("bucket").ref)
                 ray.wait([bucket], timeout=self._timeout, fetch_local=False)
-            return Weights(weights.version, Buckets(tuple(refs), self._timeout))
+            if self._colocated:
+                self.each(_make_room)
+            return Weights(self._version, Buckets(tuple(refs), self._timeout))
+
+    def _published(self, work: Callable[[LocalLearner], Weights]) -> Weights:
+        with self._lock:
+            self._version = self.each(work)[0].version
+            return self.weights() if self._publishes else Weights(self._version)
 
     def _send(self, method: str, argument: Any) -> list[Call]:
         if self.failure:
@@ -169,6 +176,10 @@ def _update(loss: Loss, lr: float, learner: LocalLearner) -> tuple[Metrics, list
 def _parameters_held(learner: LocalLearner) -> int:
     parameters = learner.members.networks[POLICY].model.parameters()
     return sum(learner.peers.part(parameter).numel() for parameter in parameters)
+
+
+def _make_room(learner: LocalLearner) -> None:
+    learner.members.networks[POLICY].hardware.release_cached_memory()
 
 
 def _is_fast(learner: LocalLearner) -> bool:

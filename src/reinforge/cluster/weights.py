@@ -8,6 +8,8 @@ import ray
 import torch
 from torch import Tensor
 
+from reinforge.core.errors import ReinforgeError
+
 BUCKET_BYTES = 2**28
 
 
@@ -27,7 +29,7 @@ class Buckets:
             try:
                 arrays = ray.get(ref, timeout=self.timeout)
             except ray.exceptions.GetTimeoutError:
-                raise TimeoutError(
+                raise ReinforgeError(
                     f"The weights did not arrive within {self.timeout:g} s. If that can take "
                     "longer, raise cluster.timeout."
                 ) from None

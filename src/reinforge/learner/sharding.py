@@ -19,11 +19,11 @@ from reinforge.learner.packing import divide
 from reinforge.learner.peers import Peers
 from reinforge.learner.scattering import load_scattered, load_whole
 from reinforge.learner.trunks import Trunk
-from reinforge.models.allocator import keep_freed_memory
 from reinforge.models.devices import Hardware
 from reinforge.models.loading import inner, network_of
 from reinforge.models.network import Network, Outputs, trainable
 from reinforge.models.source import ModelSource
+from reinforge.runs.allocator import keep_freed_memory
 
 T = TypeVar("T")
 

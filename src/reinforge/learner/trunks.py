@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from reinforge.learner.scattering import swap_parameters
@@ -36,12 +37,7 @@ class Trunk:
 
     def run(self, work: Callable[[], Outputs] | None) -> Outputs:
         """A learner that has no work for it passes a few tokens."""
-
-        def whole() -> Outputs:
-            outputs = work() if work else self._network.outputs(self._filler)
-            return outputs._replace(hidden=outputs.hidden.clone())  # FSDP wants no view
-
-        return self._root(whole)
+        return self._root(work or (lambda: self._network.outputs(self._filler)))
 
     def release(self) -> None:
         """Keep only this learner's rows. Passes that no backward pass followed are forgotten."""
@@ -74,6 +70,7 @@ def _sharded(network: Network, mesh: DeviceMesh) -> Any:
 
     swap_parameters(model, blank)  # FSDP splits these, and then takes ours in their place
     for module in (*layers, root):
+        module.register_forward_hook(_without_views)
         unit: Any = fully_shard(
             module, mesh=mesh, reshard_after_forward=module is not root, ignored_params=whole
         )
@@ -84,6 +81,11 @@ def _sharded(network: Network, mesh: DeviceMesh) -> Any:
         unit.set_force_sum_reduction_for_comms(True)
     swap_parameters(model, lambda name, _: held[name])
     return root
+
+
+def _without_views(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    """A view that was then changed in place would lose the hook that gathers for its backward."""
+    return tree_map_only(Tensor, lambda x: x.clone() if x.grad_fn and x._is_view() else x, outputs)
 
 
 def _layers(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:

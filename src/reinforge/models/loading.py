@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import BitsAndBytesConfig
@@ -72,6 +73,7 @@ def inner(wrapper: Any) -> Any:
 
 def load_model(source: ModelSource, hardware: Hardware, seed: int) -> Any:
     """The transformers or PEFT model. What is trained is float32; a frozen base need not be."""
+    transformers.utils.logging.disable_progress_bar()  # a worker has not opened the model itself
     options = source.base_options | _quantization(source, hardware) | _attention(source)
     with fetching(source.base):
         model, report = source.auto_class.from_pretrained(
