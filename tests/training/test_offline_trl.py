@@ -137,8 +137,8 @@ def test_loss_and_gradient_are_trls(tiny_model, tmp_path, name):
     settings = resolve(flag_layers({"recipe": recipe, "model": folder, "data": rows}, overrides))
     with load_rewards(settings) as rewards, Harness(settings) as harness:
         job = TrainingJob(plan_training(settings, load_task_sets(settings), rewards, harness))
-        move(job.network.model, seed=3)
-        named = torch.nn.ModuleDict({"policy": job.network.model} | job.learner.heads)
+        move(job.engines.network.model, seed=3)
+        named = torch.nn.ModuleDict({"policy": job.engines.network.model} | job.learner.heads)
         if kind == "Reward":
             named["score"].out.weight.data = head.clone()
         with rig.gradients_applied(named) as gradients:

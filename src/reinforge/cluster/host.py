@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.core.errors import ReinforgeError, SamplerLost, UserError, is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Host:
         os.environ.update(environment)  # before torch is imported
         with contextlib.suppress(OSError):  # another node need not have it
             os.chdir(folder)
+        # A sampler reads weights between two tokens, and means to block meanwhile.
+        ray._private.worker.blocking_get_inside_async_warned = True
         self._held: Any = None
 
     async def place(self) -> Place:
@@ -47,18 +49,18 @@ class Host:
         """The last step makes the object. Each is unpickled only once those before it have run."""
         with _as_text():
             for step in steps:
-                self._held = await _awaited(ray.cloudpickle.loads(step))
+                self._held = await awaited(ray.cloudpickle.loads(step))
 
     async def call(self, method: str, /, *args: Any) -> Any:
         with _as_text():
-            return await _awaited(getattr(self._held, method), *args)
+            return await awaited(getattr(self._held, method), *args)
 
     async def close(self) -> None:
         if hasattr(self._held, "close"):
             await self.call("close")
 
 
-async def _awaited(function: Callable[..., Any], *args: Any) -> Any:
+async def awaited(function: Callable[..., Any], *args: Any) -> Any:
     result = function(*args)
     return await result if inspect.iscoroutine(result) else result
 
@@ -72,6 +74,8 @@ def _as_text() -> Iterator[None]:
 
 
 def failure_of(error: Exception) -> Failure:
-    known = (UserError, ReinforgeError, OSError, ray.exceptions.ObjectLostError)
-    kind = next((kind for kind in known if isinstance(error, kind)), None)
+    known = (UserError, SamplerLost, ReinforgeError, OSError, ray.exceptions.ObjectLostError)
+    kind: type[Exception] | None = next((k for k in known if isinstance(error, k)), None)
+    if is_out_of_memory(error):
+        kind = MemoryError
     return Failure(kind, str(error), "".join(traceback.format_exception(error)))

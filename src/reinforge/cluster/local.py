@@ -1,13 +1,15 @@
 """A Ray of our own on this machine, which talks to nothing else."""
 
 import contextlib
+import functools
 import os
+import sys
 from collections.abc import Iterator
 from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.node import Node
 
 _ENVIRONMENT = {
@@ -16,6 +18,11 @@ _ENVIRONMENT = {
     "RAY_enable_worker_prestart": "0",
     "RAY_enable_metrics_collection": "0",
 }
+# A signal to the controller's process group must leave it a learner to save. Linux ends these
+# processes with their parent; elsewhere Ray ends them by their group.
+_APART = functools.partial(
+    services.ConsolePopen, process_group=0 if sys.platform == "linux" else None
+)
 
 
 @contextlib.contextmanager
@@ -30,6 +37,7 @@ def on_loopback() -> Iterator[None]:
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch.object(Node, "start_api_server"),
         mock.patch.object(Node, "start_monitor"),
+        mock.patch.object(services, "ConsolePopen", _APART),
     ):
         yield
 

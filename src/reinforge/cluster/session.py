@@ -1,15 +1,20 @@
 """The connection to Ray, and the workers that a run has there."""
 
 import contextlib
+import itertools
 import logging
+import os
 import signal
+import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from reinforge.cluster import local
 from reinforge.cluster.host import Host
@@ -19,6 +24,8 @@ from reinforge.config.settings import ClusterSettings
 from reinforge.core.errors import UserError
 
 Factory = Callable[[], Any]  # runs in the worker, and may be async
+T = TypeVar("T")
+_ACTOR: Any = ray.remote(Host)
 log = logging.getLogger("reinforge")
 
 
@@ -30,8 +37,10 @@ class Cluster:
         self.layout = helpers_layout(settings, self.nodes)
         self.environment: dict[str, str] = {}  # variables for each worker started from now on
         self.preparations: list[Factory] = []  # run in each, before its factory is unpickled
-        self.on_change: Callable[[], None] = lambda: None  # a worker has started or stopped
         self._workers: dict[tuple[Role, int], Worker] = {}
+        self._group: Any = (
+            None  # holds the learners' GPUs, a bundle for each sampler that shares them
+        )
 
     @property
     def nodes(self) -> list[Node]:
@@ -40,9 +49,33 @@ class Cluster:
     def workers(self, role: Role) -> list[Worker]:
         return [worker for (own, _), worker in sorted(self._workers.items()) if own == role]
 
+    def refuse_shortfall(self, layout: Layout) -> None:
+        """A cluster that was joined may yet grow, so there a worker gets `timeout` to find room."""
+        if not self.settings.address and (cause := shortfall(layout, self.nodes)):
+            raise UserError(f"{cause} Ask for less, or join a larger one with cluster.address.")
+
     def arrange(self, layout: Layout) -> None:
-        """Say what the learners and samplers are to have."""
+        """Say what the learners and samplers are to have, in place of any that are running."""
+        self.refuse_shortfall(layout)
+        self.stop("learner", "sampler")
         self.layout = layout
+        log.info("Cluster: %s.", layout)
+        if cause := shortfall(layout, self.nodes):
+            log.warning("%s Waiting up to %g s for more nodes.", cause, self.settings.timeout)
+        if bundles := layout.bundles():
+            self._group = ray.util.placement_group(bundles, strategy="PACK")
+
+    def on_a_gpu(self, work: Callable[[], T]) -> T:
+        """Run a function once, in a process that has a GPU."""
+        wanted, seconds = self.settings.gpus or 1, self.settings.timeout
+        cause = f"The run needs {wanted} GPU, and the cluster has none"
+        if not self.settings.address and not any(node.get("GPU") for node in self.nodes):
+            raise UserError(f"{cause}. Ask for none, or join another with cluster.address.")
+        ref = ray.remote(num_cpus=0, num_gpus=0.01, max_calls=1)(lambda: work()).remote()
+        if not ray.wait([ref], timeout=seconds)[0]:
+            ray.cancel(ref)
+            raise UserError(f"{cause} free after {seconds:g} s (cluster.timeout).")
+        return ray.get(ref)
 
     def start(self, role: Role, factories: Sequence[Factory]) -> list[Worker]:
         """Start a worker for each factory, side by side, and wait until all are built."""
@@ -71,22 +104,35 @@ class Cluster:
             call = Call(worker, worker.actor.place.remote())
             worker.place = await call.result(self.settings.timeout)
         await self.build(worker, factory).result()
-        self.on_change()
         return worker
 
     def stop(self, *roles: Role) -> None:
         stop([self._workers.pop(key) for key in list(self._workers) if key[0] in roles])
+        if "learner" in roles and self._group:
+            ray.util.remove_placement_group(self._group)
+            self._group = None
 
     def _create(self, role: Role, index: int) -> Worker:
         if earlier := self._workers.get((role, index)):
             earlier.kill()
-        reserved = self.layout.reserved(role)
+        reserved, environment = self.layout.reserved(role), dict(self.environment)
         options = {"num_cpus": reserved.pop("CPU", 0), "num_gpus": reserved.pop("GPU", 0)}
-        actor = (
-            ray.remote(Host)
-            .options(**options, resources=reserved, max_concurrency=100_000)
-            .remote(self.environment, str(Path.cwd()))
-        )
+        threads = os.environ.get("OMP_NUM_THREADS") or self.layout.shares[role].threads
+        environment["OMP_NUM_THREADS"] = str(threads)
+        strategy: Any = "DEFAULT"
+        if (bundle := self.layout.bundle_of(role, index)) is not None:
+            strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
+        if bundle is not None and role == "sampler":
+            own = [
+                w
+                for w in self.workers("learner")
+                if self.layout.bundle_of("learner", w.index) == bundle
+            ]
+            gpus = sorted({gpu for w in own if w.place for gpu in w.place.gpus})
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        actor = _ACTOR.options(
+            **options, resources=reserved, scheduling_strategy=strategy, max_concurrency=100_000
+        ).remote(environment, str(Path.cwd()))
         self._workers[role, index] = worker = Worker(role, index, actor)
         return worker
 
@@ -116,13 +162,39 @@ def connect(settings: ClusterSettings) -> Iterator[Cluster]:
 
 
 def _initialise(settings: ClusterSettings) -> None:
-    if settings.address:
-        ray.init(settings.address, logging_level=logging.ERROR)
+    if not settings.address:
+        with local.on_loopback():
+            ray.init(
+                "local",
+                num_cpus=local.cores(),
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
         return
-    with local.on_loopback():
-        ray.init(
-            "local", num_cpus=local.cores(), include_dashboard=False, logging_level=logging.ERROR
-        )
+    try:
+        if settings.address != "auto":
+            _await_listener(settings.address, settings.timeout)
+        ray.init(settings.address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot join Ray at cluster.address = {settings.address}: {error}. Start its head, "
+            "and run this on one of its nodes."
+        ) from None
+
+
+def _await_listener(address: str, seconds: float) -> None:
+    """Ray itself would go on trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    deadline = time.monotonic() + seconds
+    for attempt in itertools.count():
+        try:
+            return socket.create_connection((host.strip("[]"), int(port)), min(seconds, 5)).close()
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise OSError(f"no answer within {seconds:g} s ({error})") from None
+            if not attempt:
+                log.info("Waiting up to %g s for Ray at %s.", seconds, address)
+            time.sleep(0.5)
 
 
 @contextlib.contextmanager

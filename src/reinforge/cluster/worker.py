@@ -47,8 +47,8 @@ class Worker:
         if isinstance(error, ray.exceptions.RayTaskError):  # as in unpickling the arguments
             return ReinforgeError(f"The {self} failed:\n{error}")
         lost = LearnerLost if self.role == "learner" else WorkerLost
-        reason = str(error).strip().splitlines()[-1]
-        return lost(f"The {self} died. Ray says: {reason}")
+        reason = str(error).strip().splitlines()[-1].partition(". ")[0].rstrip(".")
+        return lost(f"The {self} died. Ray says: {reason}.")
 
     def _raised(self, failure: Failure) -> Exception:
         error: Exception
@@ -71,13 +71,19 @@ class Call:
     worker: Worker
     ref: Any
 
-    async def result(self, timeout: float | None = None, doing: str = "answer") -> Any:
-        """`doing` completes "The sampler 0 did not ...", which is raised after `timeout`."""
+    async def result(
+        self, timeout: float | None = None, doing: str = "answer", grace: float = 0.5
+    ) -> Any:
+        """`doing` completes "The sampler 0 did not ...", which is raised after `timeout`.
+
+        `grace` is a second wait: the first may have run out while this process was blocked.
+        """
         future = asyncio.ensure_future(self._result())
         try:
-            if not (await asyncio.wait([future], timeout=timeout))[0]:
-                raise _late([self], timeout, doing)
-            return future.result()
+            for wait in (timeout, grace):
+                if (await asyncio.wait([future], timeout=wait))[0]:
+                    return future.result()
+            raise _late([self], timeout, doing)
         finally:
             future.cancel()
 
@@ -122,9 +128,10 @@ def results(
 
 def stop(workers: Sequence[Worker]) -> None:
     """Let each object `close`, if it has that method and is not stuck, and end the processes."""
-    closing = [worker.actor.close.remote() for worker in workers if worker.place]
+    closing = [w.actor.close.remote() for w in workers if w.place and w.role != "learner"]
     try:
-        ray.wait(closing, num_returns=len(closing), timeout=_CLOSING) if closing else None
+        if closing:
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSING)
     finally:
         for worker in workers:
             worker.kill()

@@ -12,12 +12,21 @@ class UserError(ReinforgeError):
     """The user's mistake. The message says what, where and how to mend it; the command exits 2."""
 
 
+class StateLost(ReinforgeError):
+    """What the run held in memory is gone. It can go on from its last checkpoint."""
+
+
 class SamplerLost(ReinforgeError):
     """The server behind a sampler is gone. Another sampler may take its requests."""
 
 
 class Interrupted(KeyboardInterrupt):
     """A run was asked to stop, and has saved itself."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    says_so = "allocate memory" in str(error) or "out of memory" in str(error)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and says_so)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

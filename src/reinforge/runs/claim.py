@@ -63,7 +63,9 @@ def failed_at_once(run: Run) -> bool:
 
 
 def _refuse_foreign(run: Run) -> None:
-    if not run.exists and any(not entry.name.startswith(".") for entry in run.path.iterdir()):
+    # Servers log before run.json is written.
+    names = (entry.name for entry in run.path.iterdir() if entry.name != "logs")
+    if not run.exists and any(not name.startswith(".") for name in names):
         raise UserError(f"{run.path} holds files and is not a run folder. Choose another --out.")
 
 
@@ -73,14 +75,17 @@ def refuse_changes(
     identity: Mapping[str, str],
     code: Mapping[str, UserCode],
     free: Collection[str],
+    unset: Mapping[str, Any] | None = None,
 ) -> None:
     """Refuse to resume under anything that would make it another run.
 
     `identity` names fingerprints of the inputs. `free` are patterns of settings that may change.
+    `unset` gives the values that some settings have when they are left out.
     """
     if not (run.exists and run.config.exists()) or failed_at_once(run):
         return
-    info, before, now = run.info, dict(leaves(read_toml(run.config))), dict(leaves(config))
+    info, implied = run.info, dict(unset or {})
+    before, now = implied | dict(leaves(read_toml(run.config))), implied | dict(leaves(config))
     for key in code.keys() & info["code"].keys():  # judged by its text, wherever it now lives
         name = key if key in before else f"{key}.name"
         now[name] = before[name]
@@ -141,4 +146,8 @@ def describe(
 
 
 def set_status(run: Run, status: str, **details: Any) -> None:
-    write_json(run.path / "run.json", run.own_info | {"status": status} | details)
+    amend(run, status=status, **details)
+
+
+def amend(run: Run, **details: Any) -> None:
+    write_json(run.path / "run.json", run.own_info | details)

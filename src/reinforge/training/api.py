@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +20,12 @@ from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress, show_messages
 from reinforge.runs.run import Run
 from reinforge.runs.tracking import feeds
+from reinforge.training.connecting import connected, require_ray, restarting
 from reinforge.training.inputs import load_rewards, load_task_sets, tasks_to_grade
 from reinforge.training.request import PathLike, requested_settings, settings_from
 from reinforge.training.stages import train_stages, vet_stages
 
 if TYPE_CHECKING:
-    from reinforge.rewards.grader import Rewards
     from reinforge.training.plan import TrainingPlan
     from reinforge.training.trial import Check
 
@@ -93,8 +94,7 @@ def check(
         (first, values), names = planned[0], ", ".join(stage.name for stage, _ in planned)
         show(f"The settings of the stages are sound: {names}. This is {first.name}.\n")
         settings = settings_from(first.filled(values))
-    with load_rewards(settings) as rewards, Harness(settings) as harness:
-        plan = _plan(settings, rewards, harness)
+    with _planned(settings) as plan:
         from reinforge.training.trial import trial
 
         return trial(plan, show)
@@ -103,16 +103,19 @@ def check(
 def _train(
     settings: Settings, run: Run, on_step: Callable[[dict[str, Any]], object] | None
 ) -> None:
-    with load_rewards(settings) as rewards, Harness(settings) as harness:
-        plan = _plan(settings, rewards, harness)
-        from reinforge.training.launch import launch
+    def attempt() -> None:
+        with _planned(settings) as plan:
+            from reinforge.training.launch import launch
 
-        with Progress(on_step, [Watch(run), *feeds(run, settings.tracking)]) as progress:
-            launch(plan, run, progress)
+            with Progress(on_step, [Watch(run), *feeds(run, settings.tracking)]) as progress:
+                launch(plan, run, progress)
+
+    restarting(attempt, run)
 
 
 def _vet(settings: Settings) -> None:
     """Refuse what can be refused of a stage without any model, or any earlier stage's files."""
+    require_ray(settings)
     sources = [settings.eval.data, *(own.source for own in settings.data.sources().values())]
     paths = [Path(source) for source in sources if isinstance(source, str)]
     is_to_come = any(p.is_absolute() and "stages" in p.parts and not p.exists() for p in paths)
@@ -124,11 +127,22 @@ def _vet(settings: Settings) -> None:
         load_method(settings, rewards)
 
 
-def _plan(settings: Settings, rewards: Rewards, harness: Harness) -> TrainingPlan:
-    tasks = load_task_sets(settings)
-    if graded := tasks_to_grade(settings, tasks):
-        run_to_end(rewards.check(graded))
-    run_to_end(harness.check([*tasks.train, *tasks.held_out]))
-    from reinforge.training.plan import plan_training  # imports torch, which takes seconds
+@contextlib.contextmanager
+def _planned(settings: Settings) -> Iterator[TrainingPlan]:
+    """With all that the plan needs meanwhile: its rewards, its harness and any cluster."""
+    with contextlib.ExitStack() as stack:
+        rewards = stack.enter_context(load_rewards(settings))
+        harness = stack.enter_context(Harness(settings))
+        tasks = load_task_sets(settings)
+        if graded := tasks_to_grade(settings, tasks):
+            run_to_end(rewards.check(graded))
+        run_to_end(harness.check([*tasks.train, *tasks.held_out]))
+        cluster = stack.enter_context(connected(settings))
+        from reinforge.training.plan import plan_training  # imports torch, which takes seconds
 
-    return plan_training(settings, tasks, rewards, harness)
+        plan = plan_training(settings, tasks, rewards, harness, cluster)
+        if cluster:
+            from reinforge.training.on_cluster import with_helpers
+
+            stack.enter_context(with_helpers(cluster, plan))
+        yield plan

@@ -1,10 +1,12 @@
 """Drawing and grading, once, the replies that the data lacks. A run keeps them in its folder."""
 
+import contextlib
+import functools
 import gc
 import logging
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from reinforge.runs.files import Row, read_rows, write_rows
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.source import RolloutSource, Strategy
 from reinforge.training.encoding import stored
+from reinforge.training.engines import sampler_alone
 from reinforge.training.policy import PolicyPlan
 
 AT_ONCE = 64  # prompts; a run that is stopped loses at most these
@@ -49,20 +52,26 @@ class Collector:
         self, sets: Sequence[Sequence[Example]], files: Sequence[Path | None]
     ) -> list[list[Example]]:
         """Each set with its replies and scores, from its file if that has been written."""
-        rollouts, completed = list[Rollouts](), []  # the writer is loaded when first needed
-        for examples, file in zip(sets, files, strict=True):
-            pending, rows = list(filter(self.is_pending, examples)), []
-            if pending and file and file.exists():
-                rows = read_rows(file)
-            elif pending:
-                rows = await self._collect(pending, file, rollouts)
-            completed.append(_with_rows(examples, rows))
-        rollouts.clear()
+        with contextlib.ExitStack() as stack:
+            completed, writing = [], functools.cache(lambda: self._load_writer(stack))
+            for examples, file in zip(sets, files, strict=True):
+                pending, rows = list(filter(self.is_pending, examples)), []
+                if pending and file and file.exists():
+                    rows = read_rows(file)
+                elif pending:
+                    rows = await self._collect(pending, file, writing)
+                completed.append(_with_rows(examples, rows))
+        writing.cache_clear()
         gc.collect()
         return completed
 
+    def _load_writer(self, stack: contextlib.ExitStack) -> Rollouts:
+        assert self.writer is not None
+        sampler = stack.enter_context(sampler_alone(self.writer, self.settings))
+        return self.writer.rollouts(sampler, self.rewards)
+
     async def _collect(
-        self, examples: list[Example], file: Path | None, rollouts: list[Rollouts]
+        self, examples: list[Example], file: Path | None, writing: Callable[[], Rollouts]
     ) -> list[Row]:
         rows, parts = list[Row](), file and file.with_suffix(".parts")
         for number, start in enumerate(range(0, len(examples), AT_ONCE), 1):
@@ -72,9 +81,7 @@ class Collector:
                 continue
             new = await self._graded([example for example in some if example.replies])
             if unanswered := [example for example in some if not example.replies]:
-                assert self.writer is not None
-                rollouts[:] = rollouts or [self.writer.load(self.rewards)[1]]
-                new += await self._drawn(unanswered, rollouts[0])
+                new += await self._drawn(unanswered, writing())
             if part:
                 part.parent.mkdir(parents=True, exist_ok=True)
                 write_rows(part, new)

@@ -119,7 +119,7 @@ def plan_fixed(
         _refuse_without_scores(settings, [*sets[0], *sets[1]], objective)
     writer = None
     if unanswered:
-        writer, fitting = _plan_writer(settings, unanswered, harness, strategy)
+        writer, fitting = _plan_writer(settings, unanswered, harness, strategy, policy)
         train, held_out = ([e for e in own if e.replies or e.id in fitting] for own in sets)
         sets = train, held_out
     else:
@@ -145,7 +145,11 @@ def _examples(tasks: Sequence[Task]) -> list[Example]:
 
 
 def _plan_writer(
-    settings: Settings, examples: list[Example], harness: Harness, strategy: Strategy
+    settings: Settings,
+    examples: list[Example],
+    harness: Harness,
+    strategy: Strategy,
+    policy: PolicyPlan,
 ) -> tuple[PolicyPlan, set[str]]:
     """The model that draws, and the ids of the examples that fit its context."""
     model, rollout = settings.model, settings.rollout
@@ -164,7 +168,7 @@ def _plan_writer(
     )
     own = settings.model_copy(update={"model": model, "rollout": rollout})
     longest = at_their_longest(strategy.parts, examples, rollout.max_tokens) or examples
-    writer, (fitting,) = plan_policy(own, [longest], harness, trains=False)
+    writer, (fitting,) = plan_policy(own, [longest], harness, trains=False, cluster=policy.cluster)
     return writer, {task.id for task in fitting}
 
 

@@ -9,22 +9,20 @@ from pathlib import Path
 
 import torch
 
-from reinforge.core.errors import ReinforgeError
+from reinforge.core.errors import ReinforgeError, is_out_of_memory
 from reinforge.core.protocols import Source
 from reinforge.core.records import Batch, Group
 from reinforge.core.seeds import derive_seed
 from reinforge.data.tasks import fingerprint
 from reinforge.evaluation.results import Evaluation
 from reinforge.evaluation.scoring import score_tasks
-from reinforge.models.classifiers import save_reward_model
-from reinforge.models.saving import save_model
 from reinforge.runs.driver import Outcome
 from reinforge.runs.run import measure_of
-from reinforge.sampling.sampler import LocalSampler
 from reinforge.strategies.fixed import FixedSource
 from reinforge.strategies.source import RolloutSource
 from reinforge.strategies.summary import episode_rows, reward_range
 from reinforge.strategies.tokens import token_rows
+from reinforge.training.engines import start_engines
 from reinforge.training.inputs import is_scored_by_reward
 from reinforge.training.loop import Loop
 from reinforge.training.measuring import Measurement
@@ -32,18 +30,16 @@ from reinforge.training.plan import TrainingPlan
 
 
 class TrainingJob:
-    """Loads the weights, and puts the loop together."""
+    """Loads the weights, and puts the loop together. `folder` may be given servers' logs."""
 
-    def __init__(self, plan: TrainingPlan) -> None:
+    def __init__(self, plan: TrainingPlan, folder: Path | None = None) -> None:
         settings, policy, self._plan = plan.settings, plan.policy, plan
         with _naming_the_setting("model.bits=4 with an adapter, or a smaller model"):
-            self.network, rollouts = policy.load(plan.rewards)
-            self.learner = learner = policy.companions.learner(
-                self.network, policy.source, policy.memory, settings.optim
-            )
-        assert isinstance(rollouts.sampler, LocalSampler)
-        rollouts.sampler.masker = policy.companions.masker(learner, policy.memory)
+            self.engines = start_engines(policy, settings, folder)
+        self.learner = learner = self.engines.learner
+        rollouts = policy.rollouts(self.engines.sampler, plan.rewards)
         self._rollouts = rollouts = replace(rollouts, signals=learner.signals)
+        self._sampler_is_fed = False  # by the source, with each set of published weights
         source: Source
         if plan.fixed:
             source = FixedSource(plan.fixed.train, settings)
@@ -51,14 +47,17 @@ class TrainingJob:
             source = RolloutSource(
                 plan.tasks.train, plan.strategy, rollouts, plan.rewards, settings
             )
-        self._loop = Loop(source, plan.objectives, learner, settings.optim.lr, reset=plan.reset)
+        lr, overlaps = settings.optim.lr, settings.max_staleness > 0
+        self._loop = Loop(source, plan.objectives, learner, lr, plan.reset, overlaps=overlaps)
 
     @property
     def savable(self) -> bool:
-        return self._loop.at_rest
+        return self._loop.at_rest and self.engines.is_whole
 
     async def step(self, step: int) -> Outcome:
         with _naming_the_setting("a lower learner.memory_gb, or learner.micro_batch_tokens"):
+            if not self._plan.fixed:
+                await self._feed_sampler()
             batch, metrics, trace = await self._loop.step(step)
         groups = [*batch.groups, *batch.dropped]
         tokens = token_rows(batch, trace, self._plan.policy.chat.decode)
@@ -95,22 +94,23 @@ class TrainingJob:
         if settings.temperature is not None:
             rollouts = rollouts.using(temperature=settings.temperature)
         with _naming_the_setting("a lower rollout.cache_gb"):
+            await self._feed_sampler()
             return await score_tasks(plan.tasks.held_out, rollouts, settings)
+
+    async def _feed_sampler(self) -> None:
+        if not self._sampler_is_fed:
+            await self.engines.share_weights()
+            self._sampler_is_fed = not self._plan.fixed
 
     def save(self, folder: Path) -> None:
         self._loop.save(folder)
 
     async def load(self, folder: Path) -> None:
         await self._loop.load(folder)
+        self._sampler_is_fed = not self._plan.fixed
 
     def export(self, folder: Path) -> None:
-        policy, model = self._plan.policy, self.network.wrapper
-        if label := self._plan.settings.offline.reward_head:
-            head = self.learner.heads[label]
-            save_reward_model(model, head, policy.source, policy.chat, folder)
-        else:
-            save_model(model, policy.source, policy.sampling, folder)
-            self.learner.export(folder)
+        self.engines.export(folder)
 
 
 @contextmanager
@@ -118,7 +118,6 @@ def _naming_the_setting(cure: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if exhausted or "allocate memory" in str(error) or "out of memory" in str(error):
+        if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
             raise ReinforgeError(f"Out of memory. Try {cure}.") from error
         raise

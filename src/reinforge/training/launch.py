@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ from reinforge.data.identity import digest
 from reinforge.data.sources import read_rows
 from reinforge.data.tasks import fingerprint
 from reinforge.models.memory import GB
-from reinforge.runs.claim import describe, failed_at_once, refuse_changes, set_status
+from reinforge.runs.claim import amend, describe, failed_at_once, refuse_changes, set_status
 from reinforge.runs.driver import Cadence, Driver, resume_point
 from reinforge.runs.files import remove_folder, write_rows
 from reinforge.runs.interrupts import run_to_end
@@ -26,7 +25,7 @@ from reinforge.runs.run import Run
 from reinforge.training.inputs import held_out_data, replies_file
 from reinforge.training.job import TrainingJob
 from reinforge.training.plan import TrainingPlan
-from reinforge.training.request import FREE_ON_RESUME
+from reinforge.training.request import FREE_ON_RESUME, UNSET
 
 _REWARD_PLACEMENT = ("url", "api_key_env", "concurrency", "retries", "cache", "device")
 _HELD_OUT_COPY = "data/eval.jsonl"
@@ -50,7 +49,7 @@ def launch(plan: TrainingPlan, run: Run, progress: Progress) -> None:
     outer = [*plan.rewards.parts, *plan.harness.parts]
     built_in = [part.key for part in outer if part.key not in code]
     placement = [f"{key}.{name}" for key in built_in for name in _REWARD_PLACEMENT]
-    refuse_changes(run, config(), identity, code, [*FREE_ON_RESUME, *placement])
+    refuse_changes(run, config(), identity, code, [*FREE_ON_RESUME, *placement], UNSET)
     if not plan.is_ready:
         plan = _collect(plan, run, lambda: record(_details(plan)))
     settings, policy = plan.settings, plan.policy
@@ -59,18 +58,20 @@ def launch(plan: TrainingPlan, run: Run, progress: Progress) -> None:
         model = settings.model.model_copy(update={"checkpoint": None})
         source = dataclasses.replace(policy.source, settings=model)
         plan = dataclasses.replace(plan, policy=dataclasses.replace(policy, source=source))
-    job = TrainingJob(plan)
-    record(_details(plan) | _of_the_network(job))
+    job = TrainingJob(plan, run.path)
+    record(_details(plan) | job.engines.details())
+    job.engines.watch(lambda: amend(run, **job.engines.details()))
     fixed = plan.fixed
     held_out = len(fixed.held_out if fixed and fixed.held_out else plan.tasks.held_out)
     log.info(
-        "Training %s on %d %s%s, on %s, in about %.1f GB. Run folder: %s",
+        "Training %s on %d %s%s, on %s, in about %.1f GB%s. Run folder: %s",
         settings.model.name,
         len(fixed.train if fixed else plan.tasks.train),
         "examples" if fixed else "tasks",
         f" ({held_out} held out)" if held_out else "",
         policy.hardware.device,
         policy.memory.peak / GB,
+        " for each learner" if policy.placement else "",
         run.path,
     )
     every = settings.eval.every if held_out else None
@@ -136,12 +137,6 @@ def _with_files(settings: Settings, copies: Collection[str]) -> Settings:
     return settings.model_copy(update={"data": data, "eval": held_out})
 
 
-def _of_the_network(job: TrainingJob) -> dict[str, Any]:
-    parameters = sum(parameter.numel() for parameter in job.network.model.parameters())
-    learners = [{"pid": os.getpid(), "parameters": parameters}]
-    return {"learners": learners, "fast_path": job.network.fast}
-
-
 def _details(plan: TrainingPlan) -> dict[str, Any]:
     policy, memory, fixed = plan.policy, plan.policy.memory, plan.fixed
     examples = {"examples": len(fixed.train), "dropped": dict(fixed.dropped)} if fixed else {}
@@ -159,6 +154,6 @@ def _details(plan: TrainingPlan) -> dict[str, Any]:
             "peak": memory.peak,
             "micro_batch_tokens": memory.micro_batch_tokens,
             "activation_checkpointing": memory.activation_checkpointing,
-            "cache_tokens": memory.cache_tokens,
+            "cache_tokens": (policy.placement.sampler if policy.placement else memory).cache_tokens,
         },
     }

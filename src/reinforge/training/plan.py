@@ -1,10 +1,13 @@
 """Everything about a training run that can be settled, and refused, before the weights load."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reinforge.config.lookup import built_in
 from reinforge.config.parts import Part, load_part
@@ -19,12 +22,16 @@ from reinforge.learner import resets
 from reinforge.objectives.objective import Objective
 from reinforge.objectives.views import Text
 from reinforge.rewards.grader import Rewards
+from reinforge.strategies.ahead import refuse_running_ahead
 from reinforge.strategies.source import Strategy, load_strategy
 from reinforge.training.companions import check_routes
 from reinforge.training.fixed import Fixed, plan_fixed
 from reinforge.training.inputs import Tasks, has_own_measure, is_scored_by_reward
 from reinforge.training.needs import at_their_longest, refuse_unmet_needs
 from reinforge.training.policy import PolicyPlan, plan_policy
+
+if TYPE_CHECKING:
+    from reinforge.cluster.session import Cluster
 
 MAIN = "objective"  # the name of the objective that a batch is for, unless it says otherwise
 DEFAULT_STEPS = 100
@@ -65,7 +72,7 @@ class TrainingPlan:
         """False while replies are still to be drawn or graded."""
         return self.fixed is None or self.fixed.is_ready
 
-    def ready(self, files: Sequence[Path | None] = (None, None)) -> "TrainingPlan":
+    def ready(self, files: Sequence[Path | None] = (None, None)) -> TrainingPlan:
         """With the fixed replies made into groups. `files` keep those that must be collected."""
         if self.fixed is None or self.is_ready:
             return self
@@ -77,7 +84,11 @@ class TrainingPlan:
 
 
 def plan_training(
-    settings: Settings, tasks: Tasks, rewards: Rewards, harness: Harness
+    settings: Settings,
+    tasks: Tasks,
+    rewards: Rewards,
+    harness: Harness,
+    cluster: Cluster | None = None,
 ) -> TrainingPlan:
     objectives, strategy = load_method(settings, rewards)
     objective, is_fixed, reset = objectives[MAIN], bool(settings.offline.examples), None
@@ -94,7 +105,7 @@ def plan_training(
         objectives=settings.objectives,
         turns_from=next((key for key in ("tool", "env", "agent") if getattr(settings, key)), None),
     )
-    policy, tasks = _plan_policy(settings, tasks, harness, strategy, objectives)
+    policy, tasks = _plan_policy(settings, tasks, harness, strategy, objectives, cluster)
     rewards.check_vocabulary(settings.model.name, policy.source.tokenizer.get_vocab())
     for each in objectives.values():
         each.text = Text(policy.chat, policy.source.tokenizer, policy.companions.context)
@@ -110,6 +121,10 @@ def plan_training(
     plan = TrainingPlan(
         settings, tasks, rewards, strategy, objectives, reset, policy, harness, fixed
     )
+    if cluster and cluster.settings.engine == "vllm":
+        from reinforge.training.vllm import refuse_unsupported
+
+        refuse_unsupported(plan)
     return plan if fixed and fixed.must_collect else plan.ready()
 
 
@@ -130,7 +145,8 @@ def _objectives(settings: Settings) -> dict[str, Objective]:
         tables = load_recipe(recipe).tables.get("objective", {})
         chosen[name] = validate(ObjectiveSettings, tables, ("objectives", name))
     rest = settings.optim, settings.policy_tokens, settings.seed
-    return {name: Objective(own, *rest) for name, own in chosen.items()}
+    bound = settings.max_staleness
+    return {name: Objective(own, *rest, max_staleness=bound) for name, own in chosen.items()}
 
 
 def _plan_policy(
@@ -139,21 +155,31 @@ def _plan_policy(
     harness: Harness,
     strategy: Strategy,
     objectives: dict[str, Objective],
+    cluster: Cluster | None,
 ) -> tuple[PolicyPlan, Tasks]:
     """The policy, and the tasks without those whose prompts are too long to be sampled from."""
     rosters = [objective.roster for objective in objectives.values()]
     models = {label: model for own in rosters for label, model in own.models.items()}
     heads = {label: head for own in rosters for label, head in own.heads.items()}
     roster = Roster(models, heads, settings.seed)
+    for label in (label for label, model in models.items() if model.mask and cluster):
+        raise UserError(
+            f"objective.models.{label}.mask needs that model beside the sampler, and on a cluster "
+            "samplers hold only the policy. Remove `cluster`, or choose another recipe."
+        )
     if settings.offline.examples:
         sampled = tasks.held_out if is_scored_by_reward(settings, tasks.held_out) else []
-        policy, (fitting,) = plan_policy(settings, [sampled], harness, roster=roster)
+        policy, (fitting,) = plan_policy(
+            settings, [sampled], harness, roster=roster, cluster=cluster
+        )
         return policy, replace(tasks, held_out=fitting or tasks.held_out)
     contexts = [part for own in objectives.values() for part in own.stages.contexts.values()]
     parts = [*strategy.parts, *contexts]
     longest = at_their_longest(parts, tasks.train, settings.rollout.max_tokens)
     sets = [tasks.train, tasks.held_out, longest]
-    policy, (train, held_out, fitting) = plan_policy(settings, sets, harness, roster=roster)
+    policy, (train, held_out, fitting) = plan_policy(
+        settings, sets, harness, roster=roster, cluster=cluster
+    )
     ids = {task.id for task in (fitting if longest else train)}
     return policy, Tasks([task for task in train if task.id in ids], held_out)
 
@@ -175,6 +201,7 @@ def _with_lr(settings: Settings, policy: PolicyPlan) -> Settings:
 
 
 def _refuse_bad_combinations(settings: Settings, objective: Objective, strategy: Strategy) -> None:
+    refuse_running_ahead(settings, strategy)
     rollout, explore = settings.rollout, strategy.explore
     for key in ("search", "shift"):
         if getattr(settings.eval, key):

@@ -1,12 +1,17 @@
 """A policy in two steps: planned from its files, then loaded. Most mistakes show in the first."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from reinforge.cluster.layout import Role
 from reinforge.config.roster import Roster
 from reinforge.config.settings import RolloutSettings, Settings
 from reinforge.core.errors import UserError
+from reinforge.core.protocols import Sampler
 from reinforge.core.records import Sampling, Task
 from reinforge.envs.harness import Harness
 from reinforge.envs.player import Player
@@ -14,7 +19,7 @@ from reinforge.models.chat import Chat
 from reinforge.models.devices import Hardware, choose_hardware
 from reinforge.models.dialogue import Dialogue
 from reinforge.models.loading import load_network, skeleton
-from reinforge.models.memory import GB, MemoryPlan, Shape, measure_shape, plan_memory
+from reinforge.models.memory import MemoryPlan, measure_shape
 from reinforge.models.network import Network
 from reinforge.models.source import ModelSource, open_model
 from reinforge.rewards.grader import Rewards
@@ -23,6 +28,10 @@ from reinforge.sampling.sampler import LocalSampler
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.training.companions import Companions, plan_companions
 from reinforge.training.prompts import fit_prompts
+from reinforge.training.sizing import Placement, Workload, plan_roles
+
+if TYPE_CHECKING:
+    from reinforge.cluster.session import Cluster
 
 _DEFAULTS = dict(RolloutSettings())
 _FOR_TURNS = (
@@ -38,12 +47,21 @@ class PolicyPlan:
     chat: Chat
     hardware: Hardware
     sampling: Sampling
-    memory: MemoryPlan
+    memory: MemoryPlan  # on a cluster, of each learner
     seed: int
     player: Player | None  # of episodes with many turns
     companions: Companions
+    placement: Placement | None = None  # on a cluster
+
+    @property
+    def cluster(self) -> Cluster | None:
+        return self.placement.cluster if self.placement else None
 
     def load(self, rewards: Rewards) -> tuple[Network, Rollouts]:
+        network, sampler = self.load_sampler()
+        return network, self.rollouts(sampler, rewards)
+
+    def load_sampler(self) -> tuple[Network, LocalSampler]:
         memory = self.memory
         network = load_network(self.source, self.hardware, self.seed, memory.longest)
         if memory.activation_checkpointing:
@@ -52,22 +70,32 @@ class PolicyPlan:
         sampler = LocalSampler(
             network, self.chat.decode, memory.cache_tokens, memory.derived_weights
         )
+        return network, sampler
+
+    def rollouts(self, sampler: Sampler, rewards: Rewards) -> Rollouts:
         path = (self.seed,)
-        return network, Rollouts(
-            self.chat, sampler, self.sampling, rewards.grade, path, self.player
-        )
+        return Rollouts(self.chat, sampler, self.sampling, rewards.grade, path, self.player)
+
+    def describe_memory(self) -> str:
+        if self.placement is None:
+            return str(self.memory)
+        roles: dict[Role, MemoryPlan] = {"learner": self.memory, "sampler": self.placement.sampler}
+        shares = self.placement.layout.shares
+        return "\n".join(f"Each {k}. {own}" for k, own in roles.items() if shares[k].count)
 
     def sized_for(
         self, settings: Settings, context: int, longest: int, replies: int, *, samples: bool
-    ) -> "PolicyPlan":
+    ) -> PolicyPlan:
         """With its memory planned for fixed replies, and with `samples`, for evaluation too."""
         longest = max(longest, self.memory.longest * samples)
         sizes = {"group_size": replies, "max_tokens": longest - context}
         sized = settings.model_copy(update={"rollout": settings.rollout.model_copy(update=sizes)})
-        memory = _plan_memory(self.memory.shape, sized, self.hardware, context, self.companions)
+        work = Workload(self.memory.shape, sized, self.hardware, self.companions, context)
+        memory, placement = plan_roles(replace(work, samples=samples), self.cluster)
         if not samples:
             memory = replace(memory, rows=0, cache_tokens=0, derived_weights=False)
-        return replace(self, memory=replace(memory, kept_bytes=0))  # nothing trained is sampled
+        memory = replace(memory, kept_bytes=0)  # nothing trained is sampled
+        return replace(self, memory=memory, placement=placement)
 
     def first_prompt(self, task: Task) -> str:
         """As the model sees it."""
@@ -81,9 +109,10 @@ def plan_policy(
     *,
     trains: bool = True,
     roster: Roster | None = None,
+    cluster: Cluster | None = None,
 ) -> tuple[PolicyPlan, list[list[Task]]]:
     """The plan, and each set of tasks without those dropped for length."""
-    hardware = choose_hardware(settings.model)
+    hardware = _hardware(settings, cluster)
     source = open_model(settings.model)
     chat = Chat(source, settings.data.chat)
     sampling = settings.rollout.sampling(chat.stop_ids)
@@ -119,37 +148,18 @@ def plan_policy(
     if trains and settings.offline.examples and not longest:  # `sized_for` is to come
         sized = settings.model_copy(update={"rollout": RolloutSettings(max_tokens=1)})
     episode_tokens = player.max_tokens if player else None
-    memory = _plan_memory(shape, sized, hardware, longest, companions, trains, episode_tokens)
-    plan = PolicyPlan(source, chat, hardware, sampling, memory, settings.seed, player, companions)
+    samples = bool(longest or not (trains and settings.offline.examples))
+    work = Workload(shape, sized, hardware, companions, longest, episode_tokens, trains, samples)
+    memory, placement = plan_roles(work, cluster)
+    plan = PolicyPlan(
+        source, chat, hardware, sampling, memory, settings.seed, player, companions, placement
+    )
     return plan, [tasks for tasks, _ in fitted]
 
 
-def _plan_memory(
-    shape: Shape,
-    settings: Settings,
-    hardware: Hardware,
-    longest_prompt: int,
-    companions: Companions,
-    trains: bool = True,
-    episode_tokens: int | None = None,
-) -> MemoryPlan:
-    memory = plan_memory(
-        shape,
-        settings,
-        hardware,
-        longest_prompt,
-        others=companions.memory,
-        passes=companions.passes,
-        trains=trains,
-        episode_tokens=episode_tokens,
-    )
-    if memory.peak > memory.limit:
-        log.warning(
-            "This needs about %.1f GB, and there are %.1f GB. Train an adapter "
-            "(model.adapter=lora), hold its base in 4 bits (model.bits=4), or lower "
-            "%s.",
-            memory.peak / GB,
-            memory.limit / GB,
-            "offline.max_length" if trains and settings.offline.examples else "rollout.max_tokens",
-        )
-    return memory
+def _hardware(settings: Settings, cluster: Cluster | None) -> Hardware:
+    if cluster is None:
+        return choose_hardware(settings.model)
+    from reinforge.training.on_cluster import hardware_of  # imports Ray
+
+    return hardware_of(cluster, settings.model)

@@ -7,7 +7,7 @@ from typing import Any
 
 from reinforge.config.recipes import load_recipe
 from reinforge.config.resolve import Overrides, file_layer, flag_layers, resolve
-from reinforge.config.settings import Settings
+from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.config.stages import staged_tables
 from reinforge.config.tables import Tables
 from reinforge.runs.run import Run
@@ -41,7 +41,9 @@ FREE_ON_RESUME = (
     "offline.teacher",
     "data.source",
     "data.mix.*.source",
+    *(f"cluster.{key}" for key in ClusterSettings.model_fields if key != "max_staleness"),
 )
+UNSET = {"cluster.max_staleness": 0}  # what holds where the table is absent
 
 
 def requested_settings(

@@ -31,7 +31,7 @@ def trial(plan: TrainingPlan, show: Callable[[str], object]) -> Check:
     policy, task = plan.policy, plan.tasks.train[0]
     prompt = policy.first_prompt(task)
     show(f"Prompt, as the model sees it ({task.origin}):\n{printable(prompt)}\n")
-    show(f"{policy.memory}\n")
+    show(f"{policy.describe_memory()}\n")
     job = TrainingJob(plan)
     started = time.perf_counter()
     outcome = run_to_end(job.step(1))
@@ -74,7 +74,7 @@ def _trial_of_fixed(plan: TrainingPlan, fixed: Fixed, show: Callable[[str], obje
         kind = "" if episode.role is Role.TRAINED else f" ({episode.role})"
         turns = "\n[...]\n".join(spell(turn.ids) for turn in episode.turns)
         show(f"Trained on{kind}:\n{printable(turns)}\n")
-    show(f"{plan.policy.memory}\n")
+    show(f"{plan.policy.describe_memory()}\n")
     job = TrainingJob(plan)
     started = time.perf_counter()
     metrics = run_to_end(job.step(1)).metrics

@@ -1,0 +1,62 @@
+"""Joining the cluster that the settings ask for, and going on when a learner is lost there."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from reinforge.config.settings import Settings
+from reinforge.core.errors import Interrupted, ReinforgeError, StateLost, UserError
+from reinforge.runs.claim import set_status
+from reinforge.runs.run import Run
+
+if TYPE_CHECKING:
+    from reinforge.cluster.session import Cluster
+
+RESTARTS = 3  # from one checkpoint
+log = logging.getLogger("reinforge")
+
+
+def require_ray(settings: Settings) -> None:
+    if settings.cluster and importlib.util.find_spec("ray") is None:
+        raise UserError("`cluster` needs Ray. Install it: pip install 'ray>=2.61,<3'")
+
+
+def connected(settings: Settings) -> contextlib.AbstractContextManager[Cluster | None]:
+    if settings.cluster is None:
+        return contextlib.nullcontext()
+    require_ray(settings)
+    from reinforge.cluster.session import connect
+
+    return connect(settings.cluster)
+
+
+def restarting(attempt: Callable[[], None], run: Run) -> None:
+    """Each attempt is what `--resume` would do, so nothing of a lost one lives on."""
+    losses: list[int] = []  # the checkpoint that each went back to
+    while True:
+        try:
+            return attempt()
+        except StateLost as error:
+            cause, is_stopped = str(error), _came_of_a_stop(error)
+        losses.append(step := max(run.checkpoints.steps(), default=0))
+        resume = f"To go on from step {step}: reinforge train --out {run.path} --resume"
+        if is_stopped:
+            set_status(run, "interrupted")
+            raise Interrupted(f"Stopped, and could not save. {cause} {resume}")
+        if losses.count(step) > RESTARTS:
+            message = f"{cause} The run has restarted {RESTARTS} times without a new checkpoint."
+            if run.exists:
+                set_status(run, "failed", error=message)
+            raise ReinforgeError(f"{message} If memory ran out, add learners. {resume}")
+        log.warning("%s Restarting from step %d.", cause, step)
+
+
+def _came_of_a_stop(error: BaseException | None) -> bool:
+    while error and not isinstance(error, asyncio.CancelledError):
+        error = error.__context__
+    return error is not None

@@ -1,0 +1,34 @@
+"""Building a sampler in a process of its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reinforge.config.settings import Settings
+from reinforge.core.protocols import Sampler
+from reinforge.models.devices import choose_hardware
+from reinforge.models.loading import load_network
+from reinforge.models.memory import MemoryPlan
+from reinforge.models.source import ModelSource
+from reinforge.sampling.sampler import LocalSampler
+
+
+@dataclass(frozen=True)
+class SamplerPlan:
+    """It can be sent to another process, and uses that process's devices."""
+
+    source: ModelSource
+    decode: Callable[[Sequence[int]], str]
+    memory: MemoryPlan
+    settings: Settings
+
+    def builtin(self, index: int) -> Sampler:
+        hardware, memory = choose_hardware(self.source.settings), self.memory
+        network = load_network(self.source, hardware, self.settings.seed, memory.longest)
+        return LocalSampler(network, self.decode, memory.cache_tokens, memory.derived_weights)
+
+    async def vllm(self, index: int, *, folder: Path, colocated: bool) -> Sampler:
+        from reinforge.sampling.vllm import open_sampler
+
+        parts = self.settings, self.source, self.decode, self.memory
+        return await open_sampler(*parts, index=index, folder=folder, colocated=colocated)
