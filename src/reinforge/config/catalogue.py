@@ -14,6 +14,7 @@ _HOMES = {
     "offline": "strategies",
     "shaping": "rewards",
     "optim": "learner",
+    "constraint": "control",
     "preferences": "control/preferences",
     "replay": "control/replay",
 }

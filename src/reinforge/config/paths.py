@@ -20,6 +20,7 @@ _HELD_MODELS = ("objective.models.*.name", "objective.models.*.routes.*")
 _PATHS = (
     "model.name",
     "model.checkpoint",
+    "network.checkpoint",
     "data.source",
     "data.mix.*.source",
     "eval.data",

@@ -5,9 +5,10 @@ from typing import ClassVar
 
 import torch
 from torch import Generator, Tensor, nn
-from torch.nn import functional
 
 _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
+_LOG_STD_RANGE = (-5.0, 2.0)
+_EDGE = 0.999  # recorded actions often lie on a bound, which tanh never reaches
 
 
 class Head(nn.Module):
@@ -29,6 +30,11 @@ class Head(nn.Module):
 
     def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def draw(self, outputs: Tensor, generator: Generator | None) -> tuple[Tensor, Tensor]:
+        """A sample and its log-probability. Gradients pass through a continuous sample."""
+        action = self.sample(outputs, generator)
+        return action, self.log_prob(outputs, action)
 
     def entropy(self, outputs: Tensor) -> Tensor:
         raise NotImplementedError
@@ -53,7 +59,7 @@ class Categorical(Greedy):
         return (outputs - waits.log_()).argmax(-1)  # the Gumbel-max trick
 
     def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
-        return -functional.cross_entropy(outputs, action, reduction="none")
+        return outputs.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self, outputs: Tensor) -> Tensor:
         logs = outputs.log_softmax(-1)
@@ -80,6 +86,57 @@ class Gaussian(Head):
         return (self.log_std + (0.5 + _LOG_ROOT_TAU)).sum().expand(outputs.shape[:-1])
 
 
+class BoundedGaussian(Gaussian):
+    """The means are tanh of the outputs. A sample beyond the bounds is clipped when it is taken."""
+
+    is_squashed = True
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return outputs.tanh()
+
+    def sample(self, outputs: Tensor, generator: Generator | None) -> Tensor:
+        return super().sample(outputs.tanh(), generator)
+
+    def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
+        return super().log_prob(outputs.tanh(), action)
+
+
+class SquashedGaussian(Head):
+    """The action is tanh of a normal draw. The outputs are its means, then its log-deviations."""
+
+    is_squashed = True
+
+    def __init__(self, size: int) -> None:
+        super().__init__(2 * size)
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return outputs[..., : self.width // 2].tanh()
+
+    def sample(self, outputs: Tensor, generator: Generator | None) -> Tensor:
+        mean, log_std = self._normal(outputs)
+        return torch.addcmul(mean, noise_like(mean, generator), log_std.exp()).tanh()
+
+    def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
+        mean, log_std = self._normal(outputs)
+        raw = action.clamp(-_EDGE, _EDGE).atanh()
+        return normal_log_density((raw - mean) / log_std.exp(), log_std + _log_tanh_slope(raw))
+
+    def draw(self, outputs: Tensor, generator: Generator | None) -> tuple[Tensor, Tensor]:
+        mean, log_std = self._normal(outputs)
+        noise = noise_like(mean, generator)
+        raw = torch.addcmul(mean, noise, log_std.exp())
+        return raw.tanh(), normal_log_density(noise, log_std + _log_tanh_slope(raw))
+
+    def _normal(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = outputs.chunk(2, -1)
+        return mean, log_std.clamp(*_LOG_STD_RANGE)
+
+
+def _log_tanh_slope(x: Tensor) -> Tensor:
+    """log(1 - tanh(x)^2), in a form that stays exact where tanh rounds to 1."""
+    return math.log(4) - 2 * torch.logaddexp(x, -x)
+
+
 class Deterministic(Head):
     """The action is tanh of the outputs."""
 
@@ -102,5 +159,7 @@ HEADS: dict[str, type[Head]] = {
     "greedy": Greedy,
     "categorical": Categorical,
     "gaussian": Gaussian,
+    "bounded_gaussian": BoundedGaussian,
+    "squashed_gaussian": SquashedGaussian,
     "deterministic": Deterministic,
 }

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -122,10 +123,33 @@ class Encoder(nn.Module):
         return torch.cat([encode(columns) for encode, columns in pieces], 1)
 
 
+def _narrow(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The BLAS is many times faster with the narrow side of a product as its rows."""
+    return torch.baddbmm(bias.mT, weight, x.mT).mT
+
+
+class _Narrow(torch.autograd.Function):
+    """The same, with a gradient that is laid out as `x` is."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        context.save_for_backward(x, weight)
+        return _narrow(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight = context.saved_tensors
+        product = torch.mul if weight.shape[1] == 1 else torch.bmm
+        to_x = product(gradient, weight, out=x.new_empty(x.shape))
+        return to_x, gradient.mT.bmm(x), gradient.sum(1, keepdim=True)
+
+
 class MLP(nn.Module):
     """An ensemble, a batched product a layer: [(members,) n, inputs] to [members, n, outputs].
 
-    Weights start uniform within 1 / sqrt(inputs), as those of `nn.Linear` do.
+    Weights start uniform within 1 / sqrt(inputs), as those of `nn.Linear` do. Hidden layers' are
+    [members, inputs, outputs], and the last layer's [members, outputs, inputs]. So every gradient
+    comes in the layout of what it meets: one that is turned costs more than the product itself.
     """
 
     def __init__(
@@ -143,8 +167,9 @@ class MLP(nn.Module):
         self._names: list[tuple[str, str, tuple[str, str] | None]] = []
         for i, (a, b) in enumerate(itertools.pairwise([inputs, *hidden, outputs])):
             bound = a**-0.5
+            shape = (a, b) if i < len(hidden) else (b, a)
             own = {
-                f"weight{i}": torch.empty(members, b, a).uniform_(-bound, bound),
+                f"weight{i}": torch.empty(members, *shape).uniform_(-bound, bound),
                 f"bias{i}": torch.empty(members, 1, b).uniform_(-bound, bound),
             }
             norm = (f"gain{i}", f"shift{i}") if layer_norm and i < len(hidden) else None
@@ -163,16 +188,19 @@ class MLP(nn.Module):
                 nn.init.orthogonal_(self.get_parameter(weight)[member], gain)
                 self.get_parameter(bias)[member].zero_()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, members: slice | Tensor | None = None) -> Tensor:
+        """With `members`, only those are computed."""
         own: dict[str, Tensor] = self._parameters  # type: ignore[assignment]
-        x = x.expand(self.members, -1, -1)
+        if members is not None:
+            own = {name: values[members] for name, values in own.items()}
+        x = x.expand(own["bias0"].shape[0], -1, -1)
         for weight, bias, norm in self._names[:-1]:
-            x = torch.baddbmm(own[bias], x, own[weight].mT)
+            x = torch.baddbmm(own[bias], x, own[weight])
             if norm:
                 x = torch.addcmul(
                     own[norm[1]], functional.layer_norm(x, x.shape[-1:]), own[norm[0]]
                 )
             x = self._activation(x)
         weight, bias, _ = self._names[-1]
-        # The BLAS is many times faster with the narrow side of a product as its rows.
-        return torch.baddbmm(own[bias].mT, own[weight], x.mT).mT
+        last = _Narrow.apply if x.requires_grad else _narrow
+        return last(x, own[weight], own[bias])

@@ -1,0 +1,170 @@
+"""An agent that learns from replay. It may have an environment, a data set, or both."""
+
+from pathlib import Path
+
+import torch
+from torch import Generator, Tensor
+
+from reinforge.config.parts import Part
+from reinforge.config.settings.control import ControlSettings
+from reinforge.config.settings.control_replay import GuideSettings, ReplaySettings
+from reinforge.control.policy import Policy, read_policy
+from reinforge.control.records import LearnedReward, Transitions
+from reinforge.control.replay.experience import Experience
+from reinforge.control.replay.guide import Guide
+from reinforge.control.replay.inputs import Choice
+from reinforge.control.replay.method import load_method, refuse_changed
+from reinforge.control.replay.networks import Networks
+from reinforge.control.replay.update import Updater
+from reinforge.control.saved import load_policy
+from reinforge.control.spaces import ContinuousActions, DiscreteActions, Spaces
+from reinforge.control.state import State, Stateful, from_json, gather, scatter, to_json, under
+from reinforge.core.errors import UserError
+from reinforge.runs.files import Row
+
+
+class ReplayAgent:
+    def __init__(
+        self,
+        settings: ControlSettings,
+        spaces: Spaces,
+        generator: Generator,
+        data: Transitions | None,
+        reward: LearnedReward | None,
+    ) -> None:
+        assert settings.replay
+        self._settings, self._replay, self._generator = settings, settings.replay, generator
+        self._method = load_method(self._replay, spaces)
+        _check_sources(settings, self._replay, has_data=data is not None)
+        self.policy = Policy(spaces, settings.network, self._method.head).to(generator.device)
+        self._networks = Networks(self.policy, self._method.named, self._replay, settings.optim)
+        self._updater = Updater(
+            self._method, self._networks, self._replay, settings.optim.lr, generator
+        )
+        self._experience = Experience(settings, self._replay, spaces, generator, data, reward)
+        self._guide = self._replay.guide and self._load_guide(self._replay.guide)
+        self._seen = 0  # environment steps
+        # A data set fixes the normaliser, so that what was learned from it keeps its meaning.
+        self._tracks_observations = data is None and self.policy.normalizer.enabled
+        if data is not None:
+            for rows in data.observation.split(65_536):
+                self.policy.normalizer.update(rows.to(generator.device))
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self._method.explore, *self._method.learning_parts]
+
+    @torch.no_grad()
+    def act(self, observation: Tensor, step: int) -> Tensor:
+        if self._seen < self._replay.warmup and not self._settings.network.checkpoint:
+            action = self._uniform_action(len(observation))
+        else:
+            action = self._explore(observation, step)
+        if self._guide:
+            action = self._guide.lead(observation, action)
+        actions = self.policy.spaces.action
+        # The critics must be given the action that the environment really takes.
+        is_bounded = isinstance(actions, ContinuousActions) and actions.is_bounded
+        return action.clamp(-1, 1) if is_bounded else action
+
+    def observe(self, transitions: Transitions, step: int) -> None:
+        self._seen += len(transitions.reward)
+        self._experience.own.add(transitions)
+        if self._tracks_observations:
+            self.policy.normalizer.update(transitions.observation[transitions.valid])
+        if self._guide:
+            self._guide.observe(transitions)
+
+    def learn(self, step: int) -> Row:
+        for _ in range(self._updates_due()):
+            self._updater.update(self._experience.sample(), step)
+        row: Row = {**self._updater.take_metrics(), "updates": self._updater.count}
+        return row | {"guide_share": self._guide.share} if self._guide else row
+
+    def state_dict(self) -> State:
+        counts = [self._seen, self._updater.count, self._updater.memories]
+        return gather(self._holders()) | {"progress": from_json(counts)}
+
+    def load_state_dict(self, state: State) -> None:
+        scatter(self._holders(), state)
+        self._seen, self._updater.count, self._updater.memories = to_json(state["progress"])
+
+    def inherit(self, state: State) -> None:
+        self._networks.inherit(under("networks", state))
+
+    def abandon_episodes(self) -> None:
+        self._experience.own.abandon_episodes()
+        if self._guide:
+            self._guide.abandon_episodes()
+
+    def _holders(self) -> dict[str, Stateful]:
+        holders: dict[str, Stateful] = {"networks": self._networks, "buffer": self._experience.own}
+        return holders | {"guide": self._guide} if self._guide else holders
+
+    def _updates_due(self) -> int:
+        if not self._settings.control.envs:
+            return self._settings.control.rollout_steps
+        earned = int(self._replay.updates * (self._seen - self._replay.warmup))
+        return 0 if self._experience.is_empty else earned - self._updater.count
+
+    def _explore(self, observation: Tensor, step: int) -> Tensor:
+        def lookup(name: str) -> object:
+            if name == "policy":
+                return Choice(self.policy.head, self.policy.outputs(observation), self._generator)
+            if name == "uniform_action":
+                return self._uniform_action(len(observation))
+            return observation if name == "observation" else self._generator
+
+        action = self._method.explore(lookup, step, self._updater.memories).value
+        actions = self.policy.spaces.action
+        is_discrete = isinstance(actions, DiscreteActions)
+        shape = (len(observation),) if is_discrete else (len(observation), actions.size)
+        is_tensor = isinstance(action, Tensor)
+        if not is_tensor or action.shape != shape or action.is_floating_point() == is_discrete:
+            raise UserError(
+                f"{self._method.explore} returned {action!r:.60}. Return a tensor of "
+                f"{'integers' if is_discrete else 'floats'} with the shape {list(shape)}."
+            )
+        return action
+
+    def _uniform_action(self, count: int) -> Tensor:
+        actions, generator = self.policy.spaces.action, self._generator
+        if isinstance(actions, DiscreteActions):
+            return torch.randint(
+                actions.size, (count,), generator=generator, device=generator.device
+            )
+        empty = torch.empty(count, actions.size, device=generator.device)
+        return empty.uniform_(-1, 1, generator=generator)
+
+    def _load_guide(self, guide: GuideSettings) -> Guide:
+        if guide.run:
+            policy = load_policy(Path(guide.run))
+        elif start := self._settings.network.checkpoint:
+            policy = read_policy(Path(start))
+        else:
+            raise UserError(
+                f"{self._settings.recipe} needs a guide: a run that has learned the task in part. "
+                "Name it with --set replay.guide=RUN."
+            )
+        if policy.spaces != self.policy.spaces:
+            raise UserError(
+                f"The guide {guide.run} has {policy.spaces}, and the environment has "
+                f"{self.policy.spaces}. Choose a run on the same environment."
+            )
+        return Guide(policy.to(self._generator.device), guide, self._settings.control.envs)
+
+
+def _check_sources(settings: ControlSettings, replay: ReplaySettings, has_data: bool) -> None:
+    if not has_data and not settings.control.envs:
+        raise UserError(
+            f"{settings.recipe} learns from recorded episodes. Give it --data, or let it act with "
+            "--set control.envs=1."
+        )
+    if not has_data and replay.data_share:
+        raise UserError(
+            f"{settings.recipe} takes a share of each minibatch from recorded episodes. Give it "
+            "--data, or do without by --set replay.data_share=none."
+        )
+    if not settings.control.envs:
+        online = ["guide", "capacity", "warmup", "updates", "data_share"]
+        refuse_changed(replay, dict.fromkeys(online, "with control.envs = 0 the agent never acts"))

@@ -1,0 +1,89 @@
+"""A guide policy that begins each episode, and withdraws as the learner keeps up its return."""
+
+import statistics
+from dataclasses import asdict, dataclass, field
+
+import torch
+from torch import Tensor
+
+from reinforge.config.settings.control_replay import GuideSettings
+from reinforge.control.policy import Policy
+from reinforge.control.records import Transitions
+from reinforge.control.state import State, from_json, to_json, under
+
+
+@dataclass
+class _Episode:
+    stage: int  # that in which it began, and which it keeps
+    length: int = 0
+    reward: float = 0.0
+
+
+@dataclass
+class _Curriculum:
+    stage: int = 0  # in the first, the guide plays whole episodes and is measured
+    horizon: float = 0.0
+    bar: float = 0.0  # the mean return that passes a stage
+    recent: list[tuple[int, float]] = field(default_factory=list)  # lengths and returns
+
+
+class Guide:
+    def __init__(self, policy: Policy, settings: GuideSettings, envs: int) -> None:
+        self._policy, self._settings = policy, settings
+        self._curriculum = _Curriculum()
+        self._episodes = [_Episode(0) for _ in range(envs)]
+
+    @property
+    def share(self) -> float:
+        """Of its horizon, in episodes that begin now."""
+        return 1 - self._curriculum.stage / self._settings.stages
+
+    def lead(self, observation: Tensor, action: Tensor) -> Tensor:
+        """`action`, with the guide's in its place early in each episode."""
+        stages, horizon = self._settings.stages, self._curriculum.horizon
+        leads = [
+            not e.stage or e.length * stages < horizon * (stages - e.stage) for e in self._episodes
+        ]
+        if not any(leads):
+            return action
+        mask = torch.tensor(leads, device=action.device).view((-1, 1)[: action.ndim])
+        return torch.where(mask, self._policy.act(observation), action)
+
+    def observe(self, transitions: Transitions) -> None:
+        ended = (transitions.terminated | transitions.truncated).tolist()
+        rows = zip(transitions.valid.tolist(), transitions.reward.tolist(), strict=True)
+        for env, (is_valid, reward) in enumerate(rows):
+            if is_valid:
+                episode = self._episodes[env]
+                episode.length += 1
+                episode.reward += reward
+                if ended[env]:
+                    self._judge(episode)
+                    self._episodes[env] = _Episode(self._curriculum.stage)
+
+    def abandon_episodes(self) -> None:
+        self._episodes = [_Episode(self._curriculum.stage) for _ in self._episodes]
+
+    def state_dict(self) -> State:
+        progress = [asdict(self._curriculum), *map(asdict, self._episodes)]
+        return self._policy.state_dict(prefix="policy.") | {"progress": from_json(progress)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._policy.load_state_dict(under("policy", state))
+        curriculum, *episodes = to_json(state["progress"])
+        self._curriculum = _Curriculum(**curriculum)
+        self._episodes = [_Episode(**episode) for episode in episodes]
+
+    def _judge(self, episode: _Episode) -> None:
+        now, settings = self._curriculum, self._settings
+        if episode.stage != now.stage or now.stage == settings.stages:
+            return
+        now.recent = [*now.recent, (episode.length, episode.reward)][-settings.episodes :]
+        if len(now.recent) < settings.episodes:
+            return
+        length, reward = map(statistics.fmean, zip(*now.recent, strict=True))
+        if not now.stage:
+            now.horizon = settings.horizon or length
+            now.bar = reward - settings.tolerance * abs(reward)
+        if reward >= now.bar:
+            now.stage, now.recent = now.stage + 1, []

@@ -1,0 +1,106 @@
+"""The networks of a replay agent. It has those that its parts name, and no others."""
+
+import logging
+import math
+from collections.abc import Set
+
+import torch
+from torch import nn
+
+from reinforge.config.settings.control import ControlOptimSettings
+from reinforge.config.settings.control_replay import ReplaySettings
+from reinforge.control.heads import Greedy
+from reinforge.control.optimizer import FlatAdam
+from reinforge.control.policy import Policy
+from reinforge.control.replay.critics import Ensemble, PolicyValues, StateValue, Trailing
+from reinforge.control.state import State, gather, scatter, under
+
+log = logging.getLogger("reinforge")
+
+READS_Q = frozenset({"critic", "q", "target_critic", "trailing_q"})
+READS_VALUE = frozenset({"value", "next_value"})
+
+
+class Networks:
+    def __init__(
+        self, policy: Policy, named: Set[str], replay: ReplaySettings, optim: ControlOptimSettings
+    ) -> None:
+        self.policy, is_greedy = policy, type(policy.head) is Greedy
+        self.members = 1 if is_greedy else replay.critics
+        self.critics, self.temperature = nn.ModuleDict(), nn.ParameterDict()
+        if is_greedy:
+            self.critics["q"] = PolicyValues(policy)
+        elif named & READS_Q:
+            self.critics["q"] = Ensemble(policy, replay.critics, replay.critic_layer_norm)
+        if named & READS_VALUE:
+            self.critics["value"] = StateValue(policy, replay.critic_layer_norm)
+        if "temperature" in named:
+            self.temperature["log"] = torch.tensor(math.log(replay.temperature.initial))
+
+        learned: dict[str, nn.Module] = {"critics": self.critics, "temperature": self.temperature}
+        if not is_greedy:
+            learned["policy"] = policy
+        self.optimizers = {
+            name: FlatAdam(
+                module.to(policy.device).parameters(),
+                ControlOptimSettings() if module is self.temperature else optim,
+            )
+            for name, module in learned.items()
+            if list(module.parameters())
+        }
+        self.trailing: dict[str, Trailing] = {}
+        if "target_policy" in named:
+            self.trailing["policy"] = Trailing(policy, policy.normalizer)
+        if named & {"target_critic", "trailing_q"}:
+            self.trailing["q"] = Trailing(self.critics["q"], policy.normalizer)
+
+    def follow(self, rate: float) -> None:
+        for trailing in self.trailing.values():
+            trailing.follow(rate)
+
+    def state_dict(self) -> State:
+        weights = {
+            f"{label}.{name}": values
+            for label, module in self._modules().items()
+            for name, values in self._weights(module).items()
+        }
+        return weights | gather(self._optimizers())
+
+    def load_state_dict(self, state: State) -> None:
+        for label, module in self._modules().items():
+            self._load(module, under(label, state))
+        scatter(self._optimizers(), state)
+
+    def inherit(self, state: State) -> None:
+        """Another run's critics and temperature, where they fit. Optimisers start afresh."""
+        for label, module in self._modules().items():
+            if label.startswith("trailing"):
+                continue
+            theirs = under(label, state)
+            if _shapes(theirs) == _shapes(self._weights(module)):
+                self._load(module, theirs)
+            elif module is not self.temperature:
+                log.warning(f"The earlier run has no {label} of this shape, so they start afresh.")
+        self.follow(1.0)
+
+    def _modules(self) -> dict[str, nn.Module]:
+        modules = {f"critics.{name}": critic for name, critic in self.critics.items()}
+        modules |= {f"trailing.{name}": own.network for name, own in self.trailing.items()}
+        modules["temperature"] = self.temperature
+        return {label: module for label, module in modules.items() if self._weights(module)}
+
+    def _optimizers(self) -> dict[str, FlatAdam]:
+        return {f"adam.{name}": own for name, own in self.optimizers.items()}
+
+    def _weights(self, module: nn.Module) -> State:
+        """Without the policy's own, which the job saves."""
+        saved = set(self.policy.parameters())
+        return {name: own.detach() for name, own in module.named_parameters() if own not in saved}
+
+    def _load(self, module: nn.Module, state: State) -> None:
+        for name, own in self._weights(module).items():
+            own.copy_(state[name])
+
+
+def _shapes(state: State) -> dict[str, torch.Size]:
+    return {name: values.shape for name, values in state.items()}
