@@ -12,6 +12,7 @@ import reinforge
 from reinforge.cli import (
     audit,
     compare,
+    control,
     data,
     demo,
     evaluate,
@@ -42,6 +43,7 @@ app.command("study")(study.command)
 app.command("compare")(compare.command)
 app.command("report")(report.command)
 app.command("export")(export.command)
+app.add_typer(control.app, name="control")
 
 
 def _version(asked: bool) -> None:
@@ -56,7 +58,7 @@ def _root(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train language models by reinforcement learning. Add --debug anywhere for tracebacks."""
+    """Train language models and agents by reinforcement learning. --debug shows tracebacks."""
 
 
 def main(arguments: list[str] | None = None) -> None:

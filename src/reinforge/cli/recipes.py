@@ -8,7 +8,7 @@ from reinforge.cli.options import Json
 from reinforge.runs.progress import printable
 
 if TYPE_CHECKING:
-    from reinforge.config.recipes import Recipe
+    from reinforge.config.recipes import Family, Recipe
 
 _WIDTH = 100
 
@@ -18,9 +18,13 @@ def command(
     as_json: Json = False,
 ) -> None:
     """List the methods, or explain one."""
+    show("language", name, as_json)
+
+
+def show(family: "Family", name: str | None, as_json: bool) -> None:
     from reinforge.config.recipes import list_recipes, load_recipe
 
-    recipes = list_recipes() if name is None else [load_recipe(name)]
+    recipes = list_recipes(family) if name is None else [load_recipe(name, family)]
     if as_json:
         print(json.dumps([{"name": r.name} | r.about.model_dump() for r in recipes]))
     elif name is None:

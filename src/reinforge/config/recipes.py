@@ -15,7 +15,7 @@ _BUILT_IN = Path(reinforge.recipes.__file__).parent
 
 Family = Literal["language", "control"]  # each has its own names: `ppo` is in both
 _FOLDERS = {"language": _BUILT_IN, "control": _BUILT_IN / "control"}
-_COMMANDS = {"language": "reinforge", "control": "reinforge control"}
+COMMANDS = {"language": "reinforge", "control": "reinforge control"}
 
 
 class About(BaseModel):
@@ -53,10 +53,10 @@ def load_recipe(
         other: Family = "control" if family == "language" else "language"
         hint = suggest(name, recipe_names(family))
         if name in recipe_names(other):
-            hint = f"It is one for `{_COMMANDS[other]} train`."
+            hint = f"It is one for `{COMMANDS[other]} train`."
         raise UserError(
             f"There is no recipe named {name!r}. {hint} "
-            f"`{_COMMANDS[family]} recipes` lists them; your own is a .toml file."
+            f"`{COMMANDS[family]} recipes` lists them; your own is a .toml file."
         )
     if path in extended_by:
         raise UserError(f"{path} extends itself. Remove one `extends` from the circle.")

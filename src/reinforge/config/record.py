@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from reinforge.config.lookup import IN_MEMORY, file_of, label_of
 from reinforge.config.parts import Part
 from reinforge.config.resolve import RESOLVED
-from reinforge.config.settings import Settings
 from reinforge.config.tables import Tables, part_tables
 
 
@@ -26,7 +25,7 @@ class UserCode:
     digest: str
 
 
-def as_tables(settings: Settings, parts: Iterable[Part] = ()) -> Tables:
+def as_tables(settings: BaseModel, parts: Iterable[Part] = ()) -> Tables:
     """Every setting as TOML values, with the defaults of `parts` filled in."""
     tables = {RESOLVED: True} | _plain(settings)
     defaults = {part.key: _plain(dict(part.settings)) for part in parts}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -65,6 +66,12 @@ class Policy(nn.Module):
     def forward(self, observation: Tensor) -> Tensor:
         """The likeliest action, in the environment's units."""
         return self.spaces.action.to_env(self.head.mode(self.outputs(observation)))
+
+    @torch.no_grad()
+    def predict(self, observation: Any) -> Any:
+        """The same, from one observation as Gymnasium gives it, to what `env.step` takes."""
+        action = self(self.spaces.observation.stack([observation]).to(self.device))[0]
+        return action.numpy(force=True) if action.is_floating_point() else int(action)
 
     def save(self, folder: Path) -> None:
         write_json(folder / "policy.json", TypeAdapter(Blueprint).dump_python(self.blueprint))

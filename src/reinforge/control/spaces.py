@@ -32,10 +32,13 @@ class Field:
         return sum(self.counts) or math.prod(self.shape)
 
     def columns(self, batch: Any) -> Tensor:
-        for key in self.path:
-            batch = batch[key]
-        values = batch if isinstance(batch, Tensor) else torch.from_numpy(np.array(batch))
-        values = values.reshape(values.shape[0], math.prod(self.shape))
+        try:
+            for key in self.path:
+                batch = batch[key]
+            values = batch if isinstance(batch, Tensor) else torch.from_numpy(np.array(batch))
+            values = values.reshape(values.shape[0], math.prod(self.shape))
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise _misfit(error) from error
         if self.kind != "category":
             return values
         ranges = enumerate(zip(self.starts, self.counts, strict=True))
@@ -64,7 +67,10 @@ class ObservationSpace:
 
     def stack(self, observations: list[Any]) -> Tensor:
         """The same, from single observations."""
-        return self.pack(_stacked(observations))
+        try:
+            return self.pack(_stacked(observations))
+        except (LookupError, TypeError, ValueError) as error:
+            raise _misfit(error) from error
 
     def __str__(self) -> str:
         return ", ".join(
@@ -137,6 +143,21 @@ def describe_spaces(observation: Any, action: Any) -> Spaces:
     if not (fields := tuple(_fields(observation, ()))):
         raise UserError(f"The observation space {observation} is empty. Give it an array.")
     return Spaces(ObservationSpace(fields), _actions(action))
+
+
+def within(space: Any, actions: Tensor) -> np.ndarray:
+    """Actions in the environment's units as a new array, of its space's type and within bounds."""
+    array = actions.numpy(force=True).astype(space.dtype)
+    if array.dtype.kind == "f" and array.dtype != np.float32:  # its bounds were rounded
+        return array.clip(space.low, space.high)
+    return array
+
+
+def _misfit(error: Exception) -> UserError:
+    return UserError(
+        f"An observation does not fit its space ({type(error).__name__}: {error}). Make the "
+        "environment's observation_space describe what it returns."
+    )
 
 
 def _fields(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:

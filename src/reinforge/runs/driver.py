@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from reinforge.config.recipes import COMMANDS
 from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.runs.claim import set_status
 from reinforge.runs.files import Row, append_row, folder_aside, write_rows
@@ -21,7 +22,7 @@ log = logging.getLogger("reinforge")
 @dataclass(frozen=True)
 class Outcome:
     metrics: Row
-    episodes: Iterable[Row] = ()
+    episodes: Iterable[Row] | None = ()  # None: the job keeps none
     tokens: Iterable[Row] | None = None  # the same episodes in more detail, a row per group
 
 
@@ -48,9 +49,10 @@ class Cadence:
     checkpoint_every: int
     checkpoints_kept: int
     eval_every: int | None
+    stride: int = 1  # how many of the steps that the user counts make one of these
 
 
-def resume_point(run: Run, steps: int) -> int | None:
+def resume_point(run: Run, steps: int, stride: int = 1) -> int | None:
     """The step of the checkpoint to go on from, if there is one."""
     whole, damaged = run.checkpoints.steps(), run.checkpoints.damaged()
     if damaged and not whole:
@@ -64,7 +66,10 @@ def resume_point(run: Run, steps: int) -> int | None:
             f"replace it. Start a new run from its weights with --from {run.path} --out NEW."
         )
     if whole and whole[-1] > steps:
-        raise UserError(f"{run.path} is at step {whole[-1]}, past --steps {steps}. Ask for more.")
+        raise UserError(
+            f"{run.path} is at step {whole[-1] * stride}, past --steps {steps * stride}. "
+            "Ask for more."
+        )
     if damaged and damaged[-1] > whole[-1]:
         log.warning("Checkpoint %d is damaged. Falling back to step %d.", damaged[-1], whole[-1])
     return whole[-1] if whole else None
@@ -80,7 +85,7 @@ class Driver:
         if start is not None:
             await self._job.load(self._run.checkpoints.path(start))
             self._step = start
-            log.info("Resuming from step %d.", start)
+            log.info("Resuming from step %d.", start * self._cadence.stride)
         self._cut_after(-1 if start is None else start)
         try:
             with self._progress.showing(self._step, self._cadence.steps):
@@ -89,8 +94,8 @@ class Driver:
             self._save_if_possible()
             set_status(self._run, "interrupted")
             raise Interrupted(
-                f"Stopped and saved at step {self._step}. To go on: "
-                f"reinforge train --out {self._run.path} --resume"
+                f"Stopped and saved at step {self._step * self._cadence.stride}. To go on: "
+                f"{COMMANDS[self._run.family]} train --out {self._run.path} --resume"
             ) from None
         except Exception as error:
             if not isinstance(error, ReinforgeError) or not isinstance(error.__cause__, OSError):
@@ -111,7 +116,8 @@ class Driver:
             self._step += 1
             row = {"step": self._step, **outcome.metrics, "seconds": time.perf_counter() - started}
             append_row(self._run.path / "metrics.jsonl", row)
-            self._run.episodes.write("train", self._step, outcome.episodes)
+            if outcome.episodes is not None:
+                self._run.episodes.write("train", self._step, outcome.episodes)
             if outcome.tokens is not None:
                 self._run.episodes.write("tokens", self._step, outcome.tokens)
             self._progress.stepped(row)
@@ -124,7 +130,7 @@ class Driver:
             with self._pausing_for("evaluation"):
                 outcome = await self._job.evaluate()
             row = {"step": step, **outcome.metrics}
-            self._run.episodes.write("eval", step, outcome.episodes)
+            self._run.episodes.write("eval", step, outcome.episodes or ())
             append_row(self._run.path / "evals.jsonl", row)
             is_best = self._run.best_step(pending=step) == step
             self._progress.evaluated(row, is_best)

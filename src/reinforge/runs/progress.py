@@ -3,9 +3,11 @@
 import logging
 import statistics
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Protocol
 
 from rich.console import Console
@@ -34,6 +36,22 @@ def headline(row: Row, reward: str) -> str:
     return "  ".join(f"{name} {number(row[name])}" for name in ("loss", "accuracy") if name in row)
 
 
+def _step_line(row: Row, steps: int) -> str:
+    speed = (row.get("tokens_generated") or row.get("tokens_trained") or 0) / row["seconds"]
+    return f"step {row['step']}/{steps}  {headline(row, 'reward')}  {speed:.0f} tokens/s"
+
+
+def _evaluation_line(row: Row) -> str:
+    return f"held out at step {row['step']}: {headline(row, 'mean_reward')}"
+
+
+@dataclass(frozen=True)
+class Wording:
+    step: Callable[[Row, int], str] = _step_line  # also given the number of steps
+    evaluation: Callable[[Row], str] = _evaluation_line
+    pause: float = 0.0  # the least seconds between lines, where there is no bar
+
+
 class Listener(Protocol):
     """Hears of a run's rows as they are recorded."""
 
@@ -49,8 +67,12 @@ class Listener(Protocol):
 
 class Progress:
     def __init__(
-        self, on_step: Callable[[Row], object] | None = None, listeners: Sequence[Listener] = ()
+        self,
+        on_step: Callable[[Row], object] | None = None,
+        listeners: Sequence[Listener] = (),
+        wording: Wording | None = None,
     ) -> None:
+        self._wording, self._quiet_until = wording or Wording(), 0.0
         self._on_step, self._listeners = on_step, listeners
         self._listening: list[Listener] = []
         self._recent_seconds: deque[float] = deque(maxlen=10)
@@ -74,14 +96,11 @@ class Progress:
     def stepped(self, row: Row) -> None:
         self._recent_seconds.append(row["seconds"])
         left = statistics.fmean(self._recent_seconds) * (self._steps - row["step"])
-        speed = (row.get("tokens_generated") or row.get("tokens_trained") or 0) / row["seconds"]
-        line = (
-            f"step {row['step']}/{self._steps}  {headline(row, 'reward')}  "
-            f"{speed:.0f} tokens/s  {duration(left)} left"
-        )
+        line = f"{self._wording.step(row, self._steps)}  {duration(left)} left"
         if self._bar:
             self._bar.update(TaskID(0), completed=row["step"], description=line)
-        else:
+        elif time.monotonic() >= self._quiet_until or row["step"] == self._steps:
+            self._quiet_until = time.monotonic() + self._wording.pause
             log.info("%s", line)
         for listener in self._listening:
             listener.stepped(row)
@@ -90,7 +109,7 @@ class Progress:
 
     def evaluated(self, row: Row, is_best: bool) -> None:
         best = " (best so far)" if is_best else ""
-        log.info("held out at step %d: %s%s", row["step"], headline(row, "mean_reward"), best)
+        log.info("%s%s", self._wording.evaluation(row), best)
         for listener in self._listening:
             listener.evaluated(row)
 

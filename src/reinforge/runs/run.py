@@ -1,9 +1,11 @@
 """Reading a run folder."""
 
 import os
+import time
 from pathlib import Path
 from typing import Any
 
+from reinforge.config.recipes import COMMANDS, Family
 from reinforge.core.errors import UserError
 from reinforge.runs.checkpoints import Checkpoints
 from reinforge.runs.episodes import EpisodeLog
@@ -21,12 +23,24 @@ def weights_of(name: str) -> str:
     """A finished run's model folder. Any other name stays as it is."""
     if not (run := Run(name)).exists:
         return name
+    run.require("language")
     if run.status != "finished" or not run.model.is_dir():
         raise UserError(
             f"{name} ({run.status}) has no final model. Resume it, or write a checkpoint out with "
             "`reinforge export`."
         )
     return str(run.model.resolve())
+
+
+def folder_for(
+    out: str | os.PathLike[str] | None, config: str | os.PathLike[str] | None, resume: bool
+) -> Path:
+    """Where to train: `out`, the run whose config is resumed, or a new folder."""
+    if out is None and resume:
+        if config is None or not Run(Path(config).parent).exists:
+            raise UserError("--resume needs the run's folder. Give it with --out.")
+        out = Path(config).parent
+    return Path(out or Path("runs", time.strftime("%Y%m%d-%H%M%S"))).expanduser()
 
 
 class Run:
@@ -86,6 +100,22 @@ class Run:
         return info
 
     @property
+    def family(self) -> Family:
+        return self.own_info.get("family", "language")
+
+    @property
+    def is_control(self) -> bool:
+        return self.exists and self.family == "control"
+
+    def require(self, family: Family) -> None:
+        if self.family != family:
+            command = COMMANDS[self.family]
+            raise UserError(
+                f"{self.path} is a run of `{command} train`, which this cannot use. "
+                f"`{command} --help` lists the commands for it."
+            )
+
+    @property
     def status(self) -> str:
         """running (also after a kill), interrupted, failed or finished."""
         return self.info["status"]
@@ -96,7 +126,7 @@ class Run:
 
     @property
     def model(self) -> Path:
-        """The final weights and tokenizer."""
+        """The final weights and tokenizer, or the final policy."""
         return self.path / "model"
 
     @property
@@ -139,9 +169,12 @@ class Run:
             return self.checkpoints.path(steps[-1])
         if which == "best":
             if (best := self.best_step()) is None:
+                missing = "held-out evaluation (eval.holdout or eval.data)"
+                if self.is_control:
+                    missing = "evaluation, or none within its cost limit"
                 raise UserError(
-                    f"{self.path} has no best checkpoint, as it has no held-out evaluation "
-                    "(eval.holdout or eval.data). Use --checkpoint last."
+                    f"{self.path} has no best checkpoint, as it has no {missing}. "
+                    "Use --checkpoint last."
                 )
             return self.checkpoints.path(best)
         if str(which).isdecimal() and int(which) in steps:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,12 +12,11 @@ from reinforge.analysis.watch import Watch
 from reinforge.config.resolve import Overrides
 from reinforge.config.settings import Settings
 from reinforge.config.stages import stages_of
-from reinforge.core.errors import UserError
 from reinforge.envs.harness import Harness
 from reinforge.runs.claim import claim
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress, show_messages
-from reinforge.runs.run import Run
+from reinforge.runs.run import Run, folder_for
 from reinforge.runs.tracking import feeds
 from reinforge.training.connecting import connected, require_ray, restarting
 from reinforge.training.inputs import load_rewards, load_task_sets, tasks_to_grade
@@ -57,15 +55,10 @@ def train(
     `on_step` is called with each step's metrics. Ctrl-C saves, and raises `KeyboardInterrupt`.
     """
     show_messages()
-    if out is None and resume:
-        if config is None or not Run(Path(config).parent).exists:
-            raise UserError("--resume needs the run's folder. Give it with --out.")
-        out = Path(config).parent
     flags = {"model": model, "data": data, "reward": reward, "recipe": recipe}
     flags |= {"tool": tool, "env": env, "agent": agent}
     flags |= {"steps": steps, "epochs": epochs, "seed": seed}
-    folder = Path(out or Path("runs", time.strftime("%Y%m%d-%H%M%S"))).expanduser()
-    with claim(folder, resume) as run:
+    with claim(folder_for(out, config, resume), resume) as run:
         settings = requested_settings(config, flags, set, start_from, run if resume else None)
         if isinstance(settings, Settings):
             _train(settings, run, on_step)
@@ -103,8 +96,8 @@ def check(
 def _train(
     settings: Settings, run: Run, on_step: Callable[[dict[str, Any]], object] | None
 ) -> None:
-    def attempt() -> None:
-        with _planned(settings) as plan:
+    def attempt(is_restart: bool) -> None:
+        with _planned(settings, is_restart) as plan:
             from reinforge.training.launch import launch
 
             with Progress(on_step, [Watch(run), *feeds(run, settings.tracking)]) as progress:
@@ -128,7 +121,7 @@ def _vet(settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def _planned(settings: Settings) -> Iterator[TrainingPlan]:
+def _planned(settings: Settings, is_restart: bool = False) -> Iterator[TrainingPlan]:
     """With all that the plan needs meanwhile: its rewards, its harness and any cluster."""
     with contextlib.ExitStack() as stack:
         rewards = stack.enter_context(load_rewards(settings))
@@ -137,7 +130,7 @@ def _planned(settings: Settings) -> Iterator[TrainingPlan]:
         if graded := tasks_to_grade(settings, tasks):
             run_to_end(rewards.check(graded))
         run_to_end(harness.check([*tasks.train, *tasks.held_out]))
-        cluster = stack.enter_context(connected(settings))
+        cluster = stack.enter_context(connected(settings, is_restart))
         from reinforge.training.plan import plan_training  # imports torch, which takes seconds
 
         plan = plan_training(settings, tasks, rewards, harness, cluster)

@@ -19,6 +19,7 @@ from reinforge.evaluation.overlap import warn_of_overlap
 from reinforge.rewards.grader import Rewards
 from reinforge.runs.files import write_rows
 from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.lineage import run_layer
 from reinforge.runs.progress import show_messages
 from reinforge.runs.run import Run
 from reinforge.training.inputs import (
@@ -28,7 +29,7 @@ from reinforge.training.inputs import (
     load_task_sets,
     own_measure,
 )
-from reinforge.training.lineage import run_layer, weights_layer
+from reinforge.training.lineage import weights_layer
 from reinforge.training.measuring import Measurement, measure_run
 from reinforge.training.request import PathLike
 

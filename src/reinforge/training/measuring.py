@@ -15,9 +15,9 @@ from reinforge.core.records import Metrics, Task
 from reinforge.data.tasks import fingerprint
 from reinforge.envs.harness import Harness
 from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
 from reinforge.training.inputs import Tasks, load_rewards, replies_file
-from reinforge.training.lineage import run_layer
 
 if TYPE_CHECKING:
     from reinforge.training.request import PathLike

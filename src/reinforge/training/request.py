@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reinforge.config.recipes import load_recipe
 from reinforge.config.resolve import Overrides, file_layer, flag_layers, resolve
 from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.config.stages import staged_tables
 from reinforge.config.tables import Tables
+from reinforge.runs.lineage import config_layer, resumed_layers, run_layer
 from reinforge.runs.run import Run
-from reinforge.training.lineage import config_layer, run_layer, weights_layer
+from reinforge.training.lineage import weights_layer
 
 PathLike = str | os.PathLike[str]
 # What may change on resume. The model and the data may move: their fingerprints must not change.
@@ -71,13 +71,7 @@ def settings_from(
     given = list(given)
     layers: list[Tables] = []
     if resumed and resumed.exists and resumed.config.exists():
-        layers = [run_layer(resumed)]
-        # A recipe file that is named again is read again, so that an edit to it is noticed.
-        named = [
-            layer["recipe"] for layer in given if "recipe" in layer and "resolved" not in layer
-        ]
-        if named and str(named[-1]).endswith(".toml"):
-            layers.append(load_recipe(named[-1]).tables)
+        layers = resumed_layers(resumed, given)
         if start_from is not None:  # the same command again: the weights are now the run's own
             given.append({"model": {"name": layers[0]["model"]["name"]}})
     elif start_from is not None:

@@ -23,8 +23,8 @@ from reinforge.models.network import Network, trainable
 from reinforge.models.source import open_model
 from reinforge.rewards.grader import Rewards
 from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
-from reinforge.training.lineage import run_layer
 from reinforge.training.policy import PolicyPlan
 from reinforge.training.self_verdicts import self_verdicts
 

@@ -22,10 +22,11 @@ from reinforge.models.loading import load_network
 from reinforge.models.source import ModelSource, open_model
 from reinforge.rewards.grader import Rewards
 from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
 from reinforge.sampling.sampler import LocalSampler
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.training.lineage import run_layer, weights_layer
+from reinforge.training.lineage import weights_layer
 from reinforge.training.needs import refuse_unmet_needs
 from reinforge.training.policy import PolicyPlan
 from reinforge.training.search_scorers import open_scorer

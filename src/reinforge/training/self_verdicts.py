@@ -14,8 +14,8 @@ from reinforge.models.network import Network
 from reinforge.models.source import open_model
 from reinforge.objectives.objective import Objective
 from reinforge.objectives.views import Text
+from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
-from reinforge.training.lineage import run_layer
 from reinforge.training.policy import PolicyPlan
 
 Scoring = Callable[[Sequence[Episode]], Awaitable[list[float | None]]]

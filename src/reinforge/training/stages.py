@@ -20,9 +20,9 @@ from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.data.tasks import fingerprint
 from reinforge.runs.claim import claim, set_status
 from reinforge.runs.files import folder_aside, write_json, write_text
+from reinforge.runs.lineage import changed_code
 from reinforge.runs.run import FORMAT_VERSION, Run
 from reinforge.training.inputs import load_task_sets
-from reinforge.training.lineage import changed_code
 from reinforge.training.request import FREE_ON_RESUME, settings_from
 
 Planned = list[tuple[Stage, dict[str, Any]]]

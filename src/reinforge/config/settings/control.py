@@ -83,14 +83,16 @@ class OnPolicySettings(Table):
 
 
 class ConstraintSettings(Table):
-    limit: float
+    limit: Annotated[float, Field(ge=0)]
     """The most that an episode may cost on average."""
+    margin: Decay = 0.0
+    """Aim this share below the limit, since the cost settles on both sides of its aim."""
     cost: Annotated[str, Field(min_length=1)] = "cost"
     """The key of each step's cost in `info`."""
     multiplier: PartSpec = PartSpec(name="dual_ascent")
     """Sets the price of cost, from how far episodes exceed the limit."""
     optimism: Annotated[float, Field(ge=0)] = 0.0
-    """Adds this much of the advantages' change since the last rollout's critics and price."""
+    """Adds this much of their change since the last rollout to the advantages and the excess."""
 
 
 class ControlEvalSettings(Table):
@@ -101,6 +103,8 @@ class ControlEvalSettings(Table):
     """Episodes per evaluation. 0 turns it off."""
     deterministic: bool = True
     """Take the policy's likeliest action, and not a sample."""
+    max_steps: Count = 10_000
+    """An episode that has not ended by then counts as it stands, with a warning."""
 
 
 class ControlCheckpointSettings(Table):
@@ -141,6 +145,15 @@ class ControlSettings(Table):
     @property
     def rollouts(self) -> int:
         return math.ceil(self.steps / self.stride)
+
+    @property
+    def cost_key(self) -> str:
+        """Costs are reported even where nothing limits them."""
+        return self.constraint.cost if self.constraint else "cost"
+
+    def rollouts_between(self, every: int | None) -> int:
+        """For `eval.every` or `checkpoint.every`."""
+        return max(round((every or min(self.steps / 5, 100_000)) / self.stride), 1)
 
     @model_validator(mode="after")
     def _fits_one_scheme(self) -> Self:

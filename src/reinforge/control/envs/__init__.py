@@ -1,0 +1,1 @@
+"""Environments of every kind, behind the one protocol `Envs`."""

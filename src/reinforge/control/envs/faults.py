@@ -1,0 +1,53 @@
+"""Turns what goes wrong in an environment into a message that says so."""
+
+import math
+from typing import NoReturn
+
+from torch import Tensor
+
+from reinforge.control.records import Transitions
+from reinforge.control.spaces import Spaces
+from reinforge.core.errors import ReinforgeError, UserError
+
+
+def blame(error: Exception) -> NoReturn:
+    if isinstance(error, ReinforgeError):
+        raise error
+    raise UserError(
+        f"The environment raised {type(error).__name__}: {error}. --debug shows where."
+    ) from error
+
+
+def check_observation(rows: Tensor, spaces: Spaces) -> None:
+    if rows.is_floating_point() and len(bad := (~rows.isfinite()).nonzero()):
+        env, column = bad[0].tolist()
+        value = rows[env, column].item()
+        for field in spaces.observation.fields:
+            if column < field.size:
+                keys = "".join(f"[{key!r}]" for key in field.path)
+                raise _not_finite(env, f"element {column} of the observation{keys}", value)
+            column -= field.size
+
+
+def check_step(step: Transitions, spaces: Spaces) -> None:
+    """One sum shows whether anything is amiss. Only then is it looked for."""
+    total = step.next_observation.sum() + step.reward.sum()
+    if math.isfinite(sum((values.sum() for values in step.info.values()), total)):
+        return
+    if not step.action.isfinite().all():
+        raise ReinforgeError(
+            "The policy's action is NaN, so learning has diverged. Lower optim.lr, or set "
+            "optim.max_grad_norm or network.normalize."
+        )
+    check_observation(step.next_observation, spaces)
+    numbers = {"the reward": step.reward} | {f"info[{k!r}]": v for k, v in step.info.items()}
+    for name, values in numbers.items():
+        for env in (~values.isfinite()).nonzero()[:, 0].tolist():
+            raise _not_finite(env, name, values[env].item())
+
+
+def _not_finite(env: int, what: str, value: float) -> UserError:
+    return UserError(
+        f"In environment {env}, {what} is {'NaN' if math.isnan(value) else value}. Mend the "
+        "environment so that it gives finite numbers. No checkpoint has been touched."
+    )

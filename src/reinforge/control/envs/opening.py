@@ -1,0 +1,155 @@
+"""From the `env` setting to environments."""
+
+import functools
+import inspect
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import torch
+
+from reinforge.config.lookup import file_of, find, label_of
+from reinforge.config.parts import Part
+from reinforge.config.settings import PartSpec
+from reinforge.config.settings.control import Vector
+from reinforge.control.envs.batched import Batched
+from reinforge.control.envs.looped import Looped
+from reinforge.control.records import Envs
+from reinforge.core.errors import ReinforgeError, UserError, suggest
+
+Wrap = Callable[[Any], Any]
+
+
+def factory_of(spec: PartSpec) -> Part | None:
+    """The user's function or class, unless `spec` names an id, as `Ant-v5` or `module:Own-v0`."""
+    name = spec.name
+    if isinstance(name, str) and not (file_of(name) or name.endswith(".py")):
+        if ":" not in name or not label_of(name).isidentifier():
+            return None
+    elif isinstance(name, gymnasium.Env | gymnasium.vector.VectorEnv):
+        raise UserError(
+            "env is an environment. Pass a function that makes one: several are needed."
+        )
+    return Part("env", name, find(name, {}, "env"), (), spec.options)
+
+
+def make_env(spec: PartSpec, **arguments: Any) -> Any:
+    """One plain environment, with further arguments such as `render_mode`."""
+    env = _made(spec, 1, arguments)
+    if _is_vector(env):
+        env.close()
+        raise UserError(
+            f"{label_of(spec.name)} makes a vector environment. This needs a plain one."
+        )
+    return env
+
+
+def open_envs(
+    spec: PartSpec,
+    count: int,
+    vector: Vector = "loop",
+    device: torch.device | str = "cpu",
+    wrap: Wrap | None = None,
+) -> Envs:
+    """`count` environments, unless a factory makes a vector of its own size.
+
+    `wrap` is applied to each plain environment, so with it they are plain whatever `vector` says.
+    """
+    device = torch.device(device)
+    if vector in ("native", "envpool") and wrap is None:
+        if factory_of(spec):
+            raise UserError(
+                f"control.vector = {vector!r} takes an id. Remove it, and let the factory name "
+                "`num_envs` and return the vector environment itself."
+            )
+        if vector == "envpool":
+            pool = functools.partial(_pool, spec, count)
+            return Batched(pool(0), device, pool)
+        make = functools.partial(gymnasium.make_vec, spec.name, count, "vector_entry_point")
+        return Batched(_called(spec, make, spec.options), device)
+    first = make_env(spec) if wrap else _made(spec, count, {})
+    if _is_vector(first):
+        if vector == "processes":
+            raise UserError(f"{label_of(spec.name)} makes its own vector. Remove control.vector.")
+        return Batched(first, device)
+    if vector == "processes":
+        first.close()
+        workers = [functools.partial(_worker_env, spec, wrap, os.getpid())] * count
+        mode = gymnasium.vector.AutoresetMode.SAME_STEP
+        return Batched(gymnasium.vector.AsyncVectorEnv(workers, autoreset_mode=mode), device)
+    envs = [first, *(make_env(spec) for _ in range(count - 1))]
+    return Looped([wrap(env) for env in envs] if wrap else envs, device)
+
+
+def _made(spec: PartSpec, count: int, further: dict[str, Any]) -> Any:
+    arguments, factory = spec.options | further, factory_of(spec)
+    if factory is None:
+        return _called(spec, functools.partial(gymnasium.make, spec.name), arguments)
+    parameters = inspect.signature(factory.function).parameters
+    if "num_envs" in parameters:
+        arguments = {"num_envs": count} | arguments
+    limit = None if "max_episode_steps" in parameters else arguments.pop("max_episode_steps", None)
+    env = _called(spec, factory.function, arguments)
+    if not (_is_vector(env) or isinstance(env, gymnasium.Env)):
+        raise UserError(
+            f"{factory} returned {type(env).__name__}. Return a gymnasium.Env, or a vector of them."
+        )
+    if limit is None:
+        return env
+    if _is_vector(env) or type(limit) is not int or limit < 1:
+        raise UserError(
+            f"env.max_episode_steps = {limit!r}: give a count of steps. A factory of vector "
+            "environments must name this argument itself."
+        )
+    return gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def _called(spec: PartSpec, make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    try:
+        return make(**arguments)
+    except ReinforgeError:
+        raise
+    except gymnasium.error.UnregisteredEnv as error:
+        near = suggest(str(spec.name), gymnasium.registry)
+        raise UserError(
+            f"There is no environment {spec.name!r}. {near if near.startswith('Did') else error} "
+            "Another package's is written package:Id-v0, and your own file.py:factory."
+        ) from error
+    except Exception as error:
+        raise UserError(
+            f"Could not make the environment {label_of(spec.name)}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _pool(spec: PartSpec, count: int, seed: int) -> Any:
+    try:
+        import envpool
+    except ImportError:
+        raise UserError("control.vector needs EnvPool. Install it: pip install envpool") from None
+    if spec.name not in (known := envpool.list_all_envs()):
+        near = suggest(spec.name, known)
+        hint = near if near.startswith("Did") else "envpool.list_all_envs() names them."
+        raise UserError(f"EnvPool has no environment {spec.name!r}. {hint}")
+    make = functools.partial(envpool.make, spec.name, "gymnasium", num_envs=count, seed=seed)
+    return _called(spec, make, spec.options)
+
+
+def _is_vector(env: Any) -> bool:
+    return all(hasattr(env, name) for name in ("num_envs", "single_observation_space"))
+
+
+def _worker_env(spec: PartSpec, wrap: Wrap | None, parent: int) -> Any:
+    if os.getpid() != parent:  # Ctrl-C reaches the whole group, and the parent has yet to save
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    env = make_env(spec)
+    return _FloatInfo(wrap(env) if wrap else env)
+
+
+class _FloatInfo(gymnasium.Wrapper):
+    """Gymnasium stacks an entry of `info` in the first one's type: after a 0, 0.5 would be 0."""
+
+    def step(self, action: Any) -> Any:
+        *rest, info = self.env.step(action)
+        return *rest, {k: float(v) if isinstance(v, int) else v for k, v in info.items()}

@@ -1,0 +1,122 @@
+"""Whole episodes: adding up their steps, and playing a number of them."""
+
+import logging
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from reinforge.control.policy import Policy
+from reinforge.control.records import Envs, Transitions
+from reinforge.control.state import State, from_json, to_json
+from reinforge.core.seeds import derive_seed
+from reinforge.runs.files import Row
+
+log = logging.getLogger("reinforge")
+
+
+@dataclass(frozen=True)
+class Played:
+    env: int
+    reward: float  # the sum, undiscounted
+    length: int
+    totals: Mapping[str, float]  # of the keys of `info` that were read, and ever reported
+
+
+class Tally:
+    """The sums of the episodes under way. It counts only real transitions."""
+
+    def __init__(self, count: int) -> None:
+        self._keys: list[str] = []
+        self._sums = np.zeros((2, count))  # rows: reward, length, and each key
+
+    def add(self, steps: Sequence[Transitions]) -> list[Played]:
+        """The episodes that end in these steps."""
+        for key in sorted({key for step in steps for key in step.info} - {*self._keys}):
+            self._keys.append(key)
+            self._sums = np.pad(self._sums, ((0, 1), (0, 0)))
+        zeros, columns = torch.zeros_like(steps[0].reward), []
+        for s in steps:
+            columns += [s.terminated, s.truncated, s.reward, s.valid]
+            columns += [s.info.get(key, zeros) for key in self._keys]
+        table = torch.cat(columns).view(len(steps), -1, len(zeros)).numpy(force=True)
+        ended = []
+        for rows in table:
+            self._sums += rows[2:]
+            ended += [self.end(env) for env in np.flatnonzero(rows[0] + rows[1]).tolist()]
+        return ended
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._sums[1]
+
+    def end(self, env: int) -> Played:
+        reward, length, *totals = self._sums[:, env].tolist()
+        self._sums[:, env] = 0
+        return Played(env, reward, int(length), dict(zip(self._keys, totals, strict=True)))
+
+    def abandon_episodes(self) -> None:
+        self._sums[:] = 0
+
+    def state_dict(self) -> State:
+        return {"keys": from_json(self._keys), "sums": torch.tensor(self._sums)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._keys, self._sums = to_json(state["keys"]), state["sums"].cpu().numpy().copy()
+
+
+def play(
+    policy: Policy,
+    envs: Envs,
+    episodes: int,
+    seed: int,
+    deterministic: bool = True,
+    reads: Collection[str] = (),
+    max_steps: int = 10_000,
+) -> list[Played]:
+    """Each environment has its quota in advance: the first episodes to end would be the short ones.
+
+    One that reaches `max_steps` counts as it stands, and the rest are played after a new reset.
+    """
+    generator = torch.Generator(policy.device).manual_seed(derive_seed(seed, "actions"))
+    played: list[list[Played]] = [[] for _ in range(envs.count)]
+    left = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
+    resets = cut = 0
+    while left.any():
+        envs.reset(derive_seed(seed, resets))
+        resets, tally, is_open = resets + 1, Tally(envs.count), left > 0
+        while is_open.any():
+            step = envs.step(policy.act(envs.observation, deterministic, generator), reads)
+            ended = [episode for episode in tally.add([step]) if is_open[episode.env]]
+            endless = np.flatnonzero(is_open & (tally.lengths >= max_steps))
+            for episode in (*ended, *map(tally.end, endless.tolist())):
+                played[episode.env].append(episode)
+                left[episode.env] -= 1
+            is_open &= left > 0
+            is_open[endless] = False
+            cut += len(endless)
+    if cut:
+        log.warning(
+            "%d episodes had not ended after %d steps, and count as they stood. Give them a time "
+            "limit with env.max_episode_steps, or raise eval.max_steps.",
+            cut,
+            max_steps,
+        )
+    return [episode for own in played for episode in own]
+
+
+def summary(played: Sequence[Played], cost: str) -> Row:
+    returns = [episode.reward for episode in played]
+    row = {
+        "mean_return": statistics.fmean(returns),
+        "std_return": statistics.pstdev(returns),
+        "min_return": min(returns),
+        "max_return": max(returns),
+        "mean_length": statistics.fmean(episode.length for episode in played),
+        "episodes": len(played),
+    }
+    if any(cost in episode.totals for episode in played):
+        row["mean_cost"] = statistics.fmean(episode.totals.get(cost, 0) for episode in played)
+    return row

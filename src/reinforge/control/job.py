@@ -1,0 +1,137 @@
+"""The loop of control, as a job for the run driver. One of the driver's steps is a rollout."""
+
+import dataclasses
+import logging
+import math
+from pathlib import Path
+
+from torch import Generator
+
+from reinforge.config.settings.control import ControlSettings
+from reinforge.control.episodes import Played, Tally, summary
+from reinforge.control.examiner import Examiner
+from reinforge.control.records import Agent, Envs, LearnedReward
+from reinforge.control.state import (
+    Stateful,
+    from_json,
+    gather,
+    read_state,
+    scatter,
+    to_json,
+    under,
+    write_state,
+)
+from reinforge.core.errors import ReinforgeError
+from reinforge.core.seeds import derive_seed
+from reinforge.runs.driver import Outcome
+from reinforge.runs.files import Row
+
+STATE = "state.safetensors"
+# Every run's metrics have these columns.
+_BLANK = dict.fromkeys(("reward", "tokens_generated", "grad_norm", "logprob_gap"))
+log = logging.getLogger("reinforge")
+
+
+class ControlJob:
+    """A `Job`. Offline it has no `envs`."""
+
+    def __init__(
+        self,
+        settings: ControlSettings,
+        agent: Agent,
+        generator: Generator,
+        envs: Envs | None,
+        examiner: Examiner,
+        reward: LearnedReward | None,
+    ) -> None:
+        self._settings, self._agent, self._generator = settings, agent, generator
+        self._envs, self._examiner, self._reward = envs, examiner, reward
+        self._reads = [settings.cost_key, *(reward.reads if reward else ())]
+        self._tally = Tally(settings.control.envs)
+        self._rollouts = self._env_steps = 0
+        self._has_begun = False
+        self.savable = True
+
+    async def step(self, step: int) -> Outcome:
+        settings, self.savable = self._settings, False
+        self._generator.manual_seed(derive_seed(settings.seed, "rollout", step))
+        row = _BLANK | (self._collect(self._envs) if self._envs else {})
+        learned = self._agent.learn(step * settings.stride)
+        if self._reward:
+            learned |= self._reward.learn(step * settings.stride)
+        for name, value in learned.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ReinforgeError(
+                    f"Learning diverged by step {step * settings.stride}: {name} is {value}. No "
+                    "checkpoint has been touched. Lower optim.lr, or set optim.max_grad_norm."
+                )
+        self._rollouts, self.savable = step, True
+        return Outcome(row | {"env_steps": self._env_steps} | learned, episodes=None)
+
+    def _collect(self, envs: Envs) -> Row:
+        settings, agent, reward = self._settings, self._agent, self._reward
+        if not self._has_begun:
+            envs.reset(derive_seed(settings.seed, "train", self._rollouts))
+            self._has_begun = True
+        start, steps = self._rollouts * settings.stride, []
+        for step in range(start, start + settings.stride, envs.count):
+            seen = envs.step(agent.act(envs.observation, step), self._reads)
+            steps.append(seen)
+            if reward:
+                reward.observe(seen)
+                seen = dataclasses.replace(
+                    seen, reward=reward.reward(seen.observation, seen.action)
+                )
+            agent.observe(seen, step + envs.count)
+        under_way = self._tally.lengths.sum()
+        ended = self._tally.add(steps)
+        self._env_steps += int(self._tally.lengths.sum() - under_way) + sum(e.length for e in ended)
+        return _means(ended, settings.cost_key)
+
+    async def evaluate(self) -> Outcome:
+        settings = self._settings
+        played = self._examiner.play(self._agent.policy, derive_seed(settings.seed, "eval"))
+        row = {"env_steps": self._env_steps} | summary(played, settings.cost_key)
+        row["mean_reward"] = row["mean_return"]  # the name that every kind of run has
+        if settings.constraint:  # the best checkpoint is the best of those within the limit
+            is_within = row.get("mean_cost", 0) <= settings.constraint.limit
+            row["feasible_return"] = row["mean_return"] if is_within else None
+            row["measure"] = "feasible_return"
+        row["setup"] = settings.eval.model_dump_json(exclude={"every"})
+        episodes = [{"reward": e.reward, "length": e.length, "info": e.totals} for e in played]
+        return Outcome(row, episodes)
+
+    def save(self, folder: Path) -> None:
+        self._agent.policy.save(folder)
+        state = gather(self._holders) | {"counts": from_json([self._rollouts, self._env_steps])}
+        if self._envs and self._has_begun:
+            state |= {f"envs.{name}": tensor for name, tensor in self._envs.state_dict().items()}
+        write_state(folder / STATE, state)
+
+    async def load(self, folder: Path) -> None:
+        self._agent.policy.load_state_dict(read_state(folder / "policy.safetensors"))
+        state = read_state(folder / STATE)
+        scatter(self._holders, state)
+        self._rollouts, self._env_steps = to_json(state["counts"])
+        if self._envs and self._rollouts:
+            self._has_begun = self._envs.restore(under("envs", state))
+            if not self._has_begun:
+                log.info("The episodes under way cannot be restored, so new ones begin.")
+                for holder in filter(None, (self._tally, self._agent, self._reward)):
+                    holder.abandon_episodes()
+
+    def export(self, folder: Path) -> None:
+        self._agent.policy.save(folder)
+
+    @property
+    def _holders(self) -> dict[str, Stateful]:
+        always: dict[str, Stateful] = {"agent": self._agent, "tally": self._tally}
+        return always | ({"reward": self._reward} if self._reward else {})
+
+
+def _means(ended: list[Played], cost: str) -> Row:
+    if not ended:
+        return {"episodes": 0, "length": None}
+    row = summary(ended, cost)
+    names = {"reward": "mean_return", "episodes": "episodes", "length": "mean_length"}
+    return {name: row[key] for name, key in (names | {"cost": "mean_cost"}).items() if key in row}

@@ -1,0 +1,182 @@
+"""Builds a control run from its settings, and starts or resumes it in its folder."""
+
+import contextlib
+import importlib.metadata
+import logging
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Generator
+
+from reinforge.config.lookup import label_of
+from reinforge.config.record import as_tables, user_code
+from reinforge.config.settings import PartSpec
+from reinforge.config.settings.control import ControlSettings
+from reinforge.control.envs.opening import factory_of, open_envs
+from reinforge.control.examiner import Examiner
+from reinforge.control.job import STATE, ControlJob
+from reinforge.control.on_policy.agent import OnPolicyAgent
+from reinforge.control.policy import read_policy
+from reinforge.control.records import Agent, Envs, LearnedReward, Transitions
+from reinforge.control.spaces import Spaces
+from reinforge.control.state import read_state, under
+from reinforge.control.tuning import device_of, tuned
+from reinforge.control.wording import wording
+from reinforge.core.errors import UserError
+from reinforge.core.seeds import derive_seed
+from reinforge.runs.allocator import keep_freed_memory
+from reinforge.runs.claim import describe, refuse_changes
+from reinforge.runs.driver import Cadence, Driver, resume_point
+from reinforge.runs.files import Row
+from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.progress import Progress
+from reinforge.runs.run import Run
+from reinforge.runs.tracking import feeds
+
+# What may change on resume. The data may move: its fingerprint must not change.
+FREE_ON_RESUME = (
+    "steps",
+    "checkpoint",
+    "eval",
+    "tracking",
+    "control.device",
+    "control.threads",
+    "data.source",
+)
+log = logging.getLogger("reinforge")
+
+
+def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object] | None) -> None:
+    keep_freed_memory()
+    settings, device = _with_env(settings), device_of(settings.control)
+    with contextlib.ExitStack() as stack:
+        envs = _opened(settings, device, stack)
+        spaces, data, identity = envs.spaces if envs else None, None, {}
+        if settings.data:
+            from reinforge.control.datasets import load_data
+
+            loaded = load_data(settings.data, spaces)
+            spaces, data = loaded.spaces, loaded.transitions
+            identity["training data"] = loaded.fingerprint
+        assert spaces is not None
+        identity["spaces of the environment"] = f"{derive_seed(repr(spaces)):x}"
+        generator = Generator(device).manual_seed(derive_seed(settings.seed, "start"))
+        with tuned(settings.control, spaces):
+            agent, reward = _built(settings, spaces, generator, data)
+        factory = factory_of(settings.env) if settings.env else None
+        parts = [*filter(None, [factory]), *agent.parts, *(reward.parts if reward else ())]
+        config, code = as_tables(settings, parts), user_code(parts)
+        refuse_changes(run, config, identity, code, FREE_ON_RESUME)
+        start = resume_point(run, settings.rollouts, settings.stride)
+        if start is None and settings.network.checkpoint:
+            _inherit(agent, Path(settings.network.checkpoint))
+        describe(run, config, identity, code, _details(settings, agent, identity))
+        place = label_of(settings.env.name) if settings.env else "recorded episodes"
+        log.info("Training on %s (%s), on %s. Run folder: %s", place, spaces, device, run.path)
+
+        examiner = stack.enter_context(Examiner(settings))
+        stepped = envs if settings.control.envs else None
+        job = ControlJob(settings, agent, generator, stepped, examiner, reward)
+        progress = Progress(on_step, feeds(run, settings.tracking), wording(settings))
+        driver = Driver(job, run, _cadence(settings), stack.enter_context(progress))
+
+        async def drive() -> None:  # in a notebook, on another thread
+            with tuned(settings.control, spaces):
+                await driver.drive(start)
+
+        run_to_end(drive())
+
+
+def _with_env(settings: ControlSettings) -> ControlSettings:
+    """A data set may name its environment."""
+    if settings.env or not settings.data:
+        return settings
+    from reinforge.control.datasets import environment_of
+
+    if name := environment_of(settings.data.source):
+        return settings.model_copy(update={"env": PartSpec(name=name)})
+    if settings.control.envs:
+        raise UserError("The data set does not name its environment. Give it with --env.")
+    return settings
+
+
+def _opened(
+    settings: ControlSettings, device: torch.device, stack: contextlib.ExitStack
+) -> Envs | None:
+    if settings.env is None:
+        return None
+    control = settings.control
+    envs = open_envs(settings.env, max(control.envs, 1), control.vector, device)
+    stack.callback(envs.close)
+    if control.envs and envs.count != control.envs:
+        raise UserError(
+            f"{label_of(settings.env.name)} makes {envs.count} environments, and control.envs is "
+            f"{control.envs}. Add --set control.envs={envs.count}, or let it name `num_envs`."
+        )
+    return envs
+
+
+def _built(
+    settings: ControlSettings, spaces: Spaces, generator: Generator, data: Transitions | None
+) -> tuple[Agent, LearnedReward | None]:
+    reward: LearnedReward | None = None
+    with torch.random.fork_rng([]):  # the first weights are drawn on the CPU
+        torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))
+        if settings.preferences:
+            from reinforge.control.preferences import learned_reward
+
+            reward = learned_reward(settings, spaces, generator)
+        if settings.objective:
+            return OnPolicyAgent(settings, spaces, generator), reward
+        from reinforge.control.replay.agent import ReplayAgent
+
+        return ReplayAgent(settings, spaces, generator, data, reward), reward
+
+
+def _inherit(agent: Agent, folder: Path) -> None:
+    if not (folder / "policy.json").exists():
+        raise UserError(
+            f"network.checkpoint: {folder} holds no policy. It may have been pruned since. Name "
+            "another, or start from the run's last with --from RUN."
+        )
+    earlier = read_policy(folder)
+    theirs, own = earlier.blueprint, agent.policy.blueprint
+    pairs = {"the spaces": (theirs.spaces, own.spaces), "the kind": (theirs.head, own.head)}
+    pairs |= {f"network.{key}": (was, getattr(own.network, key)) for key, was in theirs.network}
+    if changes := [f"{k} (was {was}, now {now})" for k, (was, now) in pairs.items() if was != now]:
+        raise UserError(
+            f"The policy in {folder} does not fit, because this differs: {'; '.join(changes)}. "
+            "Undo that, or start afresh."
+        )
+    agent.policy.load_state_dict(earlier.state_dict())
+    if (folder / STATE).exists():
+        agent.inherit(under("agent", read_state(folder / STATE)))
+
+
+def _cadence(settings: ControlSettings) -> Cadence:
+    is_scored = settings.env and settings.eval.episodes
+    return Cadence(
+        settings.rollouts,
+        settings.rollouts_between(settings.checkpoint.every),
+        settings.checkpoint.keep,
+        settings.rollouts_between(settings.eval.every) if is_scored else None,
+        settings.stride,
+    )
+
+
+def _details(settings: ControlSettings, agent: Agent, identity: dict[str, str]) -> dict[str, Any]:
+    packages = {n: importlib.metadata.version(n) for n in ("reinforge", "torch", "gymnasium")}
+    parameters = sum(parameter.numel() for parameter in agent.policy.parameters())
+    return {
+        "family": "control",
+        "versions": {"python": platform.python_version()} | packages,
+        "seed": settings.seed,
+        "model_revision": None,
+        "data_fingerprint": identity.get("training data"),
+        "hardware": {"device": str(agent.policy.device), "processor": platform.machine()},
+        "learners": [{"pid": os.getpid(), "parameters": parameters}],
+    }

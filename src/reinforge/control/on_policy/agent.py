@@ -1,0 +1,231 @@
+"""The on-policy agent. The policy and its critics are one ensemble, with one optimiser."""
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor, nn
+
+from reinforge.config.schedules import value_at
+from reinforge.config.settings.control import ControlSettings
+from reinforge.control.networks import MLP
+from reinforge.control.on_policy.constraint import Constraint
+from reinforge.control.on_policy.rollout import ReturnScale, Rollout
+from reinforge.control.on_policy.surrogate import gain, load_surrogate
+from reinforge.control.optimizer import FlatAdam
+from reinforge.control.policy import Policy
+from reinforge.control.records import Transitions
+from reinforge.control.spaces import DiscreteActions, Spaces
+from reinforge.control.state import State, Stateful, gather, scatter, under
+from reinforge.runs.files import Row
+
+_ROWS_AT_ONCE = 2**22  # numbers in a pass without gradients, which bounds the memory of images
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor  # normalised
+    action: Tensor
+    old_logprob: Tensor
+    advantage: Tensor
+    returns: Tensor  # [critics, n]
+
+    def __getitem__(self, rows: Tensor) -> "Batch":
+        own = (self.inputs, self.action, self.old_logprob, self.advantage)
+        inputs, action, old_logprob, advantage = (t.index_select(0, rows) for t in own)
+        return Batch(inputs, action, old_logprob, advantage, self.returns.index_select(1, rows))
+
+    def standardized(self) -> "Batch":
+        if len(self.advantage) == 1:
+            return self
+        deviation, mean = torch.std_mean(self.advantage)
+        advantage = (self.advantage - mean) / (deviation + 1e-8)
+        return Batch(self.inputs, self.action, self.old_logprob, advantage, self.returns)
+
+
+class _Earlier(nn.Module):
+    """The weights and the price with which the last rollout was judged, for optimism."""
+
+    weights: Tensor
+    price: Tensor
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weights", weights.clone())
+        self.register_buffer("price", weights.new_tensor(math.nan))  # there has been none yet
+
+
+class OnPolicyAgent:
+    """An `Agent`."""
+
+    def __init__(self, settings: ControlSettings, spaces: Spaces, generator: Generator) -> None:
+        assert settings.objective is not None
+        self._settings, self._objective, self._generator = settings, settings.objective, generator
+        network, control, limit = settings.network, settings.control, settings.constraint
+        self._surrogate = load_surrogate(settings.objective.surrogate)
+        self._constraint = Constraint(limit, control.envs) if limit else None
+        self.parts = [self._surrogate, *([self._constraint.part] if self._constraint else [])]
+        head = "categorical" if isinstance(spaces.action, DiscreteActions) else "gaussian"
+        self.policy = policy = Policy(spaces, network, head).to(generator.device)
+        critics = 2 if limit else 1
+        # Member 0 is the policy. A critic's value is its first output.
+        self._towers = MLP(
+            policy.encoder.size,
+            network.hidden,
+            policy.head.width,
+            members=1 + critics,
+            activation=network.activation,
+            layer_norm=network.layer_norm,
+        )
+        self._towers.make_orthogonal([0.01] + [1.0] * critics)
+        trained = nn.ModuleList([self._towers, policy.encoder, policy.head]).to(generator.device)
+        self._optimizer = FlatAdam(trained.parameters(), settings.optim)
+        for own, stacked in zip(policy.mlp.parameters(), self._towers.parameters(), strict=True):
+            own.data = stacked.data[:1]
+        self._scale = ReturnScale(critics, control.envs, control.discount).to(generator.device)
+        self._earlier = _Earlier(self._optimizer.flat) if limit and limit.optimism else None
+        self._steps: list[Transitions] = []
+
+    def act(self, observation: Tensor, step: int) -> Tensor:
+        return self.policy.act(observation, False, self._generator)
+
+    def observe(self, transitions: Transitions, step: int) -> None:
+        self._steps.append(transitions)
+
+    def learn(self, step: int) -> Row:
+        steps, self._steps, constraint = self._steps, [], self._constraint
+        if constraint:
+            constraint.update(steps, step)
+        rollout = Rollout.of(steps, [constraint.settings.cost] if constraint else [])
+        real = rollout.valid.flatten().nonzero()[:, 0]
+        if not len(real):
+            return {}
+        # The statistics stand still from a rollout's first action to its last update, so the old
+        # policy is the one that acted. Only the first, which is nearly uniform, cannot wait.
+        normalizer, is_first = self.policy.normalizer, self.policy.normalizer.is_unset
+        if is_first:
+            normalizer.update(rollout.observation[real])
+        metrics = self._train(self._judged(rollout)[real], step)
+        if normalizer.enabled and not is_first:
+            normalizer.update(rollout.observation[real])
+        return metrics | ({"price": constraint.price} if constraint else {})
+
+    @torch.no_grad()
+    def _judged(self, rollout: Rollout) -> Batch:
+        if self._objective.scale_rewards:
+            rollout = dataclasses.replace(rollout, signals=self._scale.scaled(rollout))
+        inputs = self.policy.normalizer(torch.cat([rollout.observation, rollout.beyond]))
+        logprob, values, advantages = self._estimates(rollout, inputs)
+        advantage = advantages[0]
+        if self._constraint:
+            advantage = _priced(advantages, self._constraint.price)
+            if self._earlier:
+                advantage = advantage + self._optimism(rollout, inputs, logprob, advantage)
+        return Batch(
+            inputs[: len(logprob)], rollout.action, logprob, advantage, advantages + values
+        )
+
+    def _estimates(
+        self, rollout: Rollout, inputs: Tensor, acted: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Log-probabilities, values and advantages. `acted`: those of another policy that acted."""
+        pieces = inputs.split(max(_ROWS_AT_ONCE // inputs.shape[1], 1))
+        outputs = torch.cat([self._towers(self.policy.encoder(piece)) for piece in pieces], 1)
+        seen, beyond = outputs.split([len(rollout.action), len(rollout.beyond)], 1)
+        logprob, values = self.policy.head.log_prob(seen[0], rollout.action), seen[1:, :, 0]
+        decay: Tensor | float = self._objective.gae_lambda
+        if acted is not None:  # Retrace: the trace fades where this policy would act otherwise
+            decay = decay * (logprob - acted).clamp(max=0).exp().view_as(rollout.ended).roll(-1, -1)
+        discount = self._settings.control.discount
+        return logprob, values, rollout.advantages(values, beyond[1:, :, 0], discount, decay)
+
+    def _optimism(self, rollout: Rollout, inputs: Tensor, acted: Tensor, now: Tensor) -> Tensor:
+        """The advantages' change since the last rollout's policy, critics and price."""
+        earlier, constraint, flat = self._earlier, self._constraint, self._optimizer.flat
+        assert earlier and constraint
+        before, present = now, flat.clone()
+        if not earlier.price.isnan():
+            flat.copy_(earlier.weights)
+            before = _priced(self._estimates(rollout, inputs, acted)[2], float(earlier.price))
+            flat.copy_(present)
+        earlier.weights.copy_(present)
+        earlier.price.fill_(constraint.price)
+        return constraint.settings.optimism * (now - before)
+
+    def _train(self, batch: Batch, step: int) -> Row:
+        objective, policy = self._objective, self.policy
+        lr = value_at(self._settings.optim.lr, step)
+        value_weight = value_at(objective.value_weight, step) * len(batch.returns)
+        entropy_weight = value_at(objective.entropy_weight, step)
+        noted: dict[str, list[Tensor]] = defaultdict(list)
+        for own in self._minibatches(batch):
+            outputs, values = self._towers(policy.encoder(own.inputs)).tensor_split([1])
+            outputs = outputs.squeeze(0)
+            logprob = policy.head.log_prob(outputs, own.action)
+            entropy = functools.partial(policy.head.entropy, outputs)
+            gained = gain(self._surrogate, step, logprob, own.old_logprob, own.advantage, entropy)
+            value_loss = nn.functional.mse_loss(values[:, :, 0], own.returns)
+            loss = value_weight * value_loss - gained.value.mean()
+            if entropy_weight:
+                loss = loss - entropy_weight * entropy().mean()
+            noted["grad_norm"].append(self._optimizer.minimize(loss, lr))
+            for name, value in {"loss": loss, "value_loss": value_loss, **gained.metrics}.items():
+                noted[name].append(torch.as_tensor(value).detach())
+        with torch.no_grad():  # of the last minibatch, before its update
+            log_ratio = logprob - own.old_logprob
+            noted["kl"].append(log_ratio.expm1() - log_ratio)
+            noted["entropy"].append(entropy())
+        means = {k: torch.cat([t.flatten() for t in v]).float().mean() for k, v in noted.items()}
+        return {name: mean.item() for name, mean in means.items()} | {"lr": lr}
+
+    def _minibatches(self, batch: Batch) -> Iterator[Batch]:
+        control, generator, size = self._settings.control, self._generator, len(batch.action)
+        count, standardize = math.ceil(size / control.minibatch), self._objective.standardize
+        whole = batch.standardized() if standardize else batch
+        for _ in range(control.epochs or 1):
+            if count == 1:
+                yield whole
+                continue
+            order = torch.randperm(size, generator=generator, device=generator.device)
+            for rows in order.tensor_split(count):
+                yield batch[rows].standardized() if standardize else batch[rows]
+
+    @property
+    def _holders(self) -> dict[str, Stateful]:
+        always = {"towers": self._towers, "optimizer": self._optimizer, "scale": self._scale}
+        own = always | {"constraint": self._constraint, "earlier": self._earlier}
+        return {name: holder for name, holder in own.items() if holder is not None}  # type: ignore[misc]
+
+    def state_dict(self) -> State:
+        return gather(self._holders)
+
+    def load_state_dict(self, state: State) -> None:
+        scatter(self._holders, state)
+
+    @torch.no_grad()
+    def inherit(self, state: State) -> None:
+        """The critics that both runs have, and the scale of what they predict."""
+        if not (towers := under("towers", state)):
+            return
+        shared = min(self._towers.members, len(next(iter(towers.values()))))
+        for name, own in self._towers.state_dict().items():
+            own[1:shared] = towers[name][1:shared]
+        if shared == self._towers.members:
+            moments = under("scale.moments", state).items()
+            self._scale.moments.load_state_dict(
+                {k: t[: shared - 1] if t.ndim else t for k, t in moments}
+            )
+
+    def abandon_episodes(self) -> None:
+        self._scale.sums.zero_()
+        if self._constraint:
+            self._constraint.abandon_episodes()
+
+
+def _priced(advantages: Tensor, price: float) -> Tensor:
+    """The Lagrangian's advantage, scaled so that its size does not grow with the price."""
+    return (advantages[0] - price * advantages[1]) / (1 + price)

@@ -1,0 +1,69 @@
+"""A limit on the mean cost of an episode, held by a price on cost."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from reinforge.config.parts import Result, load_part
+from reinforge.config.settings.control import ConstraintSettings
+from reinforge.control.episodes import Tally
+from reinforge.control.records import Transitions
+from reinforge.control.state import State, from_json, gather, scatter, to_json
+from reinforge.core.errors import UserError
+
+NotNegative = Annotated[float, Field(ge=0)]
+
+
+def dual_ascent(
+    excess: float, state: float | None, *, rate: NotNegative = 0.05, initial: NotNegative = 0.0
+) -> Result:
+    """price <- max(0, price + rate x excess), after each rollout in which an episode ends."""
+    price = max(0.0, (initial if state is None else state) + rate * excess)
+    return Result(price, state=price)
+
+
+MULTIPLIERS = {"dual_ascent": dual_ascent}
+
+
+class Constraint:
+    def __init__(self, settings: ConstraintSettings, envs: int) -> None:
+        self.settings, self._tally = settings, Tally(envs)
+        key, offered = "constraint.multiplier", ("excess", "state")
+        self.part = load_part(key, settings.multiplier, MULTIPLIERS, offered)
+        self.price = 0.0
+        self._excess: float | None = None
+        self._memory: dict[str, Any] = {}
+
+    def update(self, steps: Sequence[Transitions], step: int) -> None:
+        """Set the price by the episodes that end in these steps."""
+        settings, ended = self.settings, self._tally.add(steps)
+        if not ended:
+            return
+        if settings.cost not in ended[0].totals:
+            raise UserError(
+                f"Episodes have ended, and no step had a number in info[{settings.cost!r}]. Report "
+                "the cost there at every step, or name its key with --set constraint.cost=KEY."
+            )
+        cost = statistics.fmean(episode.totals[settings.cost] for episode in ended)
+        aim = settings.limit * (1 - settings.margin)
+        # As a share of the larger, so that one rate serves costs of any size, and a limit of 0.
+        excess = (cost - aim) / (max(abs(cost), aim) or 1)
+        change = 0.0 if self._excess is None else excess - self._excess
+        inputs, self._excess = {"excess": excess + settings.optimism * change}, excess
+        price = self.part(inputs.__getitem__, step, self._memory).value
+        if not isinstance(price, int | float) or not price >= 0:
+            raise UserError(f"{self.part} gave {price!r}. Return a number that is not negative.")
+        self.price = float(price)
+
+    def abandon_episodes(self) -> None:
+        self._tally.abandon_episodes()
+
+    def state_dict(self) -> State:
+        own = from_json([self.price, self._excess, self._memory])
+        return {"price": own} | gather({"tally": self._tally})
+
+    def load_state_dict(self, state: State) -> None:
+        self.price, self._excess, self._memory = to_json(state["price"])
+        scatter({"tally": self._tally}, state)

@@ -1,0 +1,43 @@
+"""Reading a control run back."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from reinforge.config.resolve import resolve_control
+from reinforge.config.settings.control import ControlSettings
+from reinforge.config.tables import Tables
+from reinforge.runs.lineage import run_layer
+from reinforge.runs.run import Run
+
+if TYPE_CHECKING:
+    from reinforge.control.policy import Policy
+
+PathLike = str | os.PathLike[str]
+
+
+def settings_of(run: PathLike, *layers: Tables) -> ControlSettings:
+    """The run's settings, under any others."""
+    return resolve_control([run_layer(Run(Path(run).expanduser()), "control"), *layers])
+
+
+def folder_of(run: PathLike, checkpoint: str | int = "last") -> Path:
+    """That of a checkpoint. A finished run's last policy outlives its checkpoints."""
+    run = Run(Path(run).expanduser())
+    run.require("control")
+    if checkpoint == "last" and not run.checkpoints.steps() and run.model.is_dir():
+        return run.model
+    return run.checkpoint(checkpoint)
+
+
+def load_policy(run: PathLike, checkpoint: str | int = "last") -> Policy:
+    """A run's policy, with its normalisation inside: `policy.predict(observation)` is the action.
+
+    `checkpoint` is "best", "last" or a number. `run` may also be a copy of the `model` folder.
+    """
+    from reinforge.control.policy import read_policy
+
+    folder = Path(run).expanduser()
+    return read_policy(folder if (folder / "policy.json").exists() else folder_of(run, checkpoint))

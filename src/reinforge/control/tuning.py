@@ -1,0 +1,36 @@
+"""Sets PyTorch up for small networks."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from reinforge.config.settings.control import LoopSettings
+from reinforge.control.spaces import Spaces
+from reinforge.core.errors import UserError
+
+
+def device_of(settings: LoopSettings) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=settings.device)
+        probe.item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise UserError(
+            f"control.device = {settings.device!r} cannot be used here ({cause}). Choose cpu."
+        ) from None
+    return probe.device
+
+
+@contextlib.contextmanager
+def tuned(settings: LoopSettings, spaces: Spaces) -> Iterator[None]:
+    """For the calling thread. Adam's moments decay into denormal numbers, which are slow."""
+    before = torch.get_num_threads()
+    has_images = any(field.kind == "image" for field in spaces.observation.fields)
+    torch.set_num_threads(settings.threads or (before if has_images else 1))
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(before)
