@@ -6,15 +6,44 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+NO_GPU, NO_DATA = "needs a CUDA device", "the real data sets are not in ../shared/data"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="Fail what is skipped for want of a package."
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
     import torch
 
     torch.set_num_threads(1)  # tiny models only lose by threads
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+            item.add_marker(pytest.mark.skip(reason=NO_GPU))
+        if "shared_data" in item.fixturenames:
+            item.add_marker(pytest.mark.real)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_skipped((yield), collector.config)
+
+
+def _failed_if_skipped(report, config):
+    """A GPU and the data sets are all that .ci/run cannot install."""
+    reason = str(report.longrepr)
+    if report.skipped and config.option.no_skips and not (NO_GPU in reason or NO_DATA in reason):
+        report.outcome, report.longrepr = "failed", f"Skipped, under --no-skips: {reason}"
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -31,10 +60,9 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_data():
-    folder = Path(__file__).parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the real data sets are not in ../shared/data")
-    return folder
+    if not SHARED_DATA.is_dir():
+        pytest.skip(NO_DATA)
+    return SHARED_DATA
 
 
 @pytest.fixture

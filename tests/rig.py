@@ -8,6 +8,7 @@ import torch
 from tiny import VOCABULARY
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import reinforge
 from reinforge.config.resolve import flag_layers, resolve
 from reinforge.core.records import Author, Batch, Episode, Group, Segment, Task
 from reinforge.learner.learner import LocalLearner
@@ -132,3 +133,14 @@ def command_line(job):
 
 def final_weights(run):
     return next(Path(run, "model").glob("*model.safetensors")).read_bytes()
+
+
+def history(run):
+    timeless = [{k: v for k, v in row.items() if "seconds" not in k} for row in run.metrics]
+    return timeless, [run.episodes.read("train", row["step"]) for row in run.metrics]
+
+
+def train_and_tell(job, progress):
+    """For a process of its own: resumes, and sends the number of each step."""
+    torch.set_num_threads(1)
+    reinforge.train(**job, resume=True, on_step=lambda row: progress.send(row["step"]))

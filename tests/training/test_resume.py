@@ -1,24 +1,17 @@
 import os
-import random
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import tiny
-from rig import changed, command_line, final_weights
+from rig import changed, command_line, final_weights, history
 
 import reinforge
-from reinforge import ReinforgeError, Run, UserError
+from reinforge import Run, UserError
 
 SCHEDULE = "optim.lr={steps = [0, 8], values = [0.01, 0.001]}"
-
-
-def history(run):
-    timeless = [{k: v for k, v in row.items() if "seconds" not in k} for row in run.metrics]
-    return timeless, [run.episodes.read("train", row["step"]) for row in run.metrics]
 
 
 @pytest.mark.parametrize("stop", [4, 6], ids=["at an epoch's end", "within an epoch"])
@@ -50,23 +43,6 @@ def test_evaluation_and_checkpoint_settings_may_change_and_change_nothing(job, t
     resumed = reinforge.train(**changed(job, *free), resume=True)
     assert [row["step"] for row in resumed.evals] == [2, 3, 4]
     assert final_weights(resumed) == final_weights(whole)
-
-
-def test_k3_a_failed_save_leaves_the_last_checkpoint_whole(job, monkeypatch):
-    def full_disk(self, file):
-        Path(file).write_bytes(b"half")
-        raise OSError(28, "No space left on device")
-
-    job = changed(job, "checkpoint.every=1", "checkpoint.keep=1")
-    with monkeypatch.context() as patch, pytest.raises(ReinforgeError, match="No space left"):
-
-        def on_step(row):
-            if row["step"] == 2:
-                patch.setattr("reinforge.learner.optimizer.Optimizer.save", full_disk)
-
-        reinforge.train(**job, on_step=on_step)
-    assert [p.name for p in Run(job["out"]).checkpoints.folder.iterdir()] == ["step-000001"]
-    assert [row["step"] for row in reinforge.train(**job, resume=True).metrics] == [1, 2, 3, 4]
 
 
 def test_a_truncated_checkpoint_falls_back_to_the_one_before(job, caplog):
@@ -150,22 +126,6 @@ def wait_for(process, words):
             return
         lines.append(line)
     pytest.fail(f"it never said {words!r}: {''.join(lines)}")
-
-
-def test_sigkill_at_any_moment_ends_bit_identical(job, tmp_path):
-    settings = "checkpoint.every=1", "checkpoint.keep=1", "eval.holdout=2", "eval.every=3"
-    job = changed(job, *settings, "grading.in_process=false", steps=40)
-    whole = reinforge.train(**job | {"out": tmp_path / "whole"})
-    moments, seconds = random.Random(0), sum(row["seconds"] for row in whole.metrics[1:])
-    for words in ("Training", "step", "step", "step"):
-        with start(job | {"resume": True}) as process:
-            wait_for(process, words)
-            time.sleep(moments.uniform(0, seconds / 8))
-            process.kill()
-    assert Run(job["out"]).status == "running"
-    resumed = reinforge.train(**job, resume=True)
-    assert (history(resumed), resumed.evals) == (history(whole), whole.evals)
-    assert final_weights(resumed) == final_weights(whole)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

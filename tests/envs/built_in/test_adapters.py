@@ -152,7 +152,7 @@ def mock_openenv(required=("amount",)):
     return serve(play, "127.0.0.1", 0, process_request=page)
 
 
-@pytest.fixture(params=["mock", "real"])
+@pytest.fixture(params=["mock", pytest.param("real", marks=pytest.mark.real)])
 def openenv_url(request):
     pytest.importorskip("websockets")
     if request.param == "mock":
@@ -160,8 +160,8 @@ def openenv_url(request):
             threading.Thread(target=server.serve_forever, daemon=True).start()
             yield f"http://127.0.0.1:{server.socket.getsockname()[1]}"
         return
-    if not (python := os.environ.get("OPENENV_PYTHON")):
-        pytest.skip("OPENENV_PYTHON does not name a Python that has openenv")
+    if not (python := Path(__file__).parents[3] / ".venv-openenv/bin/python").exists():
+        pytest.skip("needs OpenEnv in .venv-openenv, which `make test-real` installs")
     command = [python, str(Path(__file__).with_name("openenv_server.py"))]
     quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | quiet) as server:
