@@ -16,6 +16,7 @@ import ray
 import rig
 from agents_rig import Scripted, chat_for
 
+import reinforge
 from reinforge.cluster.envs import playing_on
 from reinforge.cluster.rewards import grading_on
 from reinforge.cluster.session import connect
@@ -88,7 +89,7 @@ def signal_when(note, pid, number=signal.SIGKILL):
     def watch():
         while not (note.exists() and note.read_text()):
             time.sleep(0.02)
-        os.kill(pid or int(note.read_text()), number)
+        os.kill(pid or int(note.read_text().split()[0]), number)
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -203,3 +204,50 @@ def test_a_silent_worker_is_replaced_and_with_no_room_for_one_the_run_stops(file
         ray.kill(cluster.workers("env_worker")[0].actor)
         with pytest.raises(UserError, match="no room"):
             play("a")
+
+
+AGENT = """
+import json, os, urllib.request
+
+def run(task, base_url, api_key):
+    assert base_url.startswith("http://127.0.0.1:")
+    with open(task["pids"], "a") as pids:
+        print(os.getpid(), file=pids)
+    messages, reward = [{"role": "user", "content": task.prompt}], 0
+    for _ in range(2):
+        body, key = json.dumps({"messages": messages}), {"Authorization": f"Bearer {api_key}"}
+        request = urllib.request.Request(f"{base_url}/chat/completions", body.encode(), key)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            message = json.load(reply)["choices"][0]["message"]
+        messages += [message, {"role": "user", "content": "more"}]
+        reward += sum(map(str.isdigit, message["content"])) / 12
+    return reward
+
+def pull(logprob):
+    if not os.path.exists(__file__):
+        import far_sibling
+    return -0.01 * logprob
+"""
+
+
+def test_an_agent_learns_on_a_cluster_as_in_one_process_though_its_worker_is_killed(job, file):
+    (agent := file.with_name("agent.py")).write_text(AGENT)
+    pids = job["out"].with_name("pids")
+    data = [{"prompt": f"{number}?", "pids": str(pids)} for number in range(8)]
+    job |= {"agent": f"{agent}:run", "reward": None, "data": data, "steps": 8}
+    job = rig.changed(job, f"objective.terms.pull={agent}:pull")
+    alone = reinforge.train(**job | {"out": job["out"].with_name("alone")}).metrics
+    pids.unlink()
+
+    def sabotage(row):
+        if row["step"] == 1:
+            shutil.rmtree(file.parent)
+            pids.write_text("")
+            signal_when(pids, None)
+
+    run = reinforge.train(**rig.changed(job, "cluster.env_workers=1"), on_step=sabotage)
+    for key in ("reward", "grad_norm", "ungraded"):
+        assert [r[key] for r in run.metrics] == pytest.approx([r[key] for r in alone], abs=1e-3)
+    assert run.metrics[-1]["reward"] > run.metrics[0]["reward"] + 0.2
+    workers = set(map(int, pids.read_text().split()))
+    assert len(workers) == 2 and os.getpid() not in workers and all(map(ends, workers))
