@@ -21,6 +21,7 @@ class Needs:
     single_replies: bool | Callable[..., bool] = False
     longest_prompt: Callable[..., Task] | None = None
     synchronous: bool = False
+    sampler: Sequence[str] | Callable[..., Sequence[str]] = ()
 
 
 def needs(
@@ -33,6 +34,7 @@ def needs(
     single_replies: bool | Callable[..., bool] = False,
     longest_prompt: Callable[..., Task] | None = None,
     synchronous: bool = False,
+    sampler: Sequence[str] | Callable[..., Sequence[str]] = (),
 ) -> Callable[[F], F]:
     """Marks a part.
 
@@ -42,9 +44,11 @@ def needs(
     and agents; it may be a function of the settings. A part that lengthens prompts gives
     `longest_prompt(task, max_tokens, **settings)`, the task at its longest, so that the context and
     the memory plan allow for it. A part that trains on replies of earlier steps is `synchronous`.
+    `sampler` names what not every sampler gives: each token's `entropies`, `score`, or a
+    `temperature_rule`; it too may be a function of the settings.
     """
     named = columns, models, heads, objectives, explorer_settings
-    own = Needs(*named, single_replies, longest_prompt, synchronous)
+    own = Needs(*named, single_replies, longest_prompt, synchronous, sampler)
 
     def mark(function: F) -> F:
         function.needs = own  # type: ignore[attr-defined]

@@ -18,6 +18,7 @@ from reinforge.models.memory import MAX_ROWS
 from reinforge.models.network import Network
 from reinforge.sampling.decoders import Decoder, make_decoder
 from reinforge.sampling.drawing import Drawn, as_if_drawn, draw
+from reinforge.sampling.replies import finish_of, reply_of
 from reinforge.sampling.shifting import ShiftedDecoder
 
 _LOOP_TURNS = 8  # given to other coroutines between tokens: enough for a reply to beget a request
@@ -44,18 +45,7 @@ class _Row:
         return self.request.ids + self.ids, self.request.sampling.max_tokens - len(self.drawn) - 1
 
     def reply(self, finish: Finish) -> Reply:
-        support = tuple(d.support for d in self.drawn if d.support is not None)
-        sampling, temperatures = self.request.sampling, tuple(d.temperature for d in self.drawn)
-        record = Draw(
-            sampling=sampling,
-            logprobs=tuple(drawn.logprob for drawn in self.drawn),
-            entropies=tuple(drawn.entropy for drawn in self.drawn),
-            versions=tuple(self.versions),
-            support=support or None,
-            temperatures=temperatures if sampling.temperature_rule else None,
-            context=hash(self.request.ids),
-        )
-        return Reply(self.ids, finish, record)
+        return reply_of(self.request, self.drawn, self.versions, finish)
 
 
 class LocalSampler:
@@ -201,21 +191,9 @@ class LocalSampler:
             for row, drawn in zip(rows, tokens, strict=True):
                 row.drawn.append(drawn)
                 row.versions.append(self._version)
-                if finish := self._finish(row):
+                if finish := finish_of(row.drawn, row.request.sampling, self._decode):
                     row.future.set_result(row.reply(finish))
         self.tokens_generated += len(self._running)
-
-    def _finish(self, row: _Row) -> Finish | None:
-        sampling = row.request.sampling
-        if row.drawn[-1].token in sampling.stop_ids:
-            return Finish.STOP
-        if sampling.stop_strings:
-            # A token is at least a byte; one more, as decoding may strip a leading space.
-            reach = max(len(text.encode()) for text in sampling.stop_strings) + 1
-            tail = self._decode([drawn.token for drawn in row.drawn[-reach:]])
-            if any(text in tail for text in sampling.stop_strings):
-                return Finish.STOP
-        return Finish.LENGTH if len(row.drawn) >= sampling.max_tokens else None
 
     def _retire(self, decoder: Decoder) -> None:
         for row in self._running:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
+from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.protocols import Reply, Request, Sampler
 from reinforge.core.records import Finish
@@ -74,6 +75,7 @@ class Drafting:
         return start_of(Reply(ids, finish, draw), kept)
 
 
+@needs(sampler=["score"])
 @warns(drafts_refused="has no room for a task's drafts. Raise its `capacity`.")
 async def from_drafts(
     count: int,

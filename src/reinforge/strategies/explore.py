@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from reinforge.config.needs import needs
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Group, Role, Task
 from reinforge.strategies.rollouts import Rollouts
@@ -45,6 +46,7 @@ class _ByEntropy:
         return 1 + self.strength * (z / span.clamp(min=1e-8)).clamp(-1, 1)
 
 
+@needs(sampler=["temperature_rule"])
 async def entropy_tempered_replies(
     task: Task,
     replies: int,

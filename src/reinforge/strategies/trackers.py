@@ -8,6 +8,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.records import Group, Role
 from reinforge.rewards.metrics import mean
@@ -18,6 +19,7 @@ from reinforge.strategies.notices import warns
 __all__ = ["track_answer_entropy", "track_entropy", "track_pass_rate"]
 
 
+@needs(sampler=["entropies"])
 def track_entropy(
     groups: list[Group], *, quantile: Annotated[float, Field(ge=0, le=1)] = 0.8
 ) -> Result:

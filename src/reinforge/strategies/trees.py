@@ -27,7 +27,7 @@ Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
-@needs(single_replies=True)
+@needs(single_replies=True, sampler=lambda by, **_: ["entropies"] if by == "entropy" else [])
 async def fork_at_uncertain_tokens(
     task: Task,
     replies: int,

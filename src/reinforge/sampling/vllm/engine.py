@@ -1,0 +1,158 @@
+"""What a server holds: which weights, and whether it is awake."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from reinforge.core.errors import ReinforgeError, SamplerLost, UserError
+from reinforge.core.protocols import Weights
+from reinforge.sampling.vllm.server import Server
+from reinforge.sampling.vllm.tokens import IMPOSSIBLE
+from reinforge.sampling.vllm.weights import Carrier
+
+
+@dataclass(frozen=True)
+class Held:
+    """One sending of weights. The server stamps each reply with its label."""
+
+    version: int
+    label: str  # never used twice, as a version is after a restart
+    model: str | None
+
+    def body(self, ids: Sequence[int], options: Mapping[str, Any]) -> dict[str, Any]:
+        return {"model": self.model, "token_ids": ids, "sampling_params": options}
+
+
+@dataclass(frozen=True)
+class Staged:
+    version: int
+    files: Path
+    since: float  # when the transfer began, which has one timeout for all its stages
+
+
+class Engine:
+    """Weights pass through `folder`, which the server must see. One call runs at a time."""
+
+    def __init__(self, server: Server, carrier: Carrier, folder: Path) -> None:
+        self.server = server
+        self._carrier, self._folder = carrier, folder
+        self._held: Held | Exception = ReinforgeError(f"{server} has not been sent the weights.")
+        self._asleep = True  # an earlier run may have left it so
+
+    async def ready(self) -> Held:
+        if isinstance(self._held, Exception):
+            raise self._held
+        await self._wake()
+        return self._held
+
+    async def stage(self, weights: Weights) -> Staged:
+        """Write the files. The server can go on sampling meanwhile."""
+        if weights.tensors is None:
+            raise ReinforgeError("A vLLM sampler needs the weights themselves, and got none.")
+        files = self._folder / f"step-{weights.version}-{uuid.uuid4().hex[:8]}"
+        since = time.monotonic()
+        async with self._within(f"was not handed the weights of step {weights.version}"):
+            try:
+                files.mkdir(parents=True)
+                await asyncio.to_thread(self._carrier.write, weights.tensors, files)
+            except TimeoutError:
+                raise
+            except (OSError, SafetensorError) as error:
+                shutil.rmtree(files, ignore_errors=True)
+                raise ReinforgeError(
+                    f"The weights for vLLM could not be written in {self._folder}: {error}. "
+                    "Make room there; for a server that is started, TMPDIR names the place."
+                ) from None
+        return Staged(weights.version, files, since)
+
+    async def load(self, staged: Staged) -> None:
+        """Until one succeeds, requests fail as it did: the server may hold a mixture."""
+        what = f"did not load the weights of step {staged.version}"
+        self._held = ReinforgeError(f"{self.server} {what}.")
+        try:
+            await self._wake()
+            async with self._within(what, staged.since):
+                self._held = held = await self._swap(staged)
+        except ReinforgeError as error:
+            self._held = error
+            raise
+        for files in self._folder.iterdir():
+            if files.name != held.model:  # the server may read an adapter's again
+                await asyncio.to_thread(shutil.rmtree, files, ignore_errors=True)
+
+    async def sleep(self) -> None:
+        """The weights move to the host's memory, and the cache is dropped."""
+        if not self._asleep:
+            self._asleep = True
+            async with self._within("did not go to sleep"):
+                await self.server.call("/sleep?level=1")
+
+    def confirm(self, choice: Mapping[str, Any], held: Held) -> None:
+        """Check the stamp on a reply's last piece."""
+        if other := {span["version"] for span in choice["weight_versions"] or ()} - {held.label}:
+            raise SamplerLost(
+                f"{self.server} sampled from the weights {other.pop()!r}, and was sent "
+                f"{held.label!r}. It has been restarted, or another run uses it too."
+            )
+
+    def close(self) -> None:
+        self.server.stop()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _wake(self) -> None:
+        if self._asleep:
+            async with self._within("did not wake up"):
+                await self.server.call("/wake_up")
+            self._asleep = False
+
+    async def _swap(self, staged: Staged) -> Held:
+        server = self.server
+        await server.call("/pause?mode=abort&clear_cache=false")
+        try:
+            model = await self._carrier.load(server, staged.files)
+        except ReinforgeError as error:
+            raise type(error)(f"{error}\nIt must be able to read {staged.files}.") from None
+        held = Held(staged.version, staged.files.name, model)
+        if not (await server.call("/reset_prefix_cache")).json()["success"]:
+            raise ReinforgeError(server.report("could not drop what the old weights cached."))
+        await server.call("/update_weight_version", {"new_version": held.label})
+        await server.call("/resume")
+        await self._try(held)
+        return held
+
+    async def _try(self, held: Held) -> None:
+        """Draw the only token allowed. Its probability is 1 if the server reports it as drawn."""
+        options = {"max_tokens": 1, "allowed_token_ids": [0], "logprobs": 0, "ignore_eos": True}
+        (choice,) = (await self.server.generate(held.body([0], options)))["choices"]
+        if not choice.get("weight_versions"):
+            raise UserError(
+                f"{self.server} does not say which weights drew a reply. Use vLLM 0.32 or later."
+            )
+        self.confirm(choice, held)
+        if IMPOSSIBLE < choice["logprobs"]["content"][0]["logprob"] < -1e-6:
+            raise UserError(
+                f"{self.server} reports log-probabilities without the temperature. "
+                f"{self.server.advice}"
+            )
+
+    @contextlib.asynccontextmanager
+    async def _within(self, what: str, since: float | None = None) -> AsyncIterator[None]:
+        spent = 0 if since is None else time.monotonic() - since
+        try:
+            async with asyncio.timeout(self.server.timeout - spent):
+                yield
+        except TimeoutError:
+            raise ReinforgeError(
+                self.server.report(
+                    f"{what} within {self.server.timeout:g} s. If that can take longer, raise "
+                    "cluster.timeout."
+                )
+            ) from None

@@ -1,0 +1,79 @@
+"""From a run's settings to a sampler whose server is up."""
+
+import shlex
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from reinforge.config.settings import Settings
+from reinforge.core.errors import UserError
+from reinforge.models.devices import choose_hardware
+from reinforge.models.memory import MemoryPlan
+from reinforge.models.source import ModelSource
+from reinforge.sampling.vllm import command
+from reinforge.sampling.vllm.engine import Engine
+from reinforge.sampling.vllm.process import ServerProcess
+from reinforge.sampling.vllm.sampler import VllmSampler
+from reinforge.sampling.vllm.server import Server
+from reinforge.sampling.vllm.tokens import spare_ids
+from reinforge.sampling.vllm.weights import carrier_for
+
+
+async def open_sampler(
+    settings: Settings,
+    source: ModelSource,
+    decode: Callable[[Sequence[int]], str],
+    memory: MemoryPlan,
+    *,
+    index: int,
+    folder: Path,
+    colocated: bool,
+) -> VllmSampler:
+    """Reach sampler `index`'s URL, or start a server on all the devices that this process sees.
+
+    `folder` is the run's. It gets a started server's log, and another's weights pass through it.
+    """
+    assert settings.cluster is not None
+    own, timeout = settings.cluster.vllm, settings.cluster.timeout
+    hardware, folder = choose_hardware(settings.model), folder.resolve()
+    carrier = carrier_for(source, hardware.dtype)
+    needed = [*command.NEEDED_OPTIONS, *carrier.options]
+    if own.url:
+        variables = [f"{name}={value}" for name, value in command.NEEDED_VARIABLES.items()]
+        advice = f"Start it with: {shlex.join([*variables, 'vllm', 'serve', source.base, *needed])}"
+        server, scratch = Server(own.url[index], timeout, advice), folder / f".vllm-{index}"
+    else:
+        port, url = command.free_address(own.host)
+        words = [*command.program(own), "serve", *command.model_options(source, hardware), *needed]
+        words += command.device_options(settings, hardware, memory, colocated)
+        words += [f"--host={own.host}", f"--port={port}", *own.args]
+        scratch = Path(tempfile.mkdtemp(prefix="reinforge-vllm-"))
+        log = _logs(folder) / f"vllm-{index}.log"
+        process = ServerProcess(words, command.environment(hardware), log, scratch)
+        server = Server(
+            url, timeout, "Use vLLM 0.32 or later, and check cluster.vllm.args.", process
+        )
+    engine = Engine(server, carrier, scratch)
+    try:
+        await server.wait_until_up()
+        await _check_context(server, min(memory.longest, source.context or memory.longest))
+    except BaseException:
+        engine.close()
+        raise
+    return VllmSampler(engine, decode, spare_ids(source), sleeps=colocated)
+
+
+def _logs(folder: Path) -> Path:
+    try:
+        (folder / "logs").mkdir(exist_ok=True)
+    except OSError:  # this node does not see the run folder
+        return Path(tempfile.mkdtemp(prefix="reinforge-logs-"))
+    return folder / "logs"
+
+
+async def _check_context(server: Server, longest: int) -> None:
+    if (context := await server.context()) < longest:
+        raise UserError(
+            f"{server} takes sequences of {context} tokens, and this run's may have {longest}. "
+            "Lower rollout.max_tokens, or give it more memory or a larger --max-model-len."
+        )
