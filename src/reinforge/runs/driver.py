@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from reinforge.config.recipes import COMMANDS
-from reinforge.core.errors import Interrupted, ReinforgeError, UserError
+from reinforge.core.errors import Interrupted, ReinforgeError, StateLost, UserError
 from reinforge.runs.claim import set_status
 from reinforge.runs.files import Row, append_row, folder_aside, write_rows
 from reinforge.runs.progress import Progress
@@ -97,6 +97,8 @@ class Driver:
                 f"Stopped and saved at step {self._step * self._cadence.stride}. To go on: "
                 f"{COMMANDS[self._run.family]} train --out {self._run.path} --resume"
             ) from None
+        except StateLost:  # there is nothing to save, and the caller may resume at once
+            raise
         except Exception as error:
             if not isinstance(error, ReinforgeError) or not isinstance(error.__cause__, OSError):
                 self._save_if_possible()
