@@ -1,0 +1,305 @@
+"""The vLLM sampler, against a stand-in for the server."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import fake_vllm
+import plain
+import psutil
+import pydantic
+import pytest
+import tiny
+import torch
+from safetensors.numpy import load_file
+from vllm_rig import is_gone, opened, server_of, until
+
+from reinforge.config.settings import ModelSettings
+from reinforge.config.settings.vllm import VllmSettings
+from reinforge.core.errors import ReinforgeError, SamplerLost, UserError
+from reinforge.core.protocols import Request, Weights
+from reinforge.core.records import Finish, Sampling
+from reinforge.models.network import trainable
+from reinforge.models.source import open_model
+from reinforge.sampling.vllm import process, weights
+
+FAKE = [sys.executable, fake_vllm.__file__]
+
+
+@pytest.fixture
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture
+def fake():
+    with fake_vllm.Fake() as server:
+        yield server
+
+
+@pytest.fixture
+def connect(run, fake, tiny_model, tmp_path):
+    def connect(model=None, **options):
+        sampler = run(opened(model or tiny_model(), tmp_path, {"url": fake.url}, **options))
+        run(sampler.refresh(version(0)))
+        return sampler
+
+    return connect
+
+
+def version(number):
+    """The fake's log-probabilities will be -(number + 1)."""
+    return Weights(number, [("model.norm.weight", torch.full([2], number + 1.0))])
+
+
+def request(max_tokens=6, seed=0, **options):
+    return Request((5, 9), Sampling(max_tokens, **options), seed)
+
+
+async def begun(sampler, requests, tokens):
+    replies = [asyncio.ensure_future(sampler.sample(each)) for each in requests]
+    await until(lambda: sampler.tokens_generated >= tokens)
+    return replies
+
+
+@pytest.mark.parametrize(
+    ("options", "ids", "finish"),
+    [
+        ({}, (10, 11, 12, 13, 14, 15), Finish.LENGTH),
+        ({"stop_ids": frozenset([12])}, (10, 11, 12), Finish.STOP),
+        ({"stop_strings": ("78",)}, (10, 11, 12, 13), Finish.STOP),
+    ],
+)
+def test_a_reply_ends_at_its_limit_a_stop_id_or_a_stop_string(run, connect, options, ids, finish):
+    sampler = connect()
+    reply = run(sampler.sample(request(**options)))
+    assert (reply.ids, reply.finish, sampler.tokens_generated) == (ids, finish, len(ids))
+    assert reply.draw.logprobs == (-1.0,) * len(ids)
+    assert reply.draw.context == hash((5, 9)) and not reply.draw.exact
+
+
+def test_the_server_is_left_no_choice_and_cannot_draw_a_spare_id(run, connect, fake, tiny_model):
+    run(connect(tiny_model(vocab_size=52)).sample(request(seed=41, temperature=0.5)))
+    sent = fake.bodies[0]["sampling_params"]
+    neutral = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+    assert sent.items() >= (neutral | {"seed": 41, "temperature": 0.5}).items()
+    assert list(map(int, sent["logit_bias"])) == list(range(tiny.VOCABULARY, 52))
+
+
+def test_replies_go_on_under_new_weights_and_each_token_keeps_its_version(run, connect, fake):
+    sampler, fake.allowed = connect(), 2
+
+    async def play():
+        replies = await begun(sampler, [request(seed=seed) for seed in range(3)], 6)
+        await sampler.refresh(version(4))
+        await until(lambda: sampler.tokens_generated == 12)
+        await sampler.refresh(version(5))
+        return await asyncio.gather(*replies)
+
+    for reply in run(play()):
+        assert reply.ids == (10, 11, 12, 13, 14, 15)
+        assert reply.draw.versions == (0, 0, 4, 4, 5, 5)
+        assert reply.draw.logprobs == (-1, -1, -5, -5, -6, -6)
+        assert reply.draw.sampling.max_tokens == 6
+    assert len({body["sampling_params"]["seed"] for body in fake.bodies}) == 9
+    assert fake.calls.count("/reset_prefix_cache") == 3
+
+
+def test_an_interrupted_call_gives_what_it_has_and_the_server_drops_it(run, connect, fake):
+    sampler, fake.allowed = connect(), 2
+    first, equal = request(), request()
+
+    async def play():
+        interrupted, other = await begun(sampler, [first, equal], 4)
+        await sampler.interrupt([first])
+        reply = await interrupted
+        await until(lambda: fake.open == 1)
+        assert other.cancel()
+        await until(lambda: fake.open == 0)
+        return reply
+
+    reply = run(play())
+    assert (reply.ids, reply.finish) == ((10, 11), Finish.LENGTH)
+
+
+@pytest.mark.parametrize("colocated", [True, False])
+def test_only_a_colocated_server_sleeps_and_it_wakes_when_needed(run, connect, fake, colocated):
+    sampler = connect(colocated=colocated)
+    for need in (lambda: sampler.sample(request()), lambda: sampler.refresh(version(1))):
+        run(sampler.release())
+        assert fake.is_asleep is colocated
+        run(need())
+        assert not fake.is_asleep
+
+
+def test_an_adapter_replaces_the_last_and_the_base_is_not_sent(run, connect, fake, tmp_path):
+    sampler, name = connect(adapter="lora"), "model.layers.0.mlp.up_proj.lora_A"
+    run(sampler.refresh(Weights(1, [(f"{name}.default.weight", torch.full([2, 2], 8.0))])))
+    assert list(fake.tensors) == [f"base_model.model.{name}.weight"]
+    assert run(sampler.sample(request(1))).draw.logprobs == (-8,)
+    assert len(fake.adapters) == len(list(tmp_path.glob("*/*"))) == 1
+    assert "/collective_rpc" not in fake.calls
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt2"])
+def test_weights_arrive_as_the_models_own_files_hold_them(
+    run, connect, fake, tiny_model, tmp_path, monkeypatch, kind
+):
+    monkeypatch.setattr(weights, "_FILE_BYTES", 4096)
+    folder = tiny_model(kind)
+    run(connect(folder).refresh(Weights(1, trainable(plain.load(folder)).items())))
+    expected = load_file(Path(folder, "model.safetensors"))
+    assert fake.tensors.keys() == expected.keys()
+    assert all((fake.tensors[name] == array).all() for name, array in expected.items())
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_a_reply_from_other_weights_loses_the_sampler(run, connect, fake):
+    sampler, fake.label = connect(), "default"
+    with pytest.raises(SamplerLost, match="restarted, or another run"):
+        run(sampler.sample(request()))
+
+
+def test_a_server_that_has_gone_is_a_lost_sampler(run, connect, fake):
+    sampler, fake.allowed = connect(), 2
+    (reply,) = run(begun(sampler, [request()], 2))
+    fake.server_close()
+    fake.ended.set()
+    for call in (
+        asyncio.wait_for(reply, 5),
+        sampler.refresh(version(1)),
+        sampler.sample(request()),
+    ):
+        with pytest.raises(SamplerLost, match="is gone"):
+            run(call)
+
+
+def test_a_silent_server_is_a_lost_sampler(run, connect, fake):
+    sampler, fake.allowed = connect(), 1
+    sampler._server.timeout = 0.2
+    with pytest.raises(SamplerLost, match=r"no token for 0\.2 s"):
+        run(sampler.sample(request()))
+
+
+def test_a_stuck_transfer_fails_with_its_stage_and_nothing_is_sampled_after(run, connect, fake):
+    sampler, arrived = connect(), threading.Event()
+    sampler._server.timeout = 0.5
+    with pytest.raises(ReinforgeError, match=r"not handed the weights of step 1 within 0\.5 s"):
+        run(sampler.refresh(Weights(1, iter(arrived.wait, True))))
+    arrived.set()
+    fake.stuck.add("/collective_rpc")
+    for call in (sampler.refresh(version(2)), sampler.sample(request())):
+        with pytest.raises(ReinforgeError, match=r"not load the weights of step 2 within 0\.5 s"):
+            run(call)
+
+
+def test_an_unreachable_server_fails_with_the_cause(run, tiny_model, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(ReinforgeError, match=rf"{url} did not answer within 0\.1 s .*refused"):
+            run(opened(tiny_model(), tmp_path, {"url": url}, timeout=0.1))
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "words"),
+    [
+        ({"is_raw": True}, UserError, "without the temperature.*--logprobs-mode=processed"),
+        ({"context": 20}, UserError, "sequences of 20 tokens"),
+        ({"statuses": {"/wake_up": 404}}, UserError, "VLLM_SERVER_DEV_MODE=1 .* vllm serve"),
+        ({"statuses": {"/v1/models": 401}}, UserError, "VLLM_API_KEY"),
+        ({"statuses": {"/collective_rpc": 500}}, ReinforgeError, "wrong.\nIt must be able to read"),
+    ],
+)
+def test_a_server_that_will_not_do_is_refused_before_any_reply(connect, fake, change, kind, words):
+    vars(fake).update(change)
+    with pytest.raises(ReinforgeError, match=words) as caught:
+        connect()
+    assert caught.type is kind
+
+
+def test_a_key_comes_from_the_environment(connect, fake, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    connect()
+    assert fake.keys == {"Bearer secret"}
+
+
+def test_outputs_that_are_not_finite_are_an_error(run, connect):
+    sampler = connect()
+    run(sampler.refresh(version(9998)))
+    with pytest.raises(ReinforgeError, match="not finite"):
+        run(sampler.sample(request()))
+
+
+def test_a_started_server_keeps_a_log_and_leaves_nothing(run, tiny_model, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    sampler = run(opened(tiny_model(), tmp_path, {"command": FAKE, "args": "--seed=3"}))
+    run(sampler.refresh(version(2)))
+    assert run(sampler.sample(request(1))).draw.logprobs == (-3,)
+    tree = server_of(psutil.Process(), "serve")
+    sampler.close()
+    run(until(lambda: all(map(is_gone, tree))))
+    log = (tmp_path / "logs" / "vllm-0.log").read_text()
+    assert "--host=127.0.0.1" in log and log.endswith("--seed=3\n")
+    assert len(tree) > 2 and not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("vllm", "timeout", "words"),
+    [
+        ({"args": "--crash"}, 10, r"(?s)exit code 3.*vllm-0\.log.*the root cause.*See above"),
+        ({"args": "--hang"}, 0.3, r"did not answer within 0\.3 s"),
+        ({"command": "no-such-vllm"}, 10, "no program no-such-vllm .*pip install vllm"),
+    ],
+)
+def test_a_failed_start_gives_its_cause(run, tiny_model, tmp_path, vllm, timeout, words):
+    with pytest.raises(ReinforgeError, match=words):
+        run(opened(tiny_model(), tmp_path, {"command": FAKE} | vllm, timeout=timeout))
+    assert not any("serve" in child.cmdline() for child in psutil.Process().children())
+
+
+def test_a_server_ends_when_its_owner_is_killed(run, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    start = "ServerProcess(sys.argv[1:], os.environ, Path('log'), Path('scratch'))"
+    script = f"{Path(process.__file__).read_text()}\nimport sys\nheld = {start}\ninput()"
+    command = [sys.executable, "-c", script, *FAKE, "--hang"]
+    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, env=os.environ) as owner:
+        log = tmp_path / "log"
+        run(until(lambda: log.exists() and "loading" in log.read_text()))
+        tree = server_of(psutil.Process(owner.pid), "--hang")
+        tree[0].kill()  # as Ray does to an actor's own children
+        owner.kill()
+    run(until(lambda: all(map(is_gone, tree))))
+    assert len(tree) > 2 and not scratch.exists()
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [{"name": name} for name in ("dora", "pissa", "ia3")] + [{"rank": 600}, {"bias": "all"}],
+)
+def test_an_adapter_that_vllm_cannot_hold_is_refused(tiny_model, adapter):
+    source = open_model(ModelSettings(name=tiny_model("qwen2"), adapter=adapter))
+    with pytest.raises(UserError, match=r"model\.adapter.*vLLM takes.*cluster\.engine=builtin"):
+        weights.carrier_for(source, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ({"url": "localhost:8000"}, "such as http"),
+        ({"url": "http://me:secret@localhost"}, "without a password"),
+        ({"url": ["http://localhost:1", "http://localhost:1/v1/"]}, "of its own"),
+        ({"url": "http://localhost:1", "args": "--seed=1"}, "`args` is for a server that is"),
+        ({"args": ["--api-key", "secret"]}, "VLLM_API_KEY"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(table, words):
+    with pytest.raises(pydantic.ValidationError, match=words):
+        VllmSettings(**table)
