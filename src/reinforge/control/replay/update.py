@@ -1,6 +1,6 @@
 """One update: the critics, then the policy and its temperature, then the target networks."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +30,8 @@ class Updater:
         self._generator = generator
         own = {"policy": None, "critics": replay.critic_lr, "temperature": replay.temperature.lr}
         self._rates = {name: lr if rate is None else rate for name, rate in own.items()}
-        self._figures: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._totals: dict[str, Tensor] = {}
+        self._counts: Counter[str] = Counter()
         self.count = 0
         self.memories: dict[str, Any] = {}  # of the parts that keep one
 
@@ -54,8 +55,9 @@ class Updater:
 
     def take_metrics(self) -> dict[str, float]:
         """Means over the updates since the last call."""
-        figures, self._figures = self._figures, defaultdict(list)
-        return {name: torch.stack(values).mean().item() for name, values in figures.items()}
+        means = {name: self._totals[name].item() / count for name, count in self._counts.items()}
+        self._totals, self._counts = {}, Counter()
+        return means
 
     @torch.no_grad()
     def _target(self, bootstrap: Part, batch: Minibatch, inputs: Inputs, step: int) -> Tensor:
@@ -102,4 +104,9 @@ class Updater:
         return self._networks.optimizers[network].minimize(loss, lr)
 
     def _note(self, name: str, figure: Tensor) -> None:
-        self._figures[name].append(figure.detach())
+        # Small tensors that were kept would split the freed large ones, and the heap would grow.
+        if name in self._totals:
+            self._totals[name].add_(figure.detach())
+        else:
+            self._totals[name] = figure.detach().clone()
+        self._counts[name] += 1
