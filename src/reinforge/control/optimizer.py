@@ -39,6 +39,14 @@ class FlatAdam:
         """One step, and the gradient's norm before clipping. No other weights get gradients."""
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         torch._foreach_copy_(self._gradients, gradients)
+        return self.step(lr)
+
+    @property
+    def gradients(self) -> dict[nn.Parameter, Tensor]:
+        """Where to write each parameter's gradient, before a `step`."""
+        return dict(zip(self._parameters, self._gradients, strict=True))
+
+    def step(self, lr: float) -> Tensor:
         norm, settings = torch.linalg.vector_norm(self._gradient), self._settings
         excess = (norm / settings.max_grad_norm).clamp_(min=1) if settings.max_grad_norm else None
         # What torch.optim.AdamW(fused=True) calls. That class takes seconds to import.
