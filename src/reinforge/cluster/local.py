@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import logging
 import os
-import sys
+import subprocess
 from collections.abc import Iterator
 from unittest import mock
 
@@ -18,11 +19,25 @@ _ENVIRONMENT = {
     "RAY_enable_worker_prestart": "0",
     "RAY_enable_metrics_collection": "0",
 }
-# A signal to the controller's process group must leave it a learner to save. Linux ends these
-# processes with their parent; elsewhere Ray ends them by their group.
-_APART = functools.partial(
-    services.ConsolePopen, process_group=0 if sys.platform == "linux" else None
-)
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """Its processes are a group of their own, which ends with this process however that ends.
+
+    So a signal to the controller's group leaves it a learner to save.
+    """
+    keep = ["/bin/sh", "-c", "read _; kill -9 0"]  # reads until this process closes the pipe
+    with subprocess.Popen(keep, stdin=subprocess.PIPE, process_group=0) as keeper:
+        in_group = functools.partial(services.ConsolePopen, process_group=keeper.pid)
+        try:
+            with on_loopback(), mock.patch.object(services, "ConsolePopen", in_group):
+                ray.init(
+                    "local", num_cpus=_cores(), include_dashboard=False, logging_level=logging.ERROR
+                )
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
 
 
 @contextlib.contextmanager
@@ -37,12 +52,11 @@ def on_loopback() -> Iterator[None]:
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch.object(Node, "start_api_server"),
         mock.patch.object(Node, "start_monitor"),
-        mock.patch.object(services, "ConsolePopen", _APART),
     ):
         yield
 
 
-def cores() -> int:
+def _cores() -> int:
     """Those that this process may use."""
     process = psutil.Process()
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None

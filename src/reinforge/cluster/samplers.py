@@ -42,11 +42,16 @@ class _Member:
     version: int = 0
     asked: dict[int, _Asked] = field(default_factory=dict)
     orders: list[Order] = field(default_factory=list)
+    has_orders: asyncio.Event = field(default_factory=asyncio.Event)
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)  # Ray may reorder calls
 
 
+_Work = Callable[[_Member], Awaitable[None]]
+
+
 class SamplerPool:
-    """It serves one event loop. `restart` gives a new worker for the index of one that was lost.
+    """It serves one event loop. `restart` gives a new worker for the index of one that was lost,
+    or is `absent` from the start.
 
     A request is held by one sampler at a time, and whatever a lost sampler still sends is ignored.
     Its seed goes with it, so it draws the same tokens wherever it ends up.
@@ -58,6 +63,7 @@ class SamplerPool:
         restart: Callable[[int], Awaitable[Worker]],
         timeout: float,
         together: int,
+        absent: Sequence[int] = (),
     ) -> None:
         self.tokens_generated = 0  # in the replies that were delivered
         self.on_change: Callable[[], None] = lambda: None  # of `workers`
@@ -67,7 +73,7 @@ class SamplerPool:
         self._numbers = itertools.count()
         self._weights: Weights | None = None  # none are published yet, and samplers load their own
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_listening = False
+        self._is_listening, self._absent = False, absent
         self._error: Exception | None = None
 
     @property
@@ -130,14 +136,15 @@ class SamplerPool:
             self._order(member, asked.order)
 
     def _order(self, member: _Member, order: Order) -> None:
-        if not member.orders:
-            self._spawn(self._watching(member, self._send_soon(member)))
         member.orders.append(order)
+        member.has_orders.set()
 
-    async def _send_soon(self, member: _Member) -> None:
-        for _ in range(_LOOP_TURNS):
-            await asyncio.sleep(0)
-        await self._send(member)
+    async def _speak(self, member: _Member) -> None:
+        while await member.has_orders.wait() and member in self._members:
+            for _ in range(_LOOP_TURNS):
+                await asyncio.sleep(0)
+            member.has_orders.clear()
+            await self._send(member)
 
     async def _send(self, member: _Member) -> None:
         async with member.sending:
@@ -189,14 +196,14 @@ class SamplerPool:
         await self._call(member, f"take the weights of step {weights.version}", "refresh", weights)
         member.version = weights.version
 
-    async def _on_each(self, work: Callable[[_Member], Awaitable[None]]) -> None:
+    async def _on_each(self, work: _Work) -> None:
         self._begin()
         self._router.forget()
-        await gather([self._watching(member, work(member)) for member in self._members])
+        await gather([self._watching(member, work) for member in self._members])
 
-    async def _watching(self, member: _Member, work: Awaitable[None]) -> None:
+    async def _watching(self, member: _Member, work: _Work) -> None:
         try:
-            await work
+            await work(member)
         except _LOST as error:
             if member in self._members:
                 self._lose(member, error)
@@ -204,6 +211,7 @@ class SamplerPool:
     def _lose(self, member: _Member, error: Exception) -> None:
         self._members.remove(member)
         member.worker.kill()
+        member.has_orders.set()  # ends `_speak`
         orphans, member.asked = list(member.asked.values()), {}
         log.warning("%s Starting another, and reissuing %d requests.", error, len(orphans))
         for asked in orphans:
@@ -231,7 +239,7 @@ class SamplerPool:
                 log.warning("Sampler %d is not yet replaced. %s", index, error)
                 await asyncio.sleep(min(2.0 ** min(attempt, 8), self._timeout))
         self._members.append(member)
-        self._spawn(self._watching(member, self._listen(member)))
+        self._attend(member)
         for asked in self._asked.values():
             if asked.member is None:
                 self._route(asked)
@@ -243,7 +251,13 @@ class SamplerPool:
         if not self._is_listening:
             self._is_listening = True
             for member in self._members:
-                self._spawn(self._watching(member, self._listen(member)))
+                self._attend(member)
+            for index in self._absent:
+                self._spawn(self._replace(index))
+
+    def _attend(self, member: _Member) -> None:
+        self._spawn(self._watching(member, self._speak))
+        self._spawn(self._watching(member, self._listen))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
+from ray._common.network_utils import is_localhost
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from reinforge.cluster import local
@@ -32,8 +33,8 @@ log = logging.getLogger("reinforge")
 class Cluster:
     """Starts workers. All that are left are stopped when the connection ends."""
 
-    def __init__(self, settings: ClusterSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: ClusterSettings, is_restart: bool = False) -> None:
+        self.settings, self.is_restart = settings, is_restart
         self.layout = helpers_layout(settings, self.nodes)
         self.environment: dict[str, str] = {}  # variables for each worker started from now on
         self.preparations: list[Factory] = []  # run in each, before its factory is unpickled
@@ -61,7 +62,7 @@ class Cluster:
         self.layout = layout
         log.info("Cluster: %s.", layout)
         if cause := shortfall(layout, self.nodes):
-            log.warning("%s Waiting up to %g s for more nodes.", cause, self.settings.timeout)
+            log.warning("%s More nodes may join within cluster.timeout.", cause)
         if bundles := layout.bundles():
             self._group = ray.util.placement_group(bundles, strategy="PACK")
 
@@ -149,37 +150,40 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def connect(settings: ClusterSettings) -> Iterator[Cluster]:
+def connect(settings: ClusterSettings, is_restart: bool = False) -> Iterator[Cluster]:
     """Join `cluster.address`, or the Ray that this process is in already, or else start one."""
+    # Only the first of several workers' errors is read, and Ray would print the others.
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
-            stack.callback(ray.shutdown, wait_for_processes=True)
             with _keeping_handlers():
-                _initialise(settings)
-        cluster = Cluster(settings)
+                address = settings.address
+                stack.enter_context(
+                    _joined(address, settings.timeout) if address else local.running()
+                )
+        cluster = Cluster(settings, is_restart)
         stack.callback(cluster.stop, "learner", "sampler", "reward_worker", "env_worker")
         yield cluster
 
 
-def _initialise(settings: ClusterSettings) -> None:
-    if not settings.address:
-        with local.on_loopback():
-            ray.init(
-                "local",
-                num_cpus=local.cores(),
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-            )
-        return
+@contextlib.contextmanager
+def _joined(address: str, seconds: float) -> Iterator[None]:
+    # Ray would put this machine's outward address in place of a loopback one.
+    is_here = is_localhost(address.rpartition(":")[0].strip("[]"))
     try:
-        if settings.address != "auto":
-            _await_listener(settings.address, settings.timeout)
-        ray.init(settings.address, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(
-            f"Cannot join Ray at cluster.address = {settings.address}: {error}. Start its head, "
-            "and run this on one of its nodes."
-        ) from None
+        try:
+            if address != "auto":
+                _await_listener(address, seconds)
+            with local.on_loopback() if is_here else contextlib.nullcontext():
+                ray.init(address, logging_level=logging.ERROR)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot join Ray at cluster.address = {address}: {error}. Start its head, and "
+                "run this on one of its nodes."
+            ) from None
+        yield
+    finally:
+        ray.shutdown()
 
 
 def _await_listener(address: str, seconds: float) -> None:

@@ -47,6 +47,8 @@ class Worker:
         if isinstance(error, ray.exceptions.RayTaskError):  # as in unpickling the arguments
             return ReinforgeError(f"The {self} failed:\n{error}")
         lost = LearnerLost if self.role == "learner" else WorkerLost
+        if isinstance(error, ray.exceptions.ActorUnavailableError):
+            return lost(f"The {self} cannot be reached. Its node may be gone.")
         reason = str(error).strip().splitlines()[-1].partition(". ")[0].rstrip(".")
         return lost(f"The {self} died. Ray says: {reason}.")
 

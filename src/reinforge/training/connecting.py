@@ -26,21 +26,26 @@ def require_ray(settings: Settings) -> None:
         raise UserError("`cluster` needs Ray. Install it: pip install 'ray>=2.61,<3'")
 
 
-def connected(settings: Settings) -> contextlib.AbstractContextManager[Cluster | None]:
+def connected(
+    settings: Settings, is_restart: bool
+) -> contextlib.AbstractContextManager[Cluster | None]:
     if settings.cluster is None:
         return contextlib.nullcontext()
     require_ray(settings)
     from reinforge.cluster.session import connect
 
-    return connect(settings.cluster)
+    return connect(settings.cluster, is_restart)
 
 
-def restarting(attempt: Callable[[], None], run: Run) -> None:
-    """Each attempt is what `--resume` would do, so nothing of a lost one lives on."""
+def restarting(attempt: Callable[[bool], None], run: Run) -> None:
+    """Each attempt is what `--resume` would do, so nothing of a lost one lives on.
+
+    It is told whether it is a restart.
+    """
     losses: list[int] = []  # the checkpoint that each went back to
     while True:
         try:
-            return attempt()
+            return attempt(bool(losses))
         except StateLost as error:
             cause, is_stopped = str(error), _came_of_a_stop(error)
         losses.append(step := max(run.checkpoints.steps(), default=0))

@@ -47,6 +47,7 @@ _TRAINING_ONLY = (
     "objective",
     "objectives",
     "optim",
+    "cluster",
     "checkpoint",
     "tracking",
 )

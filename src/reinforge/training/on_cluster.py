@@ -36,6 +36,7 @@ class OnCluster:
     ) -> None:
         cluster, self._layout = placement.cluster, placement.layout
         cluster.arrange(self._layout)
+        settings = _for_workers(settings)
         self._plan = learner_plan(policy, settings)
         own = SamplerPlan(policy.source, policy.chat.decode, placement.sampler, settings)
         build: Callable[[int], Any] = own.builtin
@@ -49,6 +50,11 @@ class OnCluster:
         first = learners() if self._layout.colocated else None
         with _starting_samplers(cluster, build, settings) as self.sampler:
             self.learner = first or learners()
+        if (
+            self._layout.colocated and settings.offline.examples
+        ):  # no rollout will put them to sleep
+            sleeping = [worker.call("release") for worker in self.sampler.workers]
+            results(sleeping, cluster.settings.timeout, "free its memory")
 
     @property
     def is_whole(self) -> bool:
@@ -82,7 +88,7 @@ def samplers_alone(
     if cluster.settings.engine == "vllm":
         log.info("Replies that are collected once come from the built-in sampler, and not vLLM.")
     cluster.arrange(placement.layout)
-    own = SamplerPlan(policy.source, policy.chat.decode, placement.sampler, settings)
+    own = SamplerPlan(policy.source, policy.chat.decode, placement.sampler, _for_workers(settings))
     with _starting_samplers(cluster, own.builtin, settings) as pool:
         pass
     try:
@@ -101,15 +107,27 @@ def _starting_samplers(
     def factory(index: int) -> Factory:
         return functools.partial(Service.of, functools.partial(build, index))
 
-    workers = cluster.place("sampler", cluster.layout.shares["sampler"].count)
+    count = cluster.layout.shares["sampler"].count
+    # A restart must not wait for a node that the run had lost: further samplers join as they can.
+    first = min(count, 1) if cluster.is_restart and not cluster.layout.colocated else count
+    workers = cluster.place("sampler", first)
     building = [cluster.build(worker, factory(worker.index)) for worker in workers]
     yield SamplerPool(
         workers,
         lambda index: cluster.replace("sampler", index, factory(index)),
         cluster.settings.timeout,
         together=settings.rollout.group_size,
+        absent=range(first, count),
     )
     results(building)
+
+
+def _for_workers(settings: Settings) -> Settings:
+    """Without the data and the objects of the user's that only the controller needs."""
+    data = settings.data.model_copy(update={"source": None, "mix": {}})
+    empty = ("reward", "tool", "env", "agent", "shaping", "dense_reward", "strategy", "eval")
+    defaults = {key: Settings.model_fields[key].default for key in empty}
+    return settings.model_copy(update=defaults | {"data": data})
 
 
 @contextlib.contextmanager

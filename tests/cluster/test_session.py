@@ -1,0 +1,106 @@
+"""A Ray that starts by itself, and what a run does without one."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import reinforge
+from reinforge.cluster.errors import LearnerLost
+from reinforge.cluster.session import connect
+from reinforge.config.settings import ClusterSettings
+from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.runs.run import Run
+from reinforge.training.connecting import restarting
+
+CONTROLLER = """
+import signal, sys
+from reinforge.cluster.session import connect
+from reinforge.cluster.worker import results
+from reinforge.config.settings import ClusterSettings
+
+signal.signal(signal.SIGTERM, lambda *_: None)  # as a run does, to save
+with connect(ClusterSettings(reward_workers=1)) as cluster:
+    (worker,) = cluster.start("reward_worker", [lambda: "alive"])
+    for line in sys.stdin:
+        print(*results([worker.call("upper")]), flush=True)
+"""
+
+
+def test_ray_is_not_imported_without_the_section(job):
+    job |= {"steps": 1, "out": str(job["out"]), "model": str(job["model"])}
+    script = f"import reinforge, sys; reinforge.train(**{job}); assert 'ray' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert Run(job["out"]).status == "finished"
+
+
+def test_missing_ray_names_its_install_command(job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(UserError, match="pip install 'ray"):
+        reinforge.train(**job | {"set": [*job["set"], "cluster.learners=2"]})
+
+
+def test_an_address_where_nothing_listens_fails_in_time():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        settings = ClusterSettings(address=f"127.0.0.1:{closed.getsockname()[1]}", timeout=0.1)
+        with pytest.raises(UserError, match=r"Cannot join Ray.*within 0.1 s"), connect(settings):
+            pass
+
+
+def test_restarts_without_a_new_checkpoint_are_bounded(tmp_path):
+    run, attempts = Run(tmp_path), []
+
+    def attempt(is_restart):
+        attempts.append(is_restart)
+        if len(attempts) == 3:
+            run.checkpoints.save(5, lambda folder: None)
+        raise LearnerLost("The learner 0 died.")
+
+    with pytest.raises(ReinforgeError, match=r"learner 0 died.*restarted 3 times.*from step 5"):
+        restarting(attempt, run)
+    assert attempts == [False, True, True, True, True, True]
+
+
+@pytest.mark.real
+def test_a_local_ray_stays_on_loopback_outlives_stop_signals_and_dies_with_its_controller():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen([sys.executable, "-c", CONTROLLER], process_group=0, **pipes) as child:
+        try:
+            for _ in range(2):
+                child.stdin.write("\n")
+                assert child.stdout.readline() == "ALIVE\n"
+                os.killpg(child.pid, signal.SIGTERM)
+                time.sleep(0.5)
+            started = psutil.Process(child.pid).children(recursive=True)
+            ends = [end for p in started for c in p.net_connections() for end in (c.laddr, c.raddr)]
+            assert {end.ip.removeprefix("::ffff:") for end in ends if end} == {"127.0.0.1"}
+            assert not any("dashboard.py" in " ".join(process.cmdline()) for process in started)
+        finally:
+            child.kill()
+    _, left = psutil.wait_procs(started, timeout=20)
+    assert not [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.real
+def test_staleness_is_not_placement(job, local_ray):
+    reinforge.train(**job | {"steps": 1})
+    with pytest.raises(UserError, match=r"changed: cluster.max_staleness \(was 0, now 1\)\."):
+        reinforge.train(out=job["out"], resume=True, set=["cluster.max_staleness=1"])
+
+
+@pytest.mark.real
+def test_a_local_ray_refuses_at_once_what_it_cannot_hold_or_run(job, local_ray):
+    for asked, cause in [
+        ({"set": ["cluster.learner.cpus=4096"]}, r"needs 4096\S* CPU, and the cluster has"),
+        ({"set": ["cluster.gpus=4096", "model.device=auto"]}, r"needs 4096 GPU"),
+        ({"set": ["cluster.samplers=2"], "recipe": "nlpo"}, r"mask needs that model beside"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            reinforge.train(**job | asked | {"set": job["set"] + asked["set"]})
+        assert not job["out"].exists()
