@@ -16,6 +16,7 @@ from reinforge.models.chat import Chat
 from reinforge.models.network import trainable
 from reinforge.models.source import open_model
 from reinforge.objectives.objective import Objective
+from reinforge.runs.interrupts import run_to_end
 from reinforge.sampling.sampler import LocalSampler
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.source import RolloutSource, load_strategy
@@ -122,6 +123,23 @@ def test_a_stop_during_the_update_takes_effect_after_the_step(tiny_model, bound)
     assert len(done) == 1 and loop.at_rest and len(loop.learner.published) == 2
     assert state["strategy"]["strategy.tasks"] == 2 + 2 * bound
     assert len(state["queue"]["jobs"]) == 4 if bound else state["queue"] is None
+
+
+def test_what_a_rollout_starts_as_it_is_cancelled_ends_with_the_run():
+    started = []
+
+    async def rollout():
+        try:
+            await asyncio.Future()
+        finally:
+            started.append(asyncio.create_task(asyncio.sleep(60)))
+
+    async def run():
+        started.append(asyncio.create_task(rollout()))
+        await asyncio.sleep(0)
+
+    run_to_end(run())
+    assert [task.cancelled() for task in started] == [True, True]
 
 
 def test_a_failed_update_ends_the_rollouts(tiny_model):

@@ -21,7 +21,11 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 async def unbroken(awaitable: Awaitable[T]) -> T:
     """Its result, even if the caller is cancelled meanwhile. That then happens at the next wait."""
-    work, caller, cancelled = asyncio.ensure_future(awaitable), asyncio.current_task(), False
+
+    async def result() -> T:  # in a task, which the end of the event loop does cancel
+        return await awaitable
+
+    work, caller, cancelled = asyncio.create_task(result()), asyncio.current_task(), False
     assert caller is not None
     while not work.done():
         try:

@@ -24,7 +24,10 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 
     def drive() -> T:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.get_loop().run_until_complete(task)
+            try:
+                return runner.get_loop().run_until_complete(task)
+            finally:
+                _end_tasks(loop)
 
     try:
         with _on_stop_signal(lambda: loop.is_closed() or loop.call_soon_threadsafe(task.cancel)):
@@ -34,6 +37,14 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
                 return thread.submit(drive).result()
     except asyncio.CancelledError:
         raise Interrupted("Stopped.") from None
+
+
+def _end_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    """Those too that others start as they are cancelled, which `asyncio.Runner` would miss."""
+    while tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
 
 def _loop_is_running() -> bool:

@@ -9,10 +9,10 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from reinforge.config.needs import needs_of
 from reinforge.config.settings import Settings
@@ -22,6 +22,7 @@ from reinforge.core.protocols import Reply, Request, Sampler
 from reinforge.core.records import Batch, Metrics, Task
 from reinforge.strategies import stored
 from reinforge.strategies.draws import Job, all_together
+from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.slots import Strategy
 
 T = TypeVar("T")
@@ -60,11 +61,6 @@ class Queue(Generic[T]):
     @cached_property
     def _pool(self) -> stored.Pool:
         return stored.pool_of(self._tasks)
-
-    @property
-    def in_use(self) -> bool:
-        """A synchronous run may resume one that ran ahead, and takes its tasks first."""
-        return bool(self.depth or self._entries)
 
     async def take(
         self,
@@ -120,9 +116,7 @@ class Queue(Generic[T]):
 
 
 @dataclass(eq=False)
-class Counting:
-    """A `Sampler` that counts only its own tokens, as evaluation samples at the same time."""
-
+class _Counting:
     sampler: Sampler
     tokens_generated: int = 0
 
@@ -133,6 +127,11 @@ class Counting:
         reply = await self.sampler.sample(request)
         self.tokens_generated += len(reply.ids)
         return reply
+
+
+def counting(rollouts: Rollouts) -> Rollouts:
+    """With a sampler that counts only their own tokens, as others sample at the same time."""
+    return replace(rollouts, sampler=cast(Sampler, _Counting(rollouts.sampler)))
 
 
 def staleness_metrics(batch: Batch, version: int, bound: int, strategy: Strategy) -> Metrics:

@@ -18,7 +18,7 @@ from reinforge.core.protocols import Sampler, Weights
 from reinforge.core.records import Author, Batch, Episode, Group, Metrics, Role, Segment, Task
 from reinforge.rewards.grader import Rewards
 from reinforge.rewards.metrics import mean
-from reinforge.strategies.ahead import Counting, Queue, refuse_signals, staleness_metrics
+from reinforge.strategies.ahead import Queue, counting, refuse_signals, staleness_metrics
 from reinforge.strategies.draws import Job
 from reinforge.strategies.memory import Memory, written
 from reinforge.strategies.notices import Notices
@@ -35,6 +35,7 @@ _SAMPLING, _EXPLORER = "sampling", "explorer"
 class _Explored(NamedTuple):
     result: Result  # its value is the group
     memory: Memory
+    sampler: Sampler  # that it drew from
 
 
 class RolloutSource:
@@ -51,9 +52,7 @@ class RolloutSource:
         settings: Settings,
     ) -> None:
         self._strategy, self._rewards = strategy, rewards
-        if settings.max_staleness:
-            rollouts = replace(rollouts, sampler=cast(Sampler, Counting(rollouts.sampler)))
-        self._rollouts, self._generated = rollouts, 0
+        self._rollouts = rollouts
         self._queue = Queue[_Explored](settings.max_staleness, settings.steps or sys.maxsize, pool)
         rewards.steps = settings.steps or 1
         rewards.steps_per_epoch = len(pool) / settings.rollout.prompts
@@ -71,18 +70,17 @@ class RolloutSource:
         self._version, self._notices = 0, Notices(strategy.parts)
 
     async def next(self, step: int) -> Batch:
-        sampler, bound, self._rewards.step = self._rollouts.sampler, self._queue.depth, step
-        generated = self._generated if bound else sampler.tokens_generated
+        bound, self._rewards.step = self._queue.depth, step
         shared = self._strategy, self._rewards, self._queue, self._states, self._tables
         work = _Step(*shared, self._rollouts_at, self._inputs | {"step": step})
-        batch = await work.batch()
+        sampler = work.rollouts.sampler
+        generated, batch = sampler.tokens_generated, await work.batch()
         metrics = _metrics(work.drawn) | work.metrics | batch.metrics
         if bound:
             metrics |= staleness_metrics(batch, self._version, bound, self._strategy)
         else:
             await sampler.release()
-        self._generated = sampler.tokens_generated
-        metrics["tokens_generated"] = self._generated - generated
+        metrics["tokens_generated"] = sampler.tokens_generated - generated
         self._notices.see(metrics, step)
         kept = {leaf for group in batch.groups for leaf in _leaves(group)}
         turns = (turn for group in batch.groups for e in group.episodes for turn in e.turns)
@@ -137,7 +135,8 @@ class _Step:
     _reported: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
     def __post_init__(self) -> None:
-        self.rollouts = self.rollouts_at(self.inputs["step"])
+        rollouts = self.rollouts_at(self.inputs["step"])
+        self.rollouts = counting(rollouts) if self.queue.depth else rollouts
 
     @property
     def metrics(self) -> Metrics:
@@ -178,7 +177,7 @@ class _Step:
         return math.ceil(share * self.inputs["count"])
 
     async def draw(self, count: int) -> list[Group]:
-        groups, memories = await (self._queued if self.queue.in_use else self._fresh)(count)
+        groups, memories = await (self._queued if self.queue.depth else self._fresh)(count)
         self._write(self.strategy.explore.key, *memories)
         groups = self.rewards.shape(groups)
         self.drawn.extend(groups)
@@ -194,7 +193,7 @@ class _Step:
 
         async def explore(job: Job, rollouts: Rollouts) -> Group:
             turn = next(started)
-            result, memories[turn] = await self._explore(job, rollouts)
+            result, memories[turn], _ = await self._explore(job, rollouts)
             return cast(Group, self._noted(result))
 
         inputs = {"count": count, "choose": choose, "explore": explore}
@@ -204,18 +203,20 @@ class _Step:
     async def _queued(self, count: int) -> tuple[list[Group], list[Memory]]:
         async def explore(job: Job, step: int) -> _Explored:
             refusal = partial(refuse_signals, str(self.strategy.explore))
-            return await self._explore(job, replace(self.rollouts_at(step), signals=refusal))
+            rollouts = replace(counting(self.rollouts_at(step)), signals=refusal)
+            return await self._explore(job, rollouts)
 
         step, size = self.inputs["step"], self._fresh_count()
         found, metrics = await self.queue.take(count, step, size, self._choose, explore)
         self._taken += len(found)
+        self.rollouts.sampler.tokens_generated += sum(own.sampler.tokens_generated for own in found)
         self._noted(Result(None, metrics))
         return [self._noted(own.result) for own in found], [own.memory for own in found]
 
     async def _choose(self, count: int, step: int, first: int) -> list[Job]:
         """Tasks for a step that has had `first` so far."""
         part = self.strategy.tasks
-        rollouts = self.rollouts_at(step).under(part.key, step, first)
+        rollouts = replace(self.rollouts, step=step).under(part.key, step, first)
         chosen = await self._run(part, count=count, step=step, rollouts=rollouts)
         return [Job(*pair, ("train", step, index)) for index, pair in enumerate(chosen, first)]
 
@@ -226,7 +227,7 @@ class _Step:
         result = await self._call(part, **inputs, rollouts=rollouts.under(*job.key))
         if not isinstance(result.value, Group):
             raise UserError(f"{part} must return a Group.")
-        return _Explored(result, memory)
+        return _Explored(result, memory, rollouts.sampler)
 
     async def _run(self, part: Part, **inputs: Any) -> Any:
         """Call a part that runs alone, and keep what it wrote."""
