@@ -1,7 +1,7 @@
 """What a policy's outputs [n, width] mean. Actions are in the agent's units."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Generator, Tensor, nn
@@ -113,28 +113,57 @@ class SquashedGaussian(Head):
         return outputs[..., : self.width // 2].tanh()
 
     def sample(self, outputs: Tensor, generator: Generator | None) -> Tensor:
-        mean, log_std = self._normal(outputs)
+        mean, log_std = _normal(outputs)
         return torch.addcmul(mean, noise_like(mean, generator), log_std.exp()).tanh()
 
     def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
-        mean, log_std = self._normal(outputs)
+        mean, log_std = _normal(outputs)
         raw = action.clamp(-_EDGE, _EDGE).atanh()
-        return normal_log_density((raw - mean) / log_std.exp(), log_std + _log_tanh_slope(raw))
+        return _squashed_log_density(raw, (raw - mean) / log_std.exp(), log_std)
 
     def draw(self, outputs: Tensor, generator: Generator | None) -> tuple[Tensor, Tensor]:
-        mean, log_std = self._normal(outputs)
-        noise = noise_like(mean, generator)
-        raw = torch.addcmul(mean, noise, log_std.exp())
-        return raw.tanh(), normal_log_density(noise, log_std + _log_tanh_slope(raw))
-
-    def _normal(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = outputs.chunk(2, -1)
-        return mean, log_std.clamp(*_LOG_STD_RANGE)
+        if outputs.requires_grad:
+            return _SquashedDraw.apply(outputs, generator)
+        return _squashed_draw(outputs, generator)[:2]
 
 
-def _log_tanh_slope(x: Tensor) -> Tensor:
-    """log(1 - tanh(x)^2), in a form that stays exact where tanh rounds to 1."""
-    return math.log(4) - 2 * torch.logaddexp(x, -x)
+def _normal(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    mean, log_std = outputs.chunk(2, -1)
+    return mean, log_std.clamp(*_LOG_STD_RANGE)
+
+
+def _squashed_log_density(raw: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    """The slope of tanh is 4 / (e^x + e^-x)^2, a form that stays exact where tanh rounds to 1."""
+    terms = torch.addcmul(log_std, noise, noise, value=0.5).sub(raw.logaddexp(-raw), alpha=2)
+    return -raw.shape[-1] * (_LOG_ROOT_TAU + math.log(4)) - terms.sum(-1)
+
+
+def _squashed_draw(outputs: Tensor, generator: Generator | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The action, its log-probability, and how far the normal draw fell from its mean."""
+    mean, log_std = _normal(outputs)
+    noise = noise_like(mean, generator)
+    offset = log_std.exp().mul_(noise)
+    raw = mean + offset
+    return raw.tanh(), _squashed_log_density(raw, noise, log_std), offset
+
+
+class _SquashedDraw(torch.autograd.Function):
+    """Its derivative is written out, since autograd takes four times as many operations."""
+
+    @staticmethod
+    def forward(context: Any, outputs: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
+        action, log_prob, offset = _squashed_draw(outputs, generator)
+        context.save_for_backward(outputs.chunk(2, -1)[1], action, offset)
+        return action, log_prob
+
+    @staticmethod
+    def backward(context: Any, to_action: Tensor, to_log_prob: Tensor) -> tuple[Tensor, None]:
+        log_std, action, offset = context.saved_tensors
+        to_log_prob, aten = to_log_prob.unsqueeze(-1), torch.ops.aten
+        to_mean = aten.tanh_backward(to_action, action).addcmul_(to_log_prob, action, value=2)
+        to_clamped = (to_mean * offset).sub_(to_log_prob)
+        to_log_std = aten.hardtanh_backward(to_clamped, log_std, *_LOG_STD_RANGE)
+        return torch.cat([to_mean, to_log_std], -1), None
 
 
 class Deterministic(Head):

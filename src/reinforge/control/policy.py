@@ -49,7 +49,7 @@ class Policy(nn.Module):
 
     def outputs(self, observation: Tensor) -> Tensor:
         """[n, head.width], for the head to read."""
-        return self.mlp(self.encoder(self.normalizer(observation)))[0]
+        return self.mlp(self.encoder(self.normalizer(observation))).squeeze(0)
 
     @torch.no_grad()
     def act(

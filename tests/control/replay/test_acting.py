@@ -54,6 +54,14 @@ def test_a_saturated_draw_keeps_its_exact_density():
     assert abs(log_prob - (normal.log_prob(raw) + 2 * raw.cosh().log())) < 1e-4
 
 
+def test_a_draws_written_derivative_is_the_numerical_one():
+    outputs = [[0.3, -2.0, -1.0, 0.5], [1.0, 0.1, -7.0, 2.5]]  # the last two are clamped
+    assert torch.autograd.gradcheck(
+        lambda outputs: SquashedGaussian(2).draw(outputs, torch.Generator().manual_seed(0)),
+        torch.tensor(outputs, dtype=torch.float64, requires_grad=True),
+    )
+
+
 def test_the_guide_withdraws_only_while_the_return_holds():
     policy = make_agent("td3")[0].policy
     settings = GuideSettings(stages=4, episodes=2, tolerance=0.1)

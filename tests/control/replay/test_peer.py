@@ -39,6 +39,7 @@ def test_twenty_updates_agree(recipe, monkeypatch):
 
     data = random_episodes(CONTINUOUS)
     settings = {"control.envs": 0, "control.rollout_steps": 20, "replay.target_rate": 0.1}
+    settings["replay.warmup"] = None
     agent, _ = make_agent(recipe, data=data, **settings)
     peer = getattr(sb3, recipe.upper())(
         "MlpPolicy", Still(), 1e-3, buffer_size=1, tau=0.1, policy_kwargs={"net_arch": [8, 8]}

@@ -118,12 +118,12 @@ class Buffer:
             weight[goes_on] *= discount
             reached = self._next[last]
         return Minibatch(
-            observation=tensor(self._observation[rows]),
-            action=tensor(self._action[rows]),
+            observation=tensor(self._observation.take(rows, 0)),
+            action=tensor(self._action.take(rows, 0)),
             reward=tensor(total),
             discount=tensor(weight * ~self._terminated[last]),
-            next_observation=tensor(self._observation[reached]),
-            next_action=tensor(self._action[reached]),
+            next_observation=tensor(self._observation.take(reached, 0)),
+            next_action=tensor(self._action.take(reached, 0)),
             has_next_action=tensor(self._next[reached] != _NONE),
         )
 

@@ -60,6 +60,8 @@ class Ensemble(Tower):
         def critic(action: Tensor, members: slice | Tensor | None = None) -> Tensor:
             if not action.is_floating_point():
                 action = functional.one_hot(action, self._actions).float()
+            if action.ndim == 2:
+                return self.mlp(torch.cat([features, action], 1), members).squeeze(2)
             shape = action.shape[:-1]
             inputs = torch.cat([features.expand(*shape, -1), action], -1).flatten(0, -2)
             return self.mlp(inputs, members).reshape(-1, *shape)

@@ -86,10 +86,12 @@ class Updater:
         """The temperature falls while the entropy is above its aim (arXiv:1812.05905)."""
         action, log_prob = inputs.policy.drawn
         entropy = -log_prob.detach().mean()
-        excess = entropy - self._replay.temperature.entropy * action.shape[-1]
         self._note("entropy", entropy)
         self._note("temperature", inputs.temperature)
-        self._minimize("temperature", self._networks.temperature["log"] * excess, step)
+        adam = self._networks.optimizers["temperature"]
+        (gradient,) = adam.gradients.values()  # of its logarithm
+        torch.sub(entropy, self._replay.temperature.entropy * action.shape[-1], out=gradient)
+        adam.step(value_at(self._rates["temperature"], step))
 
     def _call(self, part: Part, inputs: Inputs, step: int) -> Tensor:
         result = part(inputs, step, self.memories)
