@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import reinforge.control
-from reinforge.cli import control_eval
+from reinforge.cli import control_data, control_eval, control_export
 from reinforge.cli.options import Json, Seed, Set
 from reinforge.cli.recipes import show
 
@@ -57,6 +57,9 @@ def train(
 
 
 app.command("eval")(control_eval.command)
+app.command("record")(control_data.record)
+app.command("estimate")(control_data.estimate)
+app.command("export")(control_export.command)
 
 
 @app.command("recipes")

@@ -10,11 +10,21 @@ from reinforge.core.errors import UserError
 
 if TYPE_CHECKING:
     from reinforge.control.api import evaluate, train
+    from reinforge.control.evaluation.estimating import estimate
+    from reinforge.control.evaluation.exporting import export
+    from reinforge.control.evaluation.recording import record
     from reinforge.control.saved import load_policy
 
-__all__ = ["evaluate", "load_policy", "train"]
+__all__ = ["estimate", "evaluate", "export", "load_policy", "record", "train"]
 
-_HOMES = {"evaluate": "api", "load_policy": "saved", "train": "api"}
+_HOMES = {
+    "estimate": "evaluation.estimating",
+    "evaluate": "api",
+    "export": "evaluation.exporting",
+    "load_policy": "saved",
+    "record": "evaluation.recording",
+    "train": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

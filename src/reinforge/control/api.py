@@ -1,6 +1,6 @@
 """`train` and `evaluate`. Settings are checked before torch is imported."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,21 +80,29 @@ def evaluate(
     env: Any = None,
     seed: int | None = None,
     set: Overrides = None,
+    vary: Mapping[str, Sequence[Any]] | Iterable[str] | None = None,
+    video: PathLike | None = None,
 ) -> Row:
     """Score a run's policy, as `reinforge control eval` does: `mean_return`, and more.
 
-    The episodes are not those on which the best checkpoint was chosen.
+    The episodes are not those on which the best checkpoint was chosen. `vary` also scores it
+    over the environment's parameters, as in `{"g": [8, 10, 12]}`. `video` is a .gif or .mp4 file.
     """
     show_messages()
     settings = evaluation_settings(run, {"env": env, "seed": seed, "eval.episodes": episodes}, set)
     from reinforge.control.episodes import summary
+    from reinforge.control.evaluation.further import further
     from reinforge.control.examiner import Examiner
     from reinforge.control.tuning import device_of, tuned
 
     policy = load_policy(run, checkpoint).to(device_of(settings.control))
-    with tuned(settings.control, policy.spaces), Examiner(settings) as examiner:
-        played = examiner.play(policy, derive_seed(settings.seed, "test"))
-    return summary(played, settings.cost_key) | {"returns": [episode.reward for episode in played]}
+    seed = derive_seed(settings.seed, "test")
+    with tuned(settings.control, policy.spaces):
+        with Examiner(settings) as examiner:
+            played = examiner.play(policy, seed)
+        more = further(settings, policy, seed, vary, video)
+    returns = [episode.reward for episode in played]
+    return summary(played, settings.cost_key) | {"returns": returns} | more
 
 
 def evaluation_settings(run: PathLike, flags: Tables, overrides: Overrides) -> ControlSettings:

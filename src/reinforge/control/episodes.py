@@ -37,15 +37,25 @@ class Tally:
         for key in sorted({key for step in steps for key in step.info} - {*self._keys}):
             self._keys.append(key)
             self._sums = np.pad(self._sums, ((0, 1), (0, 0)))
-        zeros, columns = torch.zeros_like(steps[0].reward), []
-        for s in steps:
-            columns += [s.terminated, s.truncated, s.reward, s.valid]
-            columns += [s.info.get(key, zeros) for key in self._keys]
-        table = torch.cat(columns).view(len(steps), -1, len(zeros)).numpy(force=True)
-        ended = []
-        for rows in table:
-            self._sums += rows[2:]
-            ended += [self.end(env) for env in np.flatnonzero(rows[0] + rows[1]).tolist()]
+        zeros = torch.zeros_like(steps[0].reward)
+        rows = [
+            (
+                s.terminated,
+                s.truncated,
+                s.reward,
+                s.valid,
+                *(s.info.get(k, zeros) for k in self._keys),
+            )
+            for s in steps
+        ]
+        columns = [torch.stack(column).numpy(force=True) for column in zip(*rows, strict=True)]
+        values, ended, start = np.array(columns[2:], np.float64), [], 0
+        for time, env in np.argwhere(columns[0] | columns[1]).tolist():
+            if start <= time:
+                self._sums += values[:, start : time + 1].sum(1)
+                start = time + 1
+            ended.append(self.end(env))
+        self._sums += values[:, start:].sum(1)
         return ended
 
     @property
@@ -109,7 +119,7 @@ def play(
 
 def summary(played: Sequence[Played], cost: str) -> Row:
     returns = [episode.reward for episode in played]
-    row = {
+    row: Row = {
         "mean_return": statistics.fmean(returns),
         "std_return": statistics.pstdev(returns),
         "min_return": min(returns),
@@ -117,6 +127,12 @@ def summary(played: Sequence[Played], cost: str) -> Row:
         "mean_length": statistics.fmean(episode.length for episode in played),
         "episodes": len(played),
     }
-    if any(cost in episode.totals for episode in played):
-        row["mean_cost"] = statistics.fmean(episode.totals.get(cost, 0) for episode in played)
-    return row
+    mean_cost = mean_total(played, cost)
+    return row if mean_cost is None else row | {"mean_cost": mean_cost}
+
+
+def mean_total(played: Sequence[Played], key: str) -> float | None:
+    """Of a key of `info`, if it was ever reported."""
+    if not any(key in episode.totals for episode in played):
+        return None
+    return statistics.fmean(episode.totals.get(key, 0) for episode in played)

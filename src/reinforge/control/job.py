@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import math
+import statistics
 from pathlib import Path
 
 from torch import Generator
 
 from reinforge.config.settings.control import ControlSettings
-from reinforge.control.episodes import Played, Tally, summary
+from reinforge.control.episodes import Played, Tally, mean_total, summary
 from reinforge.control.examiner import Examiner
 from reinforge.control.records import Agent, Envs, LearnedReward
 from reinforge.control.state import (
@@ -130,8 +131,10 @@ class ControlJob:
 
 
 def _means(ended: list[Played], cost: str) -> Row:
-    if not ended:
-        return {"episodes": 0, "length": None}
-    row = summary(ended, cost)
-    names = {"reward": "mean_return", "episodes": "episodes", "length": "mean_length"}
-    return {name: row[key] for name, key in (names | {"cost": "mean_cost"}).items() if key in row}
+    row = {
+        "reward": statistics.fmean(episode.reward for episode in ended) if ended else None,
+        "length": statistics.fmean(episode.length for episode in ended) if ended else None,
+        "episodes": len(ended),
+    }
+    mean_cost = mean_total(ended, cost)
+    return row if mean_cost is None else row | {"cost": mean_cost}

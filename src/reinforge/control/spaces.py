@@ -52,7 +52,7 @@ class Field:
 class ObservationSpace:
     fields: tuple[Field, ...]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(field.size for field in self.fields)
 
@@ -61,6 +61,13 @@ class ObservationSpace:
         """Images alone stay bytes, which take a quarter of the room."""
         return torch.uint8 if all(f.kind == "image" for f in self.fields) else torch.float32
 
+    @cached_property
+    def _plain_type(self) -> type | None:
+        """If an observation is one array that is already its row."""
+        if self.fields[0].path or self.fields[0].kind == "category":
+            return None
+        return np.uint8 if self.dtype == torch.uint8 else np.float32
+
     def pack(self, batch: Any) -> Tensor:
         """A batch as a vector environment gives it, in arrays or tensors, as new rows [n, size]."""
         return torch.cat([field.columns(batch).to(self.dtype) for field in self.fields], 1)
@@ -68,6 +75,9 @@ class ObservationSpace:
     def stack(self, observations: list[Any]) -> Tensor:
         """The same, from single observations."""
         try:
+            if self._plain_type:
+                rows = np.array(observations, self._plain_type)
+                return torch.from_numpy(rows.reshape(len(observations), self.size))
             return self.pack(_stacked(observations))
         except (LookupError, TypeError, ValueError) as error:
             raise _misfit(error) from error

@@ -12,7 +12,7 @@ from typing import Protocol
 from reinforge.config.recipes import COMMANDS
 from reinforge.core.errors import Interrupted, ReinforgeError, StateLost, UserError
 from reinforge.runs.claim import set_status
-from reinforge.runs.files import Row, append_row, folder_aside, write_rows
+from reinforge.runs.files import Row, append_row, flush, folder_aside, write_rows
 from reinforge.runs.progress import Progress
 from reinforge.runs.run import Run
 
@@ -151,6 +151,8 @@ class Driver:
         checkpoints = self._run.checkpoints
         if self._step not in checkpoints.steps():
             try:
+                for name in ("metrics", "evals"):  # a checkpoint must never be ahead of them
+                    flush(self._run.path / f"{name}.jsonl")
                 checkpoints.save(self._step, self._job.save)
             except OSError as error:
                 raise ReinforgeError(

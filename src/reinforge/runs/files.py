@@ -17,7 +17,7 @@ Row = dict[str, Any]
 def write_text(path: Path, text: str) -> None:
     aside = path.with_name(f".{path.name}.partial")
     aside.write_text(text, encoding="utf-8")
-    _flush(aside)
+    flush(aside)
     aside.replace(path)
 
 
@@ -42,8 +42,6 @@ def json_line(row: Row, compact: bool = False) -> str:
 def append_row(path: Path, row: Row) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(json_line(row))
-        file.flush()
-        os.fsync(file.fileno())  # a checkpoint must never be ahead of its metrics
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
@@ -74,11 +72,11 @@ def folder_aside(path: Path) -> Iterator[Path]:
     try:
         yield aside
         for written in (*aside.rglob("*"), aside):
-            _flush(written)
+            flush(written)
         if path.exists():
             remove_folder(path)
         aside.rename(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
 
@@ -91,7 +89,7 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(doomed)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

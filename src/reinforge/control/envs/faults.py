@@ -19,7 +19,7 @@ def blame(error: Exception) -> NoReturn:
 
 
 def check_observation(rows: Tensor, spaces: Spaces) -> None:
-    if rows.is_floating_point() and len(bad := (~rows.isfinite()).nonzero()):
+    if not math.isfinite(rows.sum().item()) and len(bad := (~rows.isfinite()).nonzero()):
         env, column = bad[0].tolist()
         value = rows[env, column].item()
         for field in spaces.observation.fields:
@@ -30,9 +30,9 @@ def check_observation(rows: Tensor, spaces: Spaces) -> None:
 
 
 def check_step(step: Transitions, spaces: Spaces) -> None:
-    """One sum shows whether anything is amiss. Only then is it looked for."""
-    total = step.next_observation.sum() + step.reward.sum()
-    if math.isfinite(sum((values.sum() for values in step.info.values()), total)):
+    """Sums show whether anything is amiss. Only then is it looked for."""
+    columns = (step.next_observation, step.reward, *step.info.values())
+    if math.isfinite(sum([column.sum().item() for column in columns])):
         return
     if not step.action.isfinite().all():
         raise ReinforgeError(

@@ -39,6 +39,7 @@ class Looped:
         self.spaces = describe_spaces(envs[0].observation_space, self._action_space)
         self._is_discrete = isinstance(self.spaces.action, DiscreteActions)
         self._all_valid = torch.ones(self.count, dtype=torch.bool, device=device)
+        self._none = ~self._all_valid
         self._trails: list[_Trail] = []
 
     def reset(self, seed: int) -> None:
@@ -52,8 +53,11 @@ class Looped:
         self.observation = self._first_rows(first)
 
     def step(self, action: Tensor, reads: Collection[str] = ()) -> Transitions:
-        moved = self.spaces.action.to_env(action)
-        actions = moved.tolist() if self._is_discrete else within(self._action_space, moved)
+        space = self.spaces.action
+        if isinstance(space, DiscreteActions):
+            actions: Any = [space.start + index for index in action.tolist()]
+        else:
+            actions = within(self._action_space, space.to_env(action))
         try:
             results = []
             for env, trail, own in zip(self._envs, self._trails, actions, strict=True):
@@ -61,14 +65,15 @@ class Looped:
                     trail.actions.append(own if self._is_discrete else own.tolist())
                 results.append(env.step(own))
             seen, rewards, terminated, truncated, infos = zip(*results, strict=True)
-            cut = [bool(b and not a) for a, b in zip(terminated, truncated, strict=True)]
+            ended = [i for i in range(self.count) if terminated[i] or truncated[i]]
+            over = self._column(terminated, np.bool_) if ended else self._none
             step = Transitions(
                 self.observation,
                 action,
                 self._column(rewards, np.float32),
                 self.spaces.observation.stack(list(seen)).to(self._device),  # before any reset
-                self._column(terminated, np.bool_),
-                self._column(cut, np.bool_),
+                over,
+                self._column(truncated, np.bool_) & ~over if ended else self._none,
                 self._all_valid,
                 {
                     key: self._column([info.get(key, 0) for info in infos], np.float32)
@@ -78,7 +83,7 @@ class Looped:
             )
             check_step(step, self.spaces)
             self.observation = step.next_observation
-            if ended := [i for i in range(self.count) if terminated[i] or cut[i]]:
+            if ended:
                 self.observation = self.observation.clone()
                 self.observation[ended] = self._first_rows([self._begin(i) for i in ended])
         except Exception as error:

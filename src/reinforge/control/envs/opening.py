@@ -1,5 +1,6 @@
 """From the `env` setting to environments."""
 
+import copy
 import functools
 import inspect
 import os
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 
 from reinforge.config.lookup import file_of, find, label_of
@@ -18,8 +20,6 @@ from reinforge.control.envs.batched import Batched
 from reinforge.control.envs.looped import Looped
 from reinforge.control.records import Envs
 from reinforge.core.errors import ReinforgeError, UserError, suggest
-
-Wrap = Callable[[Any], Any]
 
 
 def factory_of(spec: PartSpec) -> Part | None:
@@ -51,14 +51,10 @@ def open_envs(
     count: int,
     vector: Vector = "loop",
     device: torch.device | str = "cpu",
-    wrap: Wrap | None = None,
 ) -> Envs:
-    """`count` environments, unless a factory makes a vector of its own size.
-
-    `wrap` is applied to each plain environment, so with it they are plain whatever `vector` says.
-    """
+    """`count` environments, unless a factory makes a vector of its own size."""
     device = torch.device(device)
-    if vector in ("native", "envpool") and wrap is None:
+    if vector in ("native", "envpool"):
         if factory_of(spec):
             raise UserError(
                 f"control.vector = {vector!r} takes an id. Remove it, and let the factory name "
@@ -69,18 +65,19 @@ def open_envs(
             return Batched(pool(0), device, pool)
         make = functools.partial(gymnasium.make_vec, spec.name, count, "vector_entry_point")
         return Batched(_called(spec, make, spec.options), device)
-    first = make_env(spec) if wrap else _made(spec, count, {})
+    first = _made(spec, count, {})
     if _is_vector(first):
         if vector == "processes":
             raise UserError(f"{label_of(spec.name)} makes its own vector. Remove control.vector.")
+        if isinstance(inner := getattr(first, "unwrapped", None), gymnasium.vector.SyncVectorEnv):
+            inner.envs = [_Stackable(env) for env in inner.envs]
         return Batched(first, device)
     if vector == "processes":
         first.close()
-        workers = [functools.partial(_worker_env, spec, wrap, os.getpid())] * count
+        workers = [functools.partial(_worker_env, spec, os.getpid())] * count
         mode = gymnasium.vector.AutoresetMode.SAME_STEP
         return Batched(gymnasium.vector.AsyncVectorEnv(workers, autoreset_mode=mode), device)
-    envs = [first, *(make_env(spec) for _ in range(count - 1))]
-    return Looped([wrap(env) for env in envs] if wrap else envs, device)
+    return Looped([first, *(make_env(spec) for _ in range(count - 1))], device)
 
 
 def _made(spec: PartSpec, count: int, further: dict[str, Any]) -> Any:
@@ -140,16 +137,30 @@ def _is_vector(env: Any) -> bool:
     return all(hasattr(env, name) for name in ("num_envs", "single_observation_space"))
 
 
-def _worker_env(spec: PartSpec, wrap: Wrap | None, parent: int) -> Any:
+def _worker_env(spec: PartSpec, parent: int) -> Any:
     if os.getpid() != parent:  # Ctrl-C reaches the whole group, and the parent has yet to save
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    env = make_env(spec)
-    return _FloatInfo(wrap(env) if wrap else env)
+    return _Stackable(make_env(spec))
 
 
-class _FloatInfo(gymnasium.Wrapper):
-    """Gymnasium stacks an entry of `info` in the first one's type: after a 0, 0.5 would be 0."""
+class _Stackable(gymnasium.Wrapper):
+    """Guards against two habits of Gymnasium's vectors.
+
+    They keep an episode's last observation without copying it, so a reset may overwrite it. And
+    they stack an entry of `info` in the first one's type, so that after a 0, 0.5 becomes 0.
+    """
+
+    def reset(self, **options: Any) -> Any:
+        seen, info = self.env.reset(**options)
+        return seen, _in_floats(info)
 
     def step(self, action: Any) -> Any:
-        *rest, info = self.env.step(action)
-        return *rest, {k: float(v) if isinstance(v, int) else v for k, v in info.items()}
+        seen, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            seen = copy.deepcopy(seen)
+        return seen, reward, terminated, truncated, _in_floats(info)
+
+
+def _in_floats(info: dict[str, Any]) -> dict[str, Any]:
+    whole = int | np.integer | np.bool_
+    return {key: float(value) if isinstance(value, whole) else value for key, value in info.items()}

@@ -1,21 +1,18 @@
 """The on-policy agent. The policy and its critics are one ensemble, with one optimiser."""
 
 import dataclasses
-import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor, nn
 
-from reinforge.config.schedules import value_at
 from reinforge.config.settings.control import ControlSettings
 from reinforge.control.networks import MLP
 from reinforge.control.on_policy.constraint import Constraint
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
-from reinforge.control.on_policy.surrogate import gain, load_surrogate
+from reinforge.control.on_policy.towers import Towers
+from reinforge.control.on_policy.updates import Batch, Updates, load_surrogate
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.policy import Policy
 from reinforge.control.records import Transitions
@@ -24,27 +21,6 @@ from reinforge.control.state import State, Stateful, gather, scatter, under
 from reinforge.runs.files import Row
 
 _ROWS_AT_ONCE = 2**22  # numbers in a pass without gradients, which bounds the memory of images
-
-
-@dataclass(frozen=True)
-class Batch:
-    inputs: Tensor  # normalised
-    action: Tensor
-    old_logprob: Tensor
-    advantage: Tensor
-    returns: Tensor  # [critics, n]
-
-    def __getitem__(self, rows: Tensor) -> "Batch":
-        own = (self.inputs, self.action, self.old_logprob, self.advantage)
-        inputs, action, old_logprob, advantage = (t.index_select(0, rows) for t in own)
-        return Batch(inputs, action, old_logprob, advantage, self.returns.index_select(1, rows))
-
-    def standardized(self) -> "Batch":
-        if len(self.advantage) == 1:
-            return self
-        deviation, mean = torch.std_mean(self.advantage)
-        advantage = (self.advantage - mean) / (deviation + 1e-8)
-        return Batch(self.inputs, self.action, self.old_logprob, advantage, self.returns)
 
 
 class _Earlier(nn.Module):
@@ -73,7 +49,7 @@ class OnPolicyAgent:
         self.policy = policy = Policy(spaces, network, head).to(generator.device)
         critics = 2 if limit else 1
         # Member 0 is the policy. A critic's value is its first output.
-        self._towers = MLP(
+        self._ensemble = ensemble = MLP(
             policy.encoder.size,
             network.hidden,
             policy.head.width,
@@ -81,17 +57,19 @@ class OnPolicyAgent:
             activation=network.activation,
             layer_norm=network.layer_norm,
         )
-        self._towers.make_orthogonal([0.01] + [1.0] * critics)
-        trained = nn.ModuleList([self._towers, policy.encoder, policy.head]).to(generator.device)
+        ensemble.make_orthogonal([0.01] + [1.0] * critics)
+        trained = nn.ModuleList([ensemble, policy.encoder, policy.head]).to(generator.device)
         self._optimizer = FlatAdam(trained.parameters(), settings.optim)
-        for own, stacked in zip(policy.mlp.parameters(), self._towers.parameters(), strict=True):
+        self._towers = Towers(ensemble, network.activation, self._optimizer.gradients)
+        for own, stacked in zip(policy.mlp.parameters(), ensemble.parameters(), strict=True):
             own.data = stacked.data[:1]
         self._scale = ReturnScale(critics, control.envs, control.discount).to(generator.device)
         self._earlier = _Earlier(self._optimizer.flat) if limit and limit.optimism else None
         self._steps: list[Transitions] = []
 
     def act(self, observation: Tensor, step: int) -> Tensor:
-        return self.policy.act(observation, False, self._generator)
+        with torch.inference_mode():
+            return self.policy.head.sample(self.policy.outputs(observation), self._generator)
 
     def observe(self, transitions: Transitions, step: int) -> None:
         self._steps.append(transitions)
@@ -112,7 +90,7 @@ class OnPolicyAgent:
         metrics = self._train(self._judged(rollout)[real], step)
         if normalizer.enabled and not is_first:
             normalizer.update(rollout.observation[real])
-        return metrics | ({"price": constraint.price} if constraint else {})
+        return metrics | ({"multiplier": constraint.price} if constraint else {})
 
     @torch.no_grad()
     def _judged(self, rollout: Rollout) -> Batch:
@@ -134,14 +112,14 @@ class OnPolicyAgent:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Log-probabilities, values and advantages. `acted`: those of another policy that acted."""
         pieces = inputs.split(max(_ROWS_AT_ONCE // inputs.shape[1], 1))
-        outputs = torch.cat([self._towers(self.policy.encoder(piece)) for piece in pieces], 1)
-        seen, beyond = outputs.split([len(rollout.action), len(rollout.beyond)], 1)
-        logprob, values = self.policy.head.log_prob(seen[0], rollout.action), seen[1:, :, 0]
+        outputs = torch.cat([self._towers.forward(self.policy.encoder(p)) for p in pieces], 2)
+        seen, beyond = outputs.split([len(rollout.action), len(rollout.beyond)], 2)
+        logprob, values = self.policy.head.log_prob(seen[0].T, rollout.action), seen[1:, 0]
         decay: Tensor | float = self._objective.gae_lambda
         if acted is not None:  # Retrace: the trace fades where this policy would act otherwise
             decay = decay * (logprob - acted).clamp(max=0).exp().view_as(rollout.ended).roll(-1, -1)
         discount = self._settings.control.discount
-        return logprob, values, rollout.advantages(values, beyond[1:, :, 0], discount, decay)
+        return logprob, values, rollout.advantages(values, beyond[1:, 0], discount, decay)
 
     def _optimism(self, rollout: Rollout, inputs: Tensor, acted: Tensor, now: Tensor) -> Tensor:
         """The advantages' change since the last rollout's policy, critics and price."""
@@ -157,30 +135,13 @@ class OnPolicyAgent:
         return constraint.settings.optimism * (now - before)
 
     def _train(self, batch: Batch, step: int) -> Row:
-        objective, policy = self._objective, self.policy
-        lr = value_at(self._settings.optim.lr, step)
-        value_weight = value_at(objective.value_weight, step) * len(batch.returns)
-        entropy_weight = value_at(objective.entropy_weight, step)
-        noted: dict[str, list[Tensor]] = defaultdict(list)
-        for own in self._minibatches(batch):
-            outputs, values = self._towers(policy.encoder(own.inputs)).tensor_split([1])
-            outputs = outputs.squeeze(0)
-            logprob = policy.head.log_prob(outputs, own.action)
-            entropy = functools.partial(policy.head.entropy, outputs)
-            gained = gain(self._surrogate, step, logprob, own.old_logprob, own.advantage, entropy)
-            value_loss = nn.functional.mse_loss(values[:, :, 0], own.returns)
-            loss = value_weight * value_loss - gained.value.mean()
-            if entropy_weight:
-                loss = loss - entropy_weight * entropy().mean()
-            noted["grad_norm"].append(self._optimizer.minimize(loss, lr))
-            for name, value in {"loss": loss, "value_loss": value_loss, **gained.metrics}.items():
-                noted[name].append(torch.as_tensor(value).detach())
-        with torch.no_grad():  # of the last minibatch, before its update
-            log_ratio = logprob - own.old_logprob
-            noted["kl"].append(log_ratio.expm1() - log_ratio)
-            noted["entropy"].append(entropy())
-        means = {k: torch.cat([t.flatten() for t in v]).float().mean() for k, v in noted.items()}
-        return {name: mean.item() for name, mean in means.items()} | {"lr": lr}
+        updates = Updates(
+            self.policy, self._towers, self._optimizer, self._surrogate, self._settings, step
+        )
+        with torch.inference_mode(not updates.needs_autograd):
+            for own in self._minibatches(batch):
+                updates.apply(own)
+        return updates.metrics()
 
     def _minibatches(self, batch: Batch) -> Iterator[Batch]:
         control, generator, size = self._settings.control, self._generator, len(batch.action)
@@ -196,7 +157,7 @@ class OnPolicyAgent:
 
     @property
     def _holders(self) -> dict[str, Stateful]:
-        always = {"towers": self._towers, "optimizer": self._optimizer, "scale": self._scale}
+        always = {"towers": self._ensemble, "optimizer": self._optimizer, "scale": self._scale}
         own = always | {"constraint": self._constraint, "earlier": self._earlier}
         return {name: holder for name, holder in own.items() if holder is not None}  # type: ignore[misc]
 
@@ -211,10 +172,10 @@ class OnPolicyAgent:
         """The critics that both runs have, and the scale of what they predict."""
         if not (towers := under("towers", state)):
             return
-        shared = min(self._towers.members, len(next(iter(towers.values()))))
-        for name, own in self._towers.state_dict().items():
+        shared = min(self._ensemble.members, len(next(iter(towers.values()))))
+        for name, own in self._ensemble.state_dict().items():
             own[1:shared] = towers[name][1:shared]
-        if shared == self._towers.members:
+        if shared == self._ensemble.members:
             moments = under("scale.moments", state).items()
             self._scale.moments.load_state_dict(
                 {k: t[: shared - 1] if t.ndim else t for k, t in moments}

@@ -1,6 +1,5 @@
 """A limit on the mean cost of an episode, held by a price on cost."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -8,7 +7,7 @@ from pydantic import Field
 
 from reinforge.config.parts import Result, load_part
 from reinforge.config.settings.control import ConstraintSettings
-from reinforge.control.episodes import Tally
+from reinforge.control.episodes import Tally, mean_total
 from reinforge.control.records import Transitions
 from reinforge.control.state import State, from_json, gather, scatter, to_json
 from reinforge.core.errors import UserError
@@ -41,12 +40,11 @@ class Constraint:
         settings, ended = self.settings, self._tally.add(steps)
         if not ended:
             return
-        if settings.cost not in ended[0].totals:
+        if (cost := mean_total(ended, settings.cost)) is None:
             raise UserError(
                 f"Episodes have ended, and no step had a number in info[{settings.cost!r}]. Report "
                 "the cost there at every step, or name its key with --set constraint.cost=KEY."
             )
-        cost = statistics.fmean(episode.totals[settings.cost] for episode in ended)
         aim = settings.limit * (1 - settings.margin)
         # As a share of the larger, so that one rate serves costs of any size, and a limit of 0.
         excess = (cost - aim) / (max(abs(cost), aim) or 1)
