@@ -92,6 +92,8 @@ def test_a_shortfall_names_what_is_lacking(settings, cause):
     [
         ({"colocate": True, "max_staleness": 1}, "cannot run ahead"),
         ({"sampler": {"gpus": 2}}, "Only vLLM spans GPUs"),
+        ({"sampler": {"gpus": 0}, "gpus": 8}, "this run is on GPUs"),
+        ({"learner": {"gpus": 0.5}, "learners": 2}, "a GPU to itself"),
         ({"learner": {"gpus": 2}}, "one GPU at most"),
         ({"engine": "builtin", "vllm": {"url": "http://a:1"}}, "is for cluster.engine = vllm"),
         ({"colocate": True, "learners": 1, "samplers": 2}, "cannot share the GPUs"),

@@ -213,6 +213,18 @@ def test_requests_wait_for_the_only_samplers_successor(bench):
     asyncio.run(main())
 
 
+def test_a_successor_on_the_learners_devices_is_asleep_before_the_update(bench):
+    async def main():
+        pool = SamplerPool([bench.start(0), bench.start(1)], bench.restart, 30, 4, colocated=True)
+        bench.actors[0].kill()
+        await all_of(pool, requests())
+        asyncio.get_running_loop().call_later(0.05, bench.may_restart.set)
+        await pool.release()
+        assert ("release",) in bench.actors[2].calls
+
+    asyncio.run(main())
+
+
 def test_with_no_sampler_and_no_room_for_one_every_request_fails(bench):
     async def no_room(index):
         raise UserError("no room")

@@ -14,7 +14,8 @@ import reinforge
 from reinforge.cluster.errors import LearnerLost
 from reinforge.cluster.session import connect
 from reinforge.config.settings import ClusterSettings
-from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.core.errors import Interrupted, ReinforgeError, UserError
+from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.run import Run
 from reinforge.training.connecting import restarting
 
@@ -65,6 +66,17 @@ def test_restarts_without_a_new_checkpoint_are_bounded(tmp_path):
     with pytest.raises(ReinforgeError, match=r"learner 0 died.*restarted 3 times.*from step 5"):
         restarting(attempt, run)
     assert attempts == [False, True, True, True, True, True]
+
+
+def test_a_stop_signal_that_also_ends_a_learner_starts_nothing_again(tmp_path):
+    async def update():
+        signal.raise_signal(signal.SIGTERM)
+        raise LearnerLost("The learner 0 died.")
+
+    (tmp_path / "run.json").write_text('{"status": "running"}')
+    with pytest.raises(Interrupted, match=r"could not save.*learner 0 died.*--resume"):
+        restarting(lambda is_restart: run_to_end(update()), Run(tmp_path))
+    assert Run(tmp_path).status == "interrupted"
 
 
 @pytest.mark.real

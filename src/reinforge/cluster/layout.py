@@ -107,6 +107,11 @@ def choose_layout(settings: ClusterSettings, nodes: Sequence[Node], size: Size) 
         shares[role] = replace(share, threads=max(int(cores), 1))
     shares |= helpers_layout(settings, nodes).shares
     layout = Layout(shares, counts.colocated and bool(learners and samplers))
+    if learners > 1 and 0 < shares["learner"].gpus < 1:
+        raise UserError(
+            f"Each of {learners} learners needs a GPU to itself, as NCCL does. Unset "
+            "cluster.learner.gpus, or set cluster.learners=1."
+        )
     if settings.gpus and (used := _needs(layout)["GPU"]) > settings.gpus:
         raise UserError(
             f"cluster.gpus = {settings.gpus}, and this needs {used:g}: {layout}. Raise it, or ask "
@@ -125,6 +130,12 @@ class _Counts:
 
 def _on_gpus(settings: ClusterSettings, nodes: Sequence[Node], size: Size) -> _Counts:
     """With `cluster.gpus` all of them are used. Without it, as few as will do."""
+    for role in ("learner", "sampler"):
+        if getattr(size, role) and getattr(settings, role).gpus == 0:
+            raise UserError(
+                f"cluster.{role}.gpus = 0, and this run is on GPUs. Unset it, or put all of the "
+                "run on CPUs with model.device=cpu."
+            )
     budget = settings.gpus or int(sum(node.get("GPU", 0) for node in nodes)) or 1
     spare, each = settings.gpus or 0, settings.learner.gpus or 1
     learners, samplers = settings.learners, settings.samplers

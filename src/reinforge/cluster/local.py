@@ -61,4 +61,4 @@ def _cores() -> int:
     process = psutil.Process()
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
     found = ray._private.utils.get_num_cpus(override_docker_cpu_warning=True)
-    return max(min(len(allowed), found) if allowed else found, 1)
+    return max(int(min(len(allowed), found) if allowed else found), 1)

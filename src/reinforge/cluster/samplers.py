@@ -64,6 +64,7 @@ class SamplerPool:
         timeout: float,
         together: int,
         absent: Sequence[int] = (),
+        colocated: bool = False,
     ) -> None:
         self.tokens_generated = 0  # in the replies that were delivered
         self.on_change: Callable[[], None] = lambda: None  # of `workers`
@@ -73,7 +74,8 @@ class SamplerPool:
         self._numbers = itertools.count()
         self._weights: Weights | None = None  # none are published yet, and samplers load their own
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_listening, self._absent = False, absent
+        self._replacing: set[asyncio.Task[None]] = set()
+        self._is_listening, self._absent, self._colocated = False, absent, colocated
         self._error: Exception | None = None
 
     @property
@@ -102,6 +104,8 @@ class SamplerPool:
         await self._on_each(lambda member: self._give(member, weights))
 
     async def release(self) -> None:
+        if self._colocated and self._replacing:  # it must not load beside an update
+            await asyncio.wait(self._replacing, timeout=self._timeout)
         await self._on_each(lambda member: self._call(member, "free its memory", "release"))
 
     def close(self) -> None:
@@ -220,7 +224,7 @@ class SamplerPool:
                 what = f"{asked.tries} samplers were lost in turn with the same request."
                 asked.future.set_exception(ReinforgeError(f"{what} {error}"))
             self._route(asked)
-        self._spawn(self._replace(member.worker.index))
+        self._replacing.add(self._spawn(self._replace(member.worker.index)))
         self.on_change()
 
     async def _replace(self, index: int) -> None:
@@ -259,13 +263,15 @@ class SamplerPool:
         self._spawn(self._watching(member, self._speak))
         self._spawn(self._watching(member, self._listen))
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._ended)
+        return task
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         """An error in the background is that of every request, now and later."""
         self._tasks.discard(task)
+        self._replacing.discard(task)
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self._error = self._error or error
             for asked in self._asked.values():

@@ -36,8 +36,7 @@ class Cluster:
     def __init__(self, settings: ClusterSettings, is_restart: bool = False) -> None:
         self.settings, self.is_restart = settings, is_restart
         self.layout = helpers_layout(settings, self.nodes)
-        self.environment: dict[str, str] = {}  # variables for each worker started from now on
-        self.preparations: list[Factory] = []  # run in each, before its factory is unpickled
+        self.preparations: list[Factory] = []  # run in each worker, before its factory is unpickled
         self._workers: dict[tuple[Role, int], Worker] = {}
         self._group: Any = (
             None  # holds the learners' GPUs, a bundle for each sampler that shares them
@@ -116,10 +115,10 @@ class Cluster:
     def _create(self, role: Role, index: int) -> Worker:
         if earlier := self._workers.get((role, index)):
             earlier.kill()
-        reserved, environment = self.layout.reserved(role), dict(self.environment)
+        reserved = self.layout.reserved(role)
         options = {"num_cpus": reserved.pop("CPU", 0), "num_gpus": reserved.pop("GPU", 0)}
         threads = os.environ.get("OMP_NUM_THREADS") or self.layout.shares[role].threads
-        environment["OMP_NUM_THREADS"] = str(threads)
+        environment = {"OMP_NUM_THREADS": str(threads)}
         strategy: Any = "DEFAULT"
         if (bundle := self.layout.bundle_of(role, index)) is not None:
             strategy = PlacementGroupSchedulingStrategy(self._group, bundle)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from reinforge.core.errors import Interrupted
+from reinforge.core.errors import Interrupted, StateLost
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     A second Ctrl-C does cut it short.
     """
     loop = asyncio.new_event_loop()
-    task = loop.create_task(work)
+    task, asked = loop.create_task(work), threading.Event()
 
     def drive() -> T:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -29,14 +29,23 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
             finally:
                 _end_tasks(loop)
 
+    def stop() -> None:
+        asked.set()
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(task.cancel)
+
     try:
-        with _on_stop_signal(lambda: loop.is_closed() or loop.call_soon_threadsafe(task.cancel)):
+        with _on_stop_signal(stop):
             if not _loop_is_running():
                 return drive()
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(drive).result()
     except asyncio.CancelledError:
         raise Interrupted("Stopped.") from None
+    except StateLost as error:  # a scheduler's signal reaches the workers too
+        if asked.is_set():
+            raise Interrupted("Stopped.") from error
+        raise
 
 
 def _end_tasks(loop: asyncio.AbstractEventLoop) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import importlib.util
 import logging
@@ -47,21 +46,25 @@ def restarting(attempt: Callable[[bool], None], run: Run) -> None:
         try:
             return attempt(bool(losses))
         except StateLost as error:
-            cause, is_stopped = str(error), _came_of_a_stop(error)
-        losses.append(step := max(run.checkpoints.steps(), default=0))
-        resume = f"To go on from step {step}: reinforge train --out {run.path} --resume"
-        if is_stopped:
+            cause = str(error)
+        except Interrupted as stop:
+            if not isinstance(stop.__cause__, StateLost):
+                raise
             set_status(run, "interrupted")
-            raise Interrupted(f"Stopped, and could not save. {cause} {resume}")
+            message = f"Stopped, and could not save. {stop.__cause__} {_how_to_go_on(run)}"
+            raise Interrupted(message) from None
+        losses.append(step := _last_saved(run))
         if losses.count(step) > RESTARTS:
             message = f"{cause} The run has restarted {RESTARTS} times without a new checkpoint."
             if run.exists:
                 set_status(run, "failed", error=message)
-            raise ReinforgeError(f"{message} If memory ran out, add learners. {resume}")
+            raise ReinforgeError(f"{message} If memory ran out, add learners. {_how_to_go_on(run)}")
         log.warning("%s Restarting from step %d.", cause, step)
 
 
-def _came_of_a_stop(error: BaseException | None) -> bool:
-    while error and not isinstance(error, asyncio.CancelledError):
-        error = error.__context__
-    return error is not None
+def _last_saved(run: Run) -> int:
+    return max(run.checkpoints.steps(), default=0)
+
+
+def _how_to_go_on(run: Run) -> str:
+    return f"To go on from step {_last_saved(run)}: reinforge train --out {run.path} --resume"

@@ -118,6 +118,7 @@ def _starting_samplers(
         cluster.settings.timeout,
         together=settings.rollout.group_size,
         absent=range(first, count),
+        colocated=cluster.layout.colocated,
     )
     results(building)
 

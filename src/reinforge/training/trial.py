@@ -37,7 +37,7 @@ def trial(plan: TrainingPlan, show: Callable[[str], object]) -> Check:
     outcome = run_to_end(job.step(1))
     seconds, metrics = time.perf_counter() - started, outcome.metrics
     episodes = plan.settings.rollout.prompts * plan.settings.rollout.group_size
-    if row := next(iter(outcome.episodes), None):
+    if row := next(iter(outcome.episodes or ()), None):
         reply = printable(row["completion"] or row["reasoning"])
         show(f"One reply (reward {number(row['reward'])}):\n{reply}\n")
     projected = seconds * plan.steps
