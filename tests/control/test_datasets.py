@@ -98,6 +98,11 @@ def test_an_hdf5_file_is_cut_into_episodes(tmp_path, changes):
     assert np.flatnonzero(read.terminated).tolist() == [1]
 
 
+def test_rows_that_do_not_follow_each_other_are_never_joined(tmp_path):
+    thinned = d4rl(tmp_path, observations=column(0, 1, 10, 50, 12, 20, 21))
+    assert np.flatnonzero(read_dataset(thinned, SEEN, DONE).ended).tolist() == [1, 2, 4, 6]
+
+
 def test_without_next_observations_no_step_leads_into_another_episode(tmp_path):
     read = read_dataset(d4rl(tmp_path, next_observations=None), SEEN, DONE)
     going = ~read.terminated
@@ -110,7 +115,10 @@ def test_without_next_observations_no_step_leads_into_another_episode(tmp_path):
     ("changes", "message"),
     [
         ({"rewards": [1, 1, 1, np.nan, 1, 1, 1]}, "reward at step 1 of episode 1 .* holds nan"),
-        ({"observations": column(0, 1, 2, 3, 4, np.inf, 6)}, "step 0 of episode 2 .* holds inf"),
+        (
+            {"observations": column(0, 1, 10, 11, 12, np.inf, 21)},
+            "step 0 of episode 2 .* holds inf",
+        ),
         ({"actions": column(0, 3, 0, 0, 0, 0, 0)}, "does not match.*step 1 of episode 0.* holds 3"),
         ({"actions": np.zeros((7, 2))}, r"does not match.*each action has shape \(2,\)"),
         ({"actions": np.zeros((6, 1))}, "damaged: it has 7 rewards and 6 actions"),

@@ -39,7 +39,7 @@ def read_d4rl(path: Path) -> Dataset:
         following = take(observations, np.arange(steps) + ~ended)
         keep = terminated | ~ended
         ended[:-1] |= ~keep[1:]
-    elif "timeouts" not in stored:
+    else:  # the rows may also have been shuffled, thinned or joined
         for now, then in zip(arrays_in(observations), arrays_in(following), strict=True):
             jumps = ~np.isclose(now[1:], then[:-1])
             ended[:-1] |= jumps.any(tuple(range(1, jumps.ndim)))

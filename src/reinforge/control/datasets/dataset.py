@@ -66,6 +66,17 @@ class Dataset:
         names = [n for n in cls.__dataclass_fields__ if all(vars(p)[n] is not None for p in parts)]
         return cls(**{name: concatenate([vars(part)[name] for part in parts]) for name in names})
 
+    def only(self, episodes: np.ndarray) -> "Dataset":
+        """The episodes for which the mask is true."""
+        rows = episodes[self.episode_numbers]
+        fields = ((name, vars(self)[name]) for name in self.__dataclass_fields__)
+        return Dataset(**{name: take(own, rows) for name, own in fields if own is not None})
+
+    @property
+    def episode_numbers(self) -> np.ndarray:
+        """Of each step."""
+        return np.cumsum(self.ended) - self.ended
+
     def __len__(self) -> int:
         return len(self.rewards)
 

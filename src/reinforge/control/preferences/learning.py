@@ -1,5 +1,6 @@
 """Rounds of asking a teacher and fitting the ensemble, beside an agent's own learning."""
 
+import logging
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Generator, Tensor
 
-from reinforge.config.lookup import built_in
+from reinforge.config.lookup import built_in, label_of
 from reinforge.config.parts import Part, load_part
 from reinforge.config.settings.control import ControlOptimSettings, ControlSettings
 from reinforge.config.settings.control_data import ControlDataSettings
@@ -25,6 +26,8 @@ from reinforge.control.state import State, from_json, gather, scatter, to_json, 
 from reinforge.core.errors import UserError
 from reinforge.runs.files import Row
 
+log = logging.getLogger("reinforge")
+
 
 def learned_reward(
     settings: ControlSettings, spaces: Spaces, generator: Generator
@@ -38,6 +41,18 @@ def learned_reward(
         raise UserError(
             "preferences.file names episodes of a data set. Give that with "
             "--set preferences.data=SET."
+        )
+    if own.file and own.teacher:
+        log.warning(
+            "The teacher %s adds to the file's comparisons. For the file's alone, add "
+            "--set preferences.teacher=none.",
+            label_of(own.teacher.name),
+        )
+    if settings.control.envs and not own.file and settings.steps <= own.every:
+        log.warning(
+            "The first comparisons come after preferences.every = %d steps, so in this run the "
+            "reward stays random. Lower that, or raise --steps.",
+            own.every,
         )
     if source and (own.file or not settings.control.envs):
         steps = load_data(ControlDataSettings(source=source), spaces).transitions
@@ -129,7 +144,9 @@ class Preferences:
             min(settings.per_round, settings.budget - self._shown),
             settings.segment_steps,
         )
-        drawn = draw_pairs(steps, count * settings.candidates, length, self._generator)
+        drawn = draw_pairs(
+            self._with_factors(steps), count * settings.candidates, length, self._generator
+        )
         if drawn is None:
             raise UserError(
                 f"No episode has room for a segment of {length} steps before its time limit. "
@@ -147,7 +164,19 @@ class Preferences:
         metrics = {"preference_accuracy": right.float().mean().item()} if len(right) else {}
         if len(new := replace(pairs[chosen], answer=answer)[~answer.isnan()]):
             metrics["preference_loss"] = self._fit(new)
+        elif not self._known:
+            log.warning("%s has passed on every pair, so the reward is still random.", *self.parts)
         return metrics
+
+    def _with_factors(self, steps: Transitions) -> Transitions:
+        """A factor may be reported only when it happens, and is 0 until then."""
+        missing = [key for key in self.reads if key not in steps.info]
+        if missing and not self._shown:
+            finding = f"preferences.teacher.factors: no step has {missing[0]!r} in its `info`"
+            if len(missing) == len(self.reads):
+                raise UserError(f"{finding}. Have the environment report it as a number.")
+            log.warning("%s so far, so it counts as 0.", finding)
+        return replace(steps, info=dict.fromkeys(missing, steps.reward * 0) | dict(steps.info))
 
     def _ask(self, first: Segments, second: Segments, step: int) -> Tensor:
         (teacher,), count = self.parts, len(first.present)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from reinforge.config.settings.base import Strings
 from reinforge.control.preferences.segments import Segments
-from reinforge.core.errors import UserError
 
 __all__ = ["higher_return", "ranked_factors"]
 
@@ -30,11 +29,7 @@ def ranked_factors(
     none decides is passed (arXiv:2309.02632). A factor is a key of `info`; "-key" prefers less."""
     answer = first.present.new_full((len(first.present),), torch.nan, dtype=torch.float32)
     for factor in factors:
-        if (key := factor.removeprefix("-")) not in first.info:
-            raise UserError(
-                f"preferences.teacher.factors names {key!r}, which no step has in its `info`. "
-                "Have the environment report it as a number."
-            )
+        key = factor.removeprefix("-")
         sums = torch.stack([first.info[key].sum(1), second.info[key].sum(1)]).float()
         lead = (sums[0] - sums[1]) * (1 if key == factor else -1)
         decides = answer.isnan() & (lead.abs() > margin * sums.std())
