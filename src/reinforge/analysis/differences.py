@@ -18,7 +18,10 @@ INCIDENTAL = (
     "grading.workers",
     "grading.in_process",
     "eval.every",
+    "control.device",
+    "control.threads",
 )
+_OPTIONAL = ("objective", "replay", "preferences")  # a control run may lack these whole tables
 UNSET = "unset"
 SOURCE = re.compile(r"data\.(mix\.[^.]+\.)?source|eval\.data")  # keys that say where data lies
 _OF_A_REWARD = re.compile(r"(?:data\.mix\.([^.]+)\.)?reward\.([^.]+)\.(.+)")
@@ -63,9 +66,19 @@ def differences(runs: Sequence[tuple[str, str, Mapping[str, str]]]) -> dict[str,
     """From each run's method, task and settings: each method's value of what differs on a task."""
     keys: dict[str, None] = {}
     for task in dict.fromkeys(task for _, task, _ in runs):
-        keys |= dict.fromkeys(differing([settings for _, on, settings in runs if on == task]))
+        tables = [settings for _, on, settings in runs if on == task]
+        keys |= dict.fromkeys(
+            key for key in differing(tables) if not _comes_with_table(key, tables)
+        )
     values: dict[str, dict[str, dict[str, None]]] = {key: {} for key in keys}
     for method, _, settings in runs:
         for key in keys:
             values[key].setdefault(method, {})[settings.get(key, UNSET)] = None
     return {key: {m: " / ".join(seen) for m, seen in row.items()} for key, row in values.items()}
+
+
+def _comes_with_table(key: str, tables: Sequence[Mapping[str, str]]) -> bool:
+    """Whether the runs that have its table at all agree on it, so that it would only be clutter."""
+    if (name := key.partition(".")[0]) not in _OPTIONAL:
+        return False
+    return len({own.get(key) for own in tables if any(under(k, (name,)) for k in own)}) == 1

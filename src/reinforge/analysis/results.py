@@ -7,7 +7,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from reinforge.analysis.control_runs import MEASURE, ControlRecords
 from reinforge.analysis.differences import SOURCE, UNSET, differing, settings_of, under
+from reinforge.config.lookup import label_of
 from reinforge.core.errors import UserError, suggest
 from reinforge.runs.files import Row, read_json
 from reinforge.runs.run import Run
@@ -95,24 +97,33 @@ def score_runs(
         names = listed(f"{e.method} on {e.task}, seed {e.seed} ({state})" for e, state in rest)
         bias = " Leaving out a failed run may flatter its method." if "failed" in states else ""
         warnings.append(f"Left out, as they have not finished: {names}.{bias}")
+    is_control = finished[0].run.is_control
+    if any(entry.run.is_control != is_control for entry in finished):
+        raise UserError("Some of these runs are of control, and some are not. Compare one kind.")
     if metric is None:
         evaluated = (rows[-1] for entry in finished if (rows := entry.run.evals))
         measures = {row.get("measure", DEFAULT_METRIC) for row in evaluated}
         metric = measures.pop() if len(measures) == 1 else DEFAULT_METRIC
+        metric = MEASURE if is_control else metric
         if bare := [str(entry.run.path) for entry in finished if not entry.run.evals]:
             metric = TRAINING_REWARD
             warnings.append(
                 f"There is no held-out evaluation in {listed(bare)}, so every score is the raw "
-                "training reward over a run's last tenth. Train with eval.holdout for a fair test."
+                "training reward over a run's last tenth. Train with "
+                f"{_evaluated_by(finished[0].run)} for a fair test."
             )
     return [score_run(entry, metric) for entry in finished], metric, warnings
 
 
 def score_run(entry: Entry, metric: str) -> RunScore:
-    run, rows = entry.run, entry.run.metrics
-    evals = _training_rewards(rows) if metric == TRAINING_REWARD else run.evals
+    run = entry.run
+    records = ControlRecords.of(run) if run.is_control else run
+    rows = records.metrics
+    evals = _training_rewards(rows) if metric == TRAINING_REWARD else records.evals
     if not evals:
-        raise UserError(f"{run.path} has no {metric}. Train with eval.holdout, or leave it out.")
+        raise UserError(
+            f"{run.path} has no {metric}. Train with {_evaluated_by(run)}, or leave it out."
+        )
     known = _numbers(evals[-1])
     if metric not in known:
         raise UserError(
@@ -147,6 +158,10 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     return "; ".join(names[:most]) + more
 
 
+def _evaluated_by(run: Run) -> str:
+    return "an env and eval.episodes" if run.is_control else "eval.holdout"
+
+
 def _numbers(row: Row) -> dict[str, float]:
     flat = row | {f"pass@{k}": value for k, value in row.get("pass_at", {}).items()}
     for source, own in row.get("sources", {}).items():
@@ -168,13 +183,7 @@ def _training_rewards(rows: Sequence[Row]) -> list[Row]:
 def _named(runs: Sequence[Run]) -> list[Entry]:
     """Runs on the same data share a task, and those with the same settings a method."""
     settings = [settings_of(run) for run in runs]
-    known: dict[str, Hashable] = {}  # a copy of the data under another path is the same data
-    data = [
-        known.setdefault(run.info.get("data_fingerprint") or str(run.path), _data_of(run, own))
-        for run, own in zip(runs, settings, strict=True)
-    ]
-    stems = [Path(s.get("data.source") or s.get("env") or "mix").stem for s in settings]
-    tasks = _distinct(data, stems)
+    tasks = (_control_tasks if all(run.is_control for run in runs) else _tasks)(runs, settings)
     # A setting that goes with the task, as its reward may, does not make another method.
     telling = dict.fromkeys(
         key
@@ -191,6 +200,29 @@ def _named(runs: Sequence[Run]) -> list[Entry]:
     methods = _distinct([tuple(mine.values()) for mine in own], stems)
     places = zip(methods, tasks, runs, strict=True)
     return [Entry(method, task, run.info.get("seed", 0), run) for method, task, run in places]
+
+
+def _tasks(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> list[str]:
+    known: dict[str, Hashable] = {}  # a copy of the data under another path is the same data
+    data = [
+        known.setdefault(run.info.get("data_fingerprint") or str(run.path), _data_of(run, own))
+        for run, own in zip(runs, settings, strict=True)
+    ]
+    stems = [Path(s.get("data.source") or s.get("env") or "mix").stem for s in settings]
+    return _distinct(data, stems)
+
+
+def _control_tasks(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> list[str]:
+    """A task is an environment, and a data set too, unless some runs there did without one."""
+    envs = [tuple(sorted((k, v) for k, v in s.items() if under(k, ("env",)))) for s in settings]
+    data = [run.info.get("data_fingerprint") for run in runs]
+    identities, stems = [], []
+    for env, own, given in zip(envs, data, settings, strict=True):
+        sets = {other for there, other in zip(envs, data, strict=True) if there == env}
+        is_by_data = bool(own) and len(sets - {None}) >= (2 if None in sets else 1)
+        identities.append((env, own if is_by_data else None))
+        stems.append(Path(given["data.source"]).stem if is_by_data else label_of(given["env.name"]))
+    return _distinct(identities, stems)
 
 
 def _data_of(run: Run, settings: Mapping[str, str]) -> Hashable:

@@ -27,7 +27,9 @@ def command(
 
 
 def print_diagnoses(run: Run) -> None:
+    from reinforge.analysis.control_runs import ControlRecords
     from reinforge.analysis.diagnoses import diagnose
 
-    for found in map(str, diagnose(run.metrics, run.evals)):
+    every = ControlRecords.of(run).diagnoses if run.is_control else diagnose(run.metrics, run.evals)
+    for found in map(str, every):
         print(printable(found[0].upper() + found[1:]))

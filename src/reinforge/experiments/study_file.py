@@ -1,4 +1,4 @@
-"""A study file: a config file for `train`, plus variants, data sets and seeds."""
+"""A study file: a config file for `train` or `control train`, plus variants, tasks and seeds."""
 
 import itertools
 import logging
@@ -11,26 +11,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from reinforge.analysis.results import DEFAULT_METRIC
+from reinforge.config.lookup import label_of
 from reinforge.config.paths import anchor
 from reinforge.config.recipes import load_recipe, recipe_names
-from reinforge.config.resolve import Overrides, flag_layers, resolve, validate
-from reinforge.config.settings import Settings
+from reinforge.config.resolve import Overrides, flag_layers, validate
 from reinforge.config.settings.base import Count, Table
 from reinforge.config.tables import Tables, expand, leaves, read_toml
 from reinforge.core.errors import UserError, suggest
+from reinforge.experiments.study_families import Runs, runs_of
 
-# Batch, length and update settings. A recipe cannot change them in a study; a variant can.
-SHARED = (
-    "steps",
-    "epochs",
-    "rollout.prompts",
-    "rollout.group_size",
-    "rollout.max_tokens",
-    "rollout.max_turns",
-    "optim.lr",
-    "optim.updates_per_batch",
-    "optim.epochs",
-)
 log = logging.getLogger("reinforge")
 
 
@@ -75,6 +64,7 @@ class Design(Table):
 
     variants: Annotated[dict[str, dict[str, Any]], BeforeValidator(_tables_by_name)] = {}  # noqa: RUF012
     datasets: dict[str, str | dict[str, Any]] = {}  # noqa: RUF012
+    envs: list[str] = []  # noqa: RUF012
     seeds: Seeds = [0, 1, 2]  # noqa: RUF012
     metric: str = DEFAULT_METRIC
     keep: Literal["checkpoints", "model", "records"] = "checkpoints"
@@ -98,13 +88,14 @@ class StudyFile:
     shared: tuple[Tables, ...]
     datasets: dict[str, Tables]
     variants: list[Variant]
+    runs: Runs
 
-    def settings(self, variant: Variant, dataset: str, seed: int) -> Settings:
+    def settings(self, variant: Variant, dataset: str, seed: int) -> Any:
         """The variant beats the data set, which beats the rest of the file, then the recipe."""
         layers = [*self.shared, self.datasets[dataset], *variant.layers]
         unshared = self._from_the_recipe(layers)
         try:
-            return resolve([expand(dict.fromkeys(unshared)), *layers, {"seed": seed}])
+            return self.runs.resolve([expand(dict.fromkeys(unshared)), *layers, {"seed": seed}])
         except UserError as error:
             raise UserError(f"{self.path}, variant {variant.name}: {error}") from None
 
@@ -123,37 +114,47 @@ class StudyFile:
 
     def _from_the_recipe(self, layers: list[Tables]) -> dict[str, Any]:
         given = {key: value for layer in layers for key, value in leaves(layer)}
-        own = dict(leaves(load_recipe(given["recipe"]).tables))
-        return {key: own[key] for key in SHARED if key in own and key not in given}
+        own = dict(leaves(load_recipe(given["recipe"], self.runs.family).tables))
+        return {key: own[key] for key in self.runs.shared if key in own and key not in given}
 
 
 def read_study(path: Path, overrides: Overrides = None) -> StudyFile:
     tables = read_toml(path)
     own = {key: tables.pop(key) for key in Design.model_fields if key in tables}
-    for key in tables.keys() - Settings.model_fields.keys():
-        if (hint := suggest(key, Design.model_fields)).startswith("Did you mean"):
-            raise UserError(f"{path}: unknown key {key}. {hint}")
     try:
         design = validate(Design, own)
         shared = (_layer(tables, path), *map(_seedless, flag_layers({}, overrides)))
-        variants = _variants(design, path, shared)
         named = {n: {"data": d} if isinstance(d, str) else d for n, d in design.datasets.items()}
-        datasets = {name: _layer(table, path) for name, table in named.items()}
+        envs = {label_of(env): {"env": env} for env in design.envs}
+        if len(named | envs) < len(named) + len(design.envs):
+            raise UserError("two of the envs and datasets have one name. Drop or rename one.")
+        datasets = {name: _layer(table, path) for name, table in (named | envs).items()}
+        layers = [*shared, *datasets.values(), *(_layer(t, path) for t in design.variants.values())]
+        layers += [layer["grid"] for layer in layers if isinstance(layer.get("grid"), dict)]
+        runs = runs_of(layers, [*design.variants, *(t["recipe"] for t in layers if "recipe" in t)])
+        for key in tables.keys() - runs.settings.model_fields.keys():
+            if (hint := suggest(key, Design.model_fields)).startswith("Did you mean"):
+                raise UserError(f"unknown key {key}. {hint}")
+        variants = _variants(design, path, shared, runs)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     for names in ([variant.name for variant in variants], list(datasets)):
         folders = [folder_name(name).casefold() for name in names]
         if clash := [n for n, f in zip(names, folders, strict=True) if folders.count(f) > 1]:
             raise UserError(f"{path}: {' and '.join(clash)} would share a folder. Rename one.")
-    return StudyFile(path, design, shared, datasets or {"data": {}}, variants)
+    given = {key: value for layer in shared for key, value in leaves(layer)}
+    is_env = runs.family == "control" and given.get("env.name")
+    lone = label_of(given["env.name"]) if is_env else "data"
+    return StudyFile(path, design, shared, datasets or {lone: {}}, variants, runs)
 
 
 def folder_name(name: str) -> str:
     return re.sub(r"^\.|^$|[^\w.=+-]+", "_", name)[:200]
 
 
-def _variants(design: Design, path: Path, shared: tuple[Tables, ...]) -> list[Variant]:
-    search, variants = design.search, []
+def _variants(design: Design, path: Path, shared: tuple[Tables, ...], runs: Runs) -> list[Variant]:
+    search, variants, names = design.search, [], recipe_names(runs.family)
+    default = runs.settings.model_fields["recipe"].default
     recipe = next((layer["recipe"] for layer in shared[::-1] if layer.get("recipe")), None)
     if not design.variants and not search:
         raise UserError('there are no variants. Add some, as in variants = ["grpo", "dapo"].')
@@ -162,7 +163,7 @@ def _variants(design: Design, path: Path, shared: tuple[Tables, ...]) -> list[Va
             f"seed {min(both)} is in both seeds and search.seeds. Settings tuned on a seed look "
             "better on it than they are, so give the search others, as in seeds = [100, 101]."
         )
-    lone = recipe or Settings.model_fields["recipe"].default
+    lone = recipe or default
     for name, table in (design.variants or {Path(lone).stem: {"recipe": lone}}).items():
         table, where = dict(table), f"variants.{name}"
         grid = dict(_options(table.pop("grid", {}), f"{where}.grid", ranges=False))
@@ -172,12 +173,12 @@ def _variants(design: Design, path: Path, shared: tuple[Tables, ...]) -> list[Va
         elif space:
             raise UserError(f"{where}.space needs a [search] table, with trials and seeds. Add it.")
         if "recipe" not in table | grid:
-            if name not in recipe_names() and recipe is None:
+            if name not in names and recipe is None:
                 raise UserError(
-                    f"{where} names no recipe. {suggest(name, recipe_names())} "
-                    'Or give it one, as in recipe = "grpo".'
+                    f"{where} names no recipe. {suggest(name, names)} "
+                    f'Or give it one, as in recipe = "{default}".'
                 )
-            table["recipe"] = name if name in recipe_names() else recipe
+            table["recipe"] = name if name in names else recipe
         for values in itertools.product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             layers = _layer(table, path), _layer(point, path)

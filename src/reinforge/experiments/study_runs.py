@@ -21,6 +21,7 @@ from reinforge.analysis.results import Entry
 from reinforge.config.lookup import file_of, label_of
 from reinforge.config.record import as_tables
 from reinforge.config.settings import Settings
+from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import leaves, part_tables
 from reinforge.core.errors import UserError
 from reinforge.runs.claim import claim
@@ -37,8 +38,9 @@ class Planned:
     """One run. Its config, stamp and log lie beside its folder."""
 
     entry: Entry
-    settings: Settings
+    settings: Settings | ControlSettings
     data: str  # the fingerprint of its tasks
+    command: tuple[str, ...]
 
     def __str__(self) -> str:
         return f"{self.entry.method} on {self.entry.task}, seed {self.entry.seed}"
@@ -126,7 +128,7 @@ class Runner:
         write_text(planned.beside(".toml"), tomli_w.dumps(as_tables(planned.settings)))
         planned.note(done=False)
         log.info("Training %s. Log: %s", planned, planned.beside(".log"))
-        arguments = ["train", planned.beside(".toml"), "--out", run.path, "--resume"]
+        arguments = [*planned.command, planned.beside(".toml"), "--out", run.path, "--resume"]
         environment = slot_environment(slot, self._parallel)
         status = await run_command(arguments, planned.beside(".log"), environment)
         if status == 0:

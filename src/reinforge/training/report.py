@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+from reinforge.analysis.report.control_page import control_page
 from reinforge.analysis.report.run_page import run_page
 from reinforge.analysis.results import is_study
 from reinforge.core.errors import UserError
@@ -31,6 +32,8 @@ def report(
         )
     if divergence and not run.exists:
         raise UserError("A study's page has no replies. Use --divergence on one of its runs.")
+    if divergence and run.is_control:
+        raise UserError("A control run has no replies to colour. Drop --divergence.")
     path = run.path / "report.html" if out is None else Path(out).expanduser()
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give --out a file, such as {path / 'report.html'}.")
@@ -45,7 +48,7 @@ def report(
             run.path / "stages" / "NAME",
         )
     if run.exists:
-        page = run_page(run)
+        page = control_page(run) if run.is_control else run_page(run)
     else:
         from reinforge.analysis.report.study_page import study_page  # imports scipy
 

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from typing import Any
 
 from reinforge.analysis.diagnoses import diagnose
 from reinforge.analysis.history import History, column, level
@@ -15,13 +16,9 @@ _LONGEST_SETTING = 2000  # characters
 
 
 def run_page(run: Run) -> str:
+    require_progress(run, "reinforge train")
     info, metrics, evals = run.info, run.metrics, run.evals
-    if not metrics and not evals:
-        raise UserError(
-            f"{run.path} ({run.status}) has not finished a step, so there is nothing to report. "
-            f"Wait, or go on with: reinforge train --out {run.path} --resume"
-        )
-    history, config = History(metrics, evals), read_toml(run.config)
+    history = History(metrics, evals)
     rewards = {row["step"]: row.get("reward") for row in metrics}
     trained = "reward" if column(metrics, "reward") else "loss"
     sampling = info.get("sampling", {})
@@ -36,14 +33,10 @@ def run_page(run: Run) -> str:
         "referenceIsStart": not any(column(metrics, "reference_reset")),
         "truncatedSampling": bool(sampling.get("top_k")) or sampling.get("top_p", 1) < 1,
     }
-    facts = {k: v for k, v in info.items() if k not in ("identity", "learners", "status")}
     return render(
         "run.html",
         ["page.js", "tokens.js", "exchanges.js", "replies.js"],
-        title=run.path.resolve().name,
-        info=info,
-        config=config,
-        written=time.strftime("%Y-%m-%d %H:%M %Z"),
+        **about(run),
         step=metrics[-1]["step"] if metrics else 0,
         trained=trained,
         first=next(iter(column(metrics, trained)), None),
@@ -58,8 +51,28 @@ def run_page(run: Run) -> str:
         times=curves.time_shares(metrics, run.pauses),
         time_chart=curves.time_chart(metrics) if metrics else "",
         data=replies.script_data(data),
-        tables={
+    )
+
+
+def require_progress(run: Run, command: str) -> None:
+    if not run.metrics and not run.evals:
+        raise UserError(
+            f"{run.path} ({run.status}) has not finished a step, so there is nothing to report. "
+            f"Wait, or go on with: {command} --out {run.path} --resume"
+        )
+
+
+def about(run: Run) -> dict[str, Any]:
+    """What the page of any run says of how it was run."""
+    info, config = run.info, read_toml(run.config)
+    facts = {k: v for k, v in info.items() if k not in ("identity", "learners", "status")}
+    return {
+        "title": run.path.resolve().name,
+        "info": info,
+        "config": config,
+        "written": time.strftime("%Y-%m-%d %H:%M %Z"),
+        "tables": {
             name: [(key, str(value)[:_LONGEST_SETTING]) for key, value in leaves(table)]
             for name, table in (("Settings", config), ("Versions, hardware and inputs", facts))
         },
-    )
+    }

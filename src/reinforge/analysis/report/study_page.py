@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
@@ -10,12 +11,14 @@ from reinforge.analysis.charts import Series, line_chart
 from reinforge.analysis.comparison import compare
 from reinforge.analysis.comparison_files import figures
 from reinforge.analysis.comparison_text import tables
+from reinforge.analysis.control_runs import MEASURE, ControlRecords
 from reinforge.analysis.diagnoses import Diagnosis, diagnose
 from reinforge.analysis.history import History, column
 from reinforge.analysis.report.curves import curve
 from reinforge.analysis.report.page import render
 from reinforge.analysis.results import Entry, study_runs
 from reinforge.core.errors import UserError
+from reinforge.runs.files import Row
 
 _METRICS = {
     "reward": ("Training reward", "mean reward"),
@@ -24,6 +27,7 @@ _METRICS = {
     "entropy": ("Entropy", "nats per token"),
     "length": ("Reply length", "tokens"),
 }
+_CONTROL_METRICS = {"reward": ("Training return", "per episode"), "cost": ("Cost", "per episode")}
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class _Summary:
     held_out: float | None
     measure: str
     diagnoses: list[Diagnosis]
-    curves: dict[str, Series]
+    curves: dict[tuple[str, str], Series]  # by title and unit
+    is_control: bool = False
 
 
 def study_page(path: Path) -> str:
@@ -62,6 +67,7 @@ def study_page(path: Path) -> str:
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         path=path,
         runs=runs,
+        is_control=any(run.is_control for run in runs),
         finished=finished,
         methods=methods,
         comparison=comparison,
@@ -74,6 +80,8 @@ def study_page(path: Path) -> str:
 
 def _summary(entry: Entry) -> _Summary:
     run = entry.run
+    if run.exists and run.is_control:
+        return _control_summary(entry, ControlRecords.of(run))
     metrics, evals = run.metrics, run.evals
     history = History(metrics, evals)
     shown = [name for name in _METRICS if name != "loss" or not column(metrics, "reward")]
@@ -84,14 +92,39 @@ def _summary(entry: Entry) -> _Summary:
         history.evaluations[-1][history.measure] if history.evaluations else None,
         history.measure.removeprefix("mean_"),
         diagnose(metrics, evals),
-        {name: curve(metrics, name) for name in shown if column(metrics, name)},
+        {_METRICS[name]: curve(metrics, name) for name in shown if column(metrics, name)},
     )
+
+
+def _control_summary(entry: Entry, records: ControlRecords) -> _Summary:
+    metrics, evaluations = records.metrics, records.evaluations
+    return _Summary(
+        entry,
+        entry.run.status,
+        metrics[-1]["step"] if metrics else 0,
+        evaluations[-1][MEASURE] if evaluations else None,
+        "reward",
+        records.diagnoses,
+        {
+            label: curve(_carried_on(metrics, name), name)
+            for name, label in _CONTROL_METRICS.items()
+            if column(metrics, name)
+        },
+        is_control=True,
+    )
+
+
+def _carried_on(metrics: Sequence[Row], name: str) -> list[Row]:
+    """A rollout in which no episode ended keeps the last value, so that seeds line up."""
+    values = accumulate((row.get(name) for row in metrics), lambda a, b: a if b is None else b)
+    return [{"step": row["step"], name: value} for row, value in zip(metrics, values, strict=True)]
 
 
 def _training_charts(runs: Sequence[_Summary], methods: Sequence[str]) -> Iterator[str]:
     tasks = dict.fromkeys(run.entry.task for run in runs)
     for task in tasks:
-        for metric, (title, unit) in _METRICS.items():
+        for metric in dict.fromkeys([*_CONTROL_METRICS.values(), *_METRICS.values()]):
+            title, unit = metric
             drawn = [run for run in runs if run.entry.task == task and metric in run.curves]
             series = [
                 _across_seeds(method, color, own)

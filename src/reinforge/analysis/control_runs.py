@@ -1,0 +1,106 @@
+"""A control run's records, by the steps that its user counts, and what they say of its health."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from reinforge.analysis.diagnosis import Diagnosis
+from reinforge.analysis.history import History, column, level
+from reinforge.analysis.statistics import t_quantile
+from reinforge.config.tables import read_toml
+from reinforge.runs.files import Row
+from reinforge.runs.run import Run
+
+MEASURE = "mean_return"
+
+
+@dataclass(frozen=True)
+class ControlRecords:
+    """In these rows `step` counts environment steps, or offline updates, and not rollouts."""
+
+    metrics: list[Row]
+    evals: list[Row]
+    config: dict[str, Any]
+
+    @classmethod
+    def of(cls, run: Run) -> "ControlRecords":
+        config = read_toml(run.config)
+        stride = max(config["control"]["envs"], 1) * config["control"]["rollout_steps"]
+        metrics, evals = (
+            [row | {"step": row["step"] * stride} for row in rows]
+            for rows in (run.metrics, run.evals)
+        )
+        return cls(metrics, list(map(_with_interval, evals)), config)
+
+    @property
+    def unit(self) -> str:
+        return "environment steps" if self.config["control"]["envs"] else "updates"
+
+    @property
+    def evaluations(self) -> list[Row]:
+        """Those that compare with the last one."""
+        scored = [row for row in self.evals if row.get(MEASURE) is not None]
+        return [row for row in scored if row.get("setup") == scored[-1].get("setup")]
+
+    @property
+    def diagnoses(self) -> list[Diagnosis]:
+        if not self.metrics:
+            return []
+        return [*self._no_endings(), *self._over_limit(), *self._unlearned(), *self._trend()]
+
+    def _no_endings(self) -> Iterator[Diagnosis]:
+        envs, steps = self.config["control"]["envs"], self.metrics[-1]["step"]
+        if envs and steps >= 5000 * envs and not column(self.metrics, "reward"):
+            finding = f"none has in {steps // envs:,} steps of each environment."
+            cure = "If they never do, give them a limit: --set env.max_episode_steps=1000."
+            yield Diagnosis("no_endings", "no episode has ended", finding, cure)
+
+    def _over_limit(self) -> Iterator[Diagnosis]:
+        limit = self.config.get("constraint", {}).get("limit", math.inf)
+        if (cost := level(History(self.metrics).latest, "cost")) > limit + abs(limit) / 10:
+            finding = f"the latest episodes cost {cost:.3g} on average, and the limit is {limit:g}."
+            cure = "Train for longer, or have constraint.multiplier raise the price faster."
+            yield Diagnosis("over_limit", "over the cost limit", finding, cure)
+
+    def _unlearned(self) -> Iterator[Diagnosis]:
+        rounds = [row for row in self.metrics if row.get("preference_accuracy") is not None][-10:]
+        if len(rounds) == 10 and (share := level(rounds, "preference_accuracy")) < 0.55:
+            finding = f"it foresaw {share:.0%} of the teacher's answers in the last 10 rounds."
+            cure = "If the return is low too, raise preferences.per_round or preferences.updates."
+            yield Diagnosis("guessing", "the learned reward is unsure", finding, cure, "note")
+
+    def _trend(self) -> Iterator[Diagnosis]:
+        if len(evals := self.evaluations) < 2:
+            return
+        first, last, best = evals[0], evals[-1], max(evals, key=lambda row: row[MEASURE])
+        middle = evals[(len(evals) - 1) // 2]
+
+        def change(before: Row) -> str:
+            ends = (f"{row[MEASURE]:.4g} at step {row['step']:,}" for row in (before, last))
+            return "the evaluated return went from {} to {}.".format(*ends)
+
+        if _is_above(best, last):
+            cure = "`--checkpoint best` has the earlier policy. If it recurs, lower optim.lr."
+            yield Diagnosis("falling", "the return has fallen", change(best), cure)
+        elif _is_above(last, middle) and last[MEASURE] > evals[-2][MEASURE]:
+            yield Diagnosis("learning", "learning", change(middle), "More steps may help.", "good")
+        elif _is_above(last, first):
+            yield Diagnosis("levelled", "learned, then levelled off", change(first), kind="good")
+        else:
+            cure = "Try more steps, or network.normalize=true; eval.episodes sharpens the measure."
+            yield Diagnosis("stalled", "no clear progress", change(first), cure, "note")
+
+
+def _with_interval(row: Row) -> Row:
+    if (count := row["episodes"]) < 2:
+        return row
+    half = t_quantile(count - 1) * row["std_return"] / math.sqrt(count - 1)
+    return row | {f"{MEASURE}_interval": [row[MEASURE] - half, row[MEASURE] + half]}
+
+
+def _is_above(one: Row, other: Row) -> bool:
+    """By more than the noise of their episodes, and than a twentieth."""
+    ends = (row.get(f"{MEASURE}_interval") or (0, 0) for row in (one, other))
+    noise = math.hypot(*((high - low) / 2 for low, high in ends))
+    return bool(one[MEASURE] - other[MEASURE] > max(noise, abs(other[MEASURE]) / 20))

@@ -1,0 +1,107 @@
+import re
+import shutil
+import tomllib
+
+import pytest
+
+import reinforge
+from reinforge import UserError, control
+from reinforge.analysis.control_runs import ControlRecords
+from reinforge.analysis.results import study_runs
+from reinforge.experiments import study_runs as running
+from reinforge.experiments.study_file import read_study
+
+STUDY = """
+envs = ["CartPole-v1", "Acrobot-v1"]
+steps = 64
+seeds = 2
+eval = { episodes = 2, every = 64 }
+env.max_episode_steps = 12
+network.hidden = [8]
+[variants]
+ppo = { control = { envs = 2, rollout_steps = 16, epochs = 1 } }
+dqn = { control = { rollout_steps = 8 } }
+"""
+
+
+@pytest.fixture(scope="module")
+def studied(tmp_path_factory):
+    async def in_this_process(arguments, output, environment):
+        *command, config, _, out, _ = arguments
+        assert command == ["control", "train"]
+        control.train(config, out=out, resume=True)
+        return 0
+
+    file = tmp_path_factory.mktemp("study") / "study.toml"
+    file.write_text(STUDY)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(running, "run_command", in_this_process)
+        return reinforge.study(file, out=file.with_suffix(""))
+
+
+def test_a_study_compares_schemes_by_environment_steps(studied):
+    found = studied.compare()
+    assert (found.metric, found.tasks) == ("mean_return", ["Acrobot-v1", "CartPole-v1"])
+    assert {name: own.cost["steps"] for name, own in found.methods.items()} == {
+        "ppo": 64,
+        "dqn": 64,
+    }
+    assert [run.score for run in found.scores if run.task == "Acrobot-v1"] == [-12] * 4
+    assert not [key for key in found.differences if key.startswith(("replay", "objective"))]
+    assert not [warning for warning in found.warnings if "runs differ" in warning]
+
+
+def test_loose_runs_are_grouped_by_environment_and_recipe(studied, tmp_path):
+    for number, entry in enumerate(study_runs(studied)):
+        shutil.copytree(entry.run.path, tmp_path / str(number))
+    found = reinforge.compare(tmp_path)
+    assert (sorted(found.methods), found.tasks) == (["dqn", "ppo"], ["Acrobot-v1", "CartPole-v1"])
+
+
+def test_the_pages_speak_of_control_alone(studied):
+    run = study_runs(studied)[0].run
+    for source, expected in ((studied, "Training return"), (run, "64 environment steps")):
+        page = reinforge.report(source).read_text()
+        shown = re.sub(r"<(style|script)>.*?</\1>", "", page, flags=re.S)
+        assert expected in shown
+        assert not re.findall(r"(?i)repl(?:y|ies)|held.out|\btokens?\b|prompt", shown)
+    with pytest.raises(UserError, match="no replies"):
+        reinforge.report(run, divergence=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "family"),
+    [
+        ('env = "CartPole-v1"\nvariants = ["ppo"]', "control"),
+        ('data = "set"\nvariants = ["bc", "iql"]', "control"),
+        ('model = "m"\nenv = "wordle"\nvariants = ["ppo"]', "language"),
+        ('data = "tasks.jsonl"\nvariants = ["ppo", "grpo"]', "language"),
+    ],
+)
+def test_a_study_without_a_model_is_of_control(tmp_path, text, family):
+    (tmp_path / "study.toml").write_text(text)
+    assert read_study(tmp_path / "study.toml").runs.family == family
+
+
+def test_a_study_refuses_an_unknown_environment_before_any_run(tmp_path):
+    (tmp_path / "study.toml").write_text('envs = ["CartPol-v1"]\nvariants = ["ppo"]')
+    with pytest.raises(UserError, match="Did you mean 'CartPole-v1'"):
+        reinforge.study(tmp_path / "study.toml", out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("returns", "row", "names"),
+    [
+        ([-900, -600, -200], {"reward": -300}, ["learning"]),
+        ([20, 500, 500], {"reward": 480, "cost": 10.5}, ["levelled"]),
+        ([20, 500, 90], {"reward": 100, "cost": 30}, ["over_limit", "falling"]),
+        ([20, 21, 20], {"reward": None}, ["no_endings", "stalled"]),
+        ([20], {"reward": 20, "preference_accuracy": 0.5}, ["guessing"]),
+    ],
+)
+def test_diagnoses(returns, row, names):
+    config = tomllib.loads("control.envs = 1\nconstraint.limit = 10")
+    metrics = [{"step": 1000 * step} | row for step in range(1, 11)]
+    evals = [{"step": 5000 * i, "mean_return": value} for i, value in enumerate(returns)]
+    assert [found.name for found in ControlRecords(metrics, evals, config).diagnoses] == names
