@@ -2,10 +2,12 @@ import os
 import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import tiny
+import tomli_w
 from rig import changed, command_line, final_weights, history
 
 import reinforge
@@ -88,6 +90,16 @@ def test_any_other_change_is_refused_by_name(job, change, named):
     with pytest.raises(UserError, match=f"{named}.*--from"):
         reinforge.train(**change(job) or job, resume=True)
     assert (run.status, run.config.read_text()) == ("finished", config)
+
+
+def test_a_setting_that_the_run_was_made_without_is_no_change(job):
+    run = reinforge.train(**job | {"steps": 1})
+    older = tomllib.loads(run.config.read_text())
+    del older["optim"]["eps"], older["objective"]["surrogate"]["high"]
+    run.config.write_text(tomli_w.dumps(older))
+    with pytest.raises(UserError, match=r"optim\.eps \(was unset, now 0\.1\)"):
+        reinforge.train(out=run, resume=True, set="optim.eps=0.1")
+    assert len(reinforge.train(out=run, resume=True, steps=2).metrics) == 2
 
 
 def test_an_edited_recipe_file_is_noticed(job, tmp_path):

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from reinforge.config.lookup import IN_MEMORY, file_of, label_of
 from reinforge.config.parts import Part
 from reinforge.config.resolve import RESOLVED
-from reinforge.config.tables import Tables, part_tables
+from reinforge.config.tables import Tables, leaves, part_tables
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,18 @@ def as_tables(settings: BaseModel, parts: Iterable[Part] = ()) -> Tables:
     for key, table in part_tables(tables):
         table.update(defaults.get(key, {}))
     return tables
+
+
+def defaults_in(config: Tables, settings: BaseModel) -> dict[str, Any]:
+    """The values of `config` that nobody gave, by dotted key."""
+    given = dict(leaves(_given(settings)))
+    return {key: value for key, value in leaves(config) if key not in given}
+
+
+def _given(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        value = {key: item for key, item in value if key in value.model_fields_set}
+    return {key: _given(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def as_written(tables: Tables) -> Tables:

@@ -13,9 +13,10 @@ import torch
 from torch import Generator
 
 from reinforge.config.lookup import label_of
-from reinforge.config.record import as_tables, user_code
+from reinforge.config.record import as_tables, defaults_in, user_code
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ControlSettings
+from reinforge.config.settings.control_replay import ReplaySettings
 from reinforge.control.envs.opening import factory_of, open_envs
 from reinforge.control.examiner import Examiner
 from reinforge.control.job import STATE, ControlJob
@@ -70,10 +71,10 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
         factory = factory_of(settings.env) if settings.env else None
         parts = [*filter(None, [factory]), *agent.parts, *(reward.parts if reward else ())]
         config, code = as_tables(settings, parts), user_code(parts)
-        refuse_changes(run, config, identity, code, FREE_ON_RESUME)
+        refuse_changes(run, config, identity, code, FREE_ON_RESUME, defaults_in(config, settings))
         start = resume_point(run, settings.rollouts, settings.stride)
         if start is None and settings.network.checkpoint:
-            _inherit(agent, Path(settings.network.checkpoint))
+            _inherit(agent, Path(settings.network.checkpoint), settings.replay)
         describe(run, config, identity, code, _details(settings, agent, identity))
         place = label_of(settings.env.name) if settings.env else "recorded episodes"
         log.info("Training on %s (%s), on %s. Run folder: %s", place, spaces, device, run.path)
@@ -137,7 +138,7 @@ def _built(
         return ReplayAgent(settings, spaces, generator, data, reward), reward
 
 
-def _inherit(agent: Agent, folder: Path) -> None:
+def _inherit(agent: Agent, folder: Path, replay: ReplaySettings | None) -> None:
     if not (folder / "policy.json").exists():
         raise UserError(
             f"network.checkpoint: {folder} holds no policy. It may have been pruned since. Name "
@@ -145,12 +146,16 @@ def _inherit(agent: Agent, folder: Path) -> None:
         )
     earlier = read_policy(folder)
     theirs, own = earlier.blueprint, agent.policy.blueprint
-    pairs = {"the spaces": (theirs.spaces, own.spaces), "the kind": (theirs.head, own.head)}
+    if replay and replay.guide and not replay.guide.run and theirs.head != own.head:
+        log.info("The policy in %s is of another kind, so it serves only as the guide.", folder)
+        return
+    kind = "replay.policy" if replay else "its kind"
+    pairs = {"the spaces": (theirs.spaces, own.spaces), kind: (theirs.head, own.head)}
     pairs |= {f"network.{key}": (was, getattr(own.network, key)) for key, was in theirs.network}
     if changes := [f"{k} (was {was}, now {now})" for k, (was, now) in pairs.items() if was != now]:
         raise UserError(
             f"The policy in {folder} does not fit, because this differs: {'; '.join(changes)}. "
-            "Undo that, or start afresh."
+            "Undo that, or let it guide a new policy: --recipe jsrl --set replay.guide.run=RUN."
         )
     agent.policy.load_state_dict(earlier.state_dict())
     if (folder / STATE).exists():

@@ -75,16 +75,17 @@ def refuse_changes(
     identity: Mapping[str, str],
     code: Mapping[str, UserCode],
     free: Collection[str],
-    unset: Mapping[str, Any] | None = None,
+    unset: Mapping[str, Any],
 ) -> None:
     """Refuse to resume under anything that would make it another run.
 
     `identity` names fingerprints of the inputs. `free` are patterns of settings that may change.
-    `unset` gives the values that some settings have when they are left out.
+    `unset` gives the values that some settings have when they are left out, so that a setting
+    that a later release adds is no change.
     """
     if not (run.exists and run.config.exists()) or failed_at_once(run):
         return
-    info, implied = run.info, dict(unset or {})
+    info, implied = run.info, dict(unset)
     before, now = implied | dict(leaves(read_toml(run.config))), implied | dict(leaves(config))
     for key in code.keys() & info["code"].keys():  # judged by its text, wherever it now lives
         name = key if key in before else f"{key}.name"

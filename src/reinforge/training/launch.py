@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from reinforge.config.recipes import load_recipe
-from reinforge.config.record import as_tables, user_code
+from reinforge.config.record import as_tables, defaults_in, user_code
 from reinforge.config.settings import Settings
 from reinforge.config.settings.base import Table
 from reinforge.config.settings.data import SourceSettings
@@ -49,7 +49,8 @@ def launch(plan: TrainingPlan, run: Run, progress: Progress) -> None:
     outer = [*plan.rewards.parts, *plan.harness.parts]
     built_in = [part.key for part in outer if part.key not in code]
     placement = [f"{key}.{name}" for key in built_in for name in _REWARD_PLACEMENT]
-    refuse_changes(run, config(), identity, code, [*FREE_ON_RESUME, *placement], UNSET)
+    unset = UNSET | defaults_in(config(), plan.settings)
+    refuse_changes(run, config(), identity, code, [*FREE_ON_RESUME, *placement], unset)
     if not plan.is_ready:
         plan = _collect(plan, run, lambda: record(_details(plan)))
     settings, policy = plan.settings, plan.policy
