@@ -10,8 +10,10 @@ from pydantic import BaseModel
 
 from reinforge import list_recipes
 from reinforge.config.lookup import built_in
+from reinforge.config.recipes import Family
 from reinforge.config.resolve import setting_keys
 from reinforge.config.settings import PartSpec, Settings
+from reinforge.config.settings.control import ControlSettings
 from reinforge.objectives.frame import FACTS
 from reinforge.objectives.signals import READERS
 from reinforge.objectives.slots import BUILT_IN
@@ -29,9 +31,9 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])
 
 
-def settings() -> str:
+def settings(kind: type[BaseModel] = Settings) -> str:
     rows = []
-    for key, field in setting_keys(Settings).items():
+    for key, field in setting_keys(kind).items():
         default = field.default.name if isinstance(field.default, PartSpec) else field.default
         unset = field.is_required() or default in (None, {}, []) or isinstance(default, BaseModel)
         shown = "" if unset else f"`{json.dumps(default)}`"
@@ -39,10 +41,10 @@ def settings() -> str:
     return table(["Setting", "Default", "Meaning"], rows)
 
 
-def methods() -> str:
+def methods(family: Family = "language") -> str:
     rows = [
         [f"`{r.name}`", f"{a.title}. {a.summary}", a.paper, f"**{a.fidelity}**. {a.notes}"]
-        for r in list_recipes()
+        for r in list_recipes(family)
         for a in [r.about]
     ]
     return table(["Recipe", "Method", "Source", "Fidelity"], rows)
@@ -79,6 +81,8 @@ def parts() -> str:
 BLOCKS = {
     "settings": settings,
     "methods": methods,
+    "control-settings": lambda: settings(ControlSettings),
+    "control-methods": lambda: methods("control"),
     "same-objective": same_objective,
     "facts": lambda: described(FACTS),
     "signals": lambda: described(READERS),

@@ -16,6 +16,7 @@ from reinforge.control.episodes import Tally, play
 from reinforge.control.policy import Policy
 from reinforge.control.spaces import describe_spaces, within
 
+SHARED = own.Toll()
 MODES = ["loop", "NEXT_STEP", "SAME_STEP", "DISABLED", "tensors"]
 
 
@@ -126,7 +127,7 @@ def test_nested_observations_become_one_row():
         a=spaces.Box(0, 9, (2, 1), np.float64),
         c=spaces.MultiDiscrete([2, 3]),
     )
-    observation = {"a": np.array([[4.0], [5.0]]), "b": (1, np.array([1, 0])), "c": np.array([1, 0])}
+    observation = {"a": np.array([[4.0], [5.0]]), "b": [1, np.array([1, 0])], "c": np.array([1, 0])}
     rows = describe_spaces(space, spaces.Discrete(2)).observation.stack([observation])
     assert rows.tolist() == [[4, 5, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0]]
 
@@ -150,6 +151,7 @@ def test_dictionaries_with_images_keep_their_last_observation(mode):
         ({"name": "missing.py:make"}, "there is no file missing.py"),
         ({"name": own.odd_spaces}, r"action space is MultiBinary\(3\), which is not supported"),
         ({"name": own.odd_spaces, "observation": True}, "observation space at note is Text"),
+        ({"name": lambda: SHARED}, "the same environment each time"),
         ({"name": lambda: 3}, "returned int"),
         ({"name": own.Counter, "bad": "observation", "bad_at": 2}, "of the observation is NaN"),
         ({"name": own.Counter, "offset": np.nan}, "of the observation is NaN"),

@@ -11,6 +11,7 @@ from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ConstraintSettings, ControlOptimSettings
 from reinforge.control.envs.opening import open_envs
 from reinforge.control.networks import MLP
+from reinforge.control.on_policy.acting import RolloutActor
 from reinforge.control.on_policy.agent import OnPolicyAgent
 from reinforge.control.on_policy.constraint import Constraint
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
@@ -96,6 +97,29 @@ def test_the_written_backward_pass_is_autograds(hidden, activation, layer_norm):
     torch.testing.assert_close(towers.forward(features), outputs)
     found = [towers.backward(pull, to_features=True), *optimizer.gradients.values()]
     torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("env", "activation"), [("Acrobot-v1", "tanh"), ("Pendulum-v1", "relu")])
+def test_acting_in_arrays_draws_from_the_policy(env, activation):
+    spaces = open_envs(PartSpec(name=env), 1).spaces
+    policy = agent_for(
+        spaces, **{"network.hidden": [4, 3], "network.activation": activation}
+    ).policy
+    policy.requires_grad_(False).normalizer.update(5 + torch.randn(9, spaces.observation.size))
+    for parameter in policy.parameters():
+        parameter.uniform_(-1, 1)
+    rows = torch.linspace(4, 30, spaces.observation.size).repeat(20_000, 1)  # some are clipped
+    drawn, outputs = (
+        RolloutActor(policy, 1, len(rows), torch.Generator())(rows),
+        policy.outputs(rows),
+    )
+    if policy.head.is_discrete:
+        torch.testing.assert_close(
+            drawn.bincount() / len(rows), outputs[0].softmax(0), atol=0.015, rtol=0
+        )
+    else:
+        noise = (drawn - outputs) / policy.head.log_std.exp()
+        assert (noise.mean().item(), noise.std().item()) == pytest.approx((0, 1), abs=0.03)
 
 
 NEED_MORE = {"clip_to_bounds", "flipped_weight", "mixed_clip"}
@@ -196,6 +220,12 @@ def test_a_cost_that_is_never_reported_is_refused(tmp_path):
     changes = QUICK | {"constraint.limit": 1, "constraint.cost": "damage"}
     with pytest.raises(UserError, match=r"info\['damage'\]"):
         reinforge.control.train(recipe="reload", env=own.Toll, out=tmp_path, set=changes)
+
+
+def test_a_limit_on_episodes_that_never_end_is_refused(tmp_path):
+    changes = QUICK | {"constraint.limit": 1, "env.length": -1, "eval.max_steps": 10}
+    with pytest.raises(UserError, match="none has ended in 10 steps"):
+        reinforge.control.train(recipe="reload", env=own.Counter, out=tmp_path, set=changes)
 
 
 def towers_of(theirs):

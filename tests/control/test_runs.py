@@ -15,6 +15,7 @@ import reinforge
 from reinforge import ReinforgeError, Run, UserError
 from reinforge.cli.main import main
 from reinforge.control import evaluate, load_policy, train
+from reinforge.control.saved import settings_of
 from reinforge.control.state import read_state
 
 SMALL = {"control.envs": 2, "control.rollout_steps": 16, "control.minibatch": 16}
@@ -58,7 +59,7 @@ def test_the_commands_train_score_and_explain(cli, tmp_path, caplog):
     result = json.loads(out)
     assert (code, result["mean_return"], result["episodes"], result["mean_cost"]) == (0, 7, 3, 0.5)
     assert "reload" in [row["name"] for row in json.loads(cli("control", "recipes", "--json")[1])]
-    assert "max(0, price + rate x excess)" in cli("control", "recipes", "reload")[1]
+    assert "max(0, total + rate x excess)" in cli("control", "recipes", "reload")[1]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +163,7 @@ def test_a_new_run_starts_from_anothers_policy_and_critic(tmp_path):
     tuned = train(**job, steps=32, set=SMALL | changes)
     before, after = (read_state(run.checkpoint() / "state.safetensors") for run in (first, tuned))
     assert torch.equal(after["agent.towers.weight0"][:2], before["agent.towers.weight0"])
+    assert not settings_of(tuned).eval.deterministic  # the new recipe has its way
     assert load_policy(tuned).normalizer.moments.count == 64 + 32
     assert len(train(**job, steps=64, resume=True).metrics) == 2
     with pytest.raises(UserError, match=r"network.hidden \(was \[8\], now \[9\]\)"):

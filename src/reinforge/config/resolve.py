@@ -11,7 +11,7 @@ from reinforge.config.paths import anchor
 from reinforge.config.recipes import load_recipe
 from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
-from reinforge.config.tables import Tables, expand, merge, parse_override, read_toml
+from reinforge.config.tables import Tables, expand, leaves, merge, parse_override, read_toml
 from reinforge.core.errors import UserError, suggest
 
 T = TypeVar("T", bound=BaseModel)
@@ -19,7 +19,11 @@ Overrides = Mapping[str, Any] | Iterable[str | Mapping[str, Any]] | None
 
 RESOLVED = "resolved"  # marks a file that holds every setting: its recipe is not applied again
 _METHOD = ("strategy", "shaping", "dense_reward", "offline", "objective", "objectives")
-_CONTROL_TASK = ("recipe", "seed", "env", "network", "eval", "checkpoint", "tracking")
+# What a control run lends to one with another method.
+_CONTROL_TASK = (
+    *("seed", "env.", "control.vector", "control.device", "network.", "checkpoint.", "tracking."),
+    *("eval.every", "eval.episodes", "eval.max_steps"),
+)
 _FLAGS = {"model": "--model", "model.name": "--model", "data": "--data", "data.source": "--data"}
 
 
@@ -79,7 +83,8 @@ def resolve_control(layers: Sequence[Tables]) -> ControlSettings:
             if whole:
                 tables = {}
             else:  # the settings of one run, with another method
-                layer = {key: value for key, value in layer.items() if key in _CONTROL_TASK}
+                kept = (*_CONTROL_TASK, *(["data."] if "replay" in tables else []))
+                layer = expand({k: v for k, v in leaves(layer) if k.startswith(kept)})
         tables = merge(tables, layer)
     return validate(ControlSettings, tables)
 

@@ -22,7 +22,6 @@ _OF_EVALUATION = (
     "eval.episodes",
     "eval.deterministic",
     "eval.max_steps",
-    "constraint.cost",
     "control.vector",
     "control.device",
     "control.threads",

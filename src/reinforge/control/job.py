@@ -80,9 +80,8 @@ class ControlJob:
             steps.append(seen)
             if reward:
                 reward.observe(seen)
-                seen = dataclasses.replace(
-                    seen, reward=reward.reward(seen.observation, seen.action)
-                )
+                guessed = reward.reward(seen.observation, seen.action).where(seen.valid, 0)
+                seen = dataclasses.replace(seen, reward=guessed)
             agent.observe(seen, step + envs.count)
         under_way = self._tally.lengths.sum()
         ended = self._tally.add(steps)

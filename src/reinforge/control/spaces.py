@@ -78,7 +78,7 @@ class ObservationSpace:
             if self._plain_type:
                 rows = np.array(observations, self._plain_type)
                 return torch.from_numpy(rows.reshape(len(observations), self.size))
-            return self.pack(_stacked(observations))
+            return self.pack(_stacked(observations, [f.path for f in self.fields]))
         except (LookupError, TypeError, ValueError) as error:
             raise _misfit(error) from error
 
@@ -182,7 +182,8 @@ def _fields(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:
         yield Field(path, "category", tuple(space.shape or ()), _flat(space.start), _flat(counts))
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
         shape = tuple(map(int, space.shape))
-        is_image = space.dtype == np.uint8 and len(shape) in (2, 3) and sorted(shape)[-2] >= 8
+        is_bytes = space.dtype == np.uint8 and np.max(getattr(space, "high", 1)) == 255
+        is_image = is_bytes and len(shape) in (2, 3) and sorted(shape)[-2] >= 8
         yield Field(path, "image" if is_image else "vector", shape)
     else:
         place = f" at {'.'.join(map(str, path))}" if path else ""
@@ -210,9 +211,10 @@ def _flat(values: Any) -> tuple[Any, ...]:
     return tuple(np.ravel(values).tolist())
 
 
-def _stacked(items: list[Any]) -> Any:
-    if isinstance(items[0], dict):
-        return {key: _stacked([item[key] for item in items]) for key in items[0]}
-    if isinstance(items[0], tuple):
-        return tuple(_stacked(list(column)) for column in zip(*items, strict=True))
-    return np.array(items)
+def _stacked(items: list[Any], paths: list[tuple[str | int, ...]]) -> Any:
+    if not paths[0]:
+        return np.array(items)
+    return {
+        key: _stacked([item[key] for item in items], [p[1:] for p in paths if p[0] == key])
+        for key in {path[0] for path in paths}
+    }

@@ -122,11 +122,11 @@ class Batched:
         }
 
     def _rows(self, batch: Any) -> Tensor:
-        return self.spaces.observation.pack(batch).to(self._device)
+        return self.spaces.observation.pack(batch).detach().to(self._device)
 
     def _column(self, values: Any, dtype: torch.dtype) -> Tensor:
         values = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-        return values.to(self._device, dtype, copy=True).reshape(self.count)
+        return values.detach().to(self._device, dtype, copy=True).reshape(self.count)
 
 
 def _is_numeric(values: Any, count: int) -> bool:

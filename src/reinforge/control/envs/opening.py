@@ -77,7 +77,13 @@ def open_envs(
         workers = [functools.partial(_worker_env, spec, os.getpid())] * count
         mode = gymnasium.vector.AutoresetMode.SAME_STEP
         return Batched(gymnasium.vector.AsyncVectorEnv(workers, autoreset_mode=mode), device)
-    return Looped([first, *(make_env(spec) for _ in range(count - 1))], device)
+    envs = [first, *(make_env(spec) for _ in range(count - 1))]
+    if len({id(env.unwrapped) for env in envs}) < count:
+        raise UserError(
+            f"{label_of(spec.name)} returns the same environment each time. Make a new one in each "
+            "call: several are stepped side by side."
+        )
+    return Looped(envs, device)
 
 
 def _made(spec: PartSpec, count: int, further: dict[str, Any]) -> Any:

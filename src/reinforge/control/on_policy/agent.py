@@ -9,6 +9,7 @@ from torch import Generator, Tensor, nn
 
 from reinforge.config.settings.control import ControlSettings
 from reinforge.control.networks import MLP
+from reinforge.control.on_policy.acting import RolloutActor, is_small
 from reinforge.control.on_policy.constraint import Constraint
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
 from reinforge.control.on_policy.towers import Towers
@@ -43,7 +44,9 @@ class OnPolicyAgent:
         self._settings, self._objective, self._generator = settings, settings.objective, generator
         network, control, limit = settings.network, settings.control, settings.constraint
         self._surrogate = load_surrogate(settings.objective.surrogate)
-        self._constraint = Constraint(limit, control.envs) if limit else None
+        self._constraint = (
+            Constraint(limit, control.envs, settings.eval.max_steps) if limit else None
+        )
         self.parts = [self._surrogate, *([self._constraint.part] if self._constraint else [])]
         head = "categorical" if isinstance(spaces.action, DiscreteActions) else "gaussian"
         self.policy = policy = Policy(spaces, network, head).to(generator.device)
@@ -66,16 +69,23 @@ class OnPolicyAgent:
         self._scale = ReturnScale(critics, control.envs, control.discount).to(generator.device)
         self._earlier = _Earlier(self._optimizer.flat) if limit and limit.optimism else None
         self._steps: list[Transitions] = []
+        self._is_small = is_small(policy, control.envs)
+        self._actor: RolloutActor | None = None
 
     def act(self, observation: Tensor, step: int) -> Tensor:
-        with torch.inference_mode():
-            return self.policy.head.sample(self.policy.outputs(observation), self._generator)
+        if not self._is_small:
+            return self.policy.act(observation, False, self._generator)
+        if self._actor is None:
+            control, generator = self._settings.control, self._generator
+            self._actor = RolloutActor(self.policy, control.rollout_steps, control.envs, generator)
+        return self._actor(observation)
 
     def observe(self, transitions: Transitions, step: int) -> None:
         self._steps.append(transitions)
 
     def learn(self, step: int) -> Row:
-        steps, self._steps, constraint = self._steps, [], self._constraint
+        steps, constraint = self._steps, self._constraint
+        self._steps, self._actor = [], None
         if constraint:
             constraint.update(steps, step)
         rollout = Rollout.of(steps, [constraint.settings.cost] if constraint else [])

@@ -16,18 +16,27 @@ NotNegative = Annotated[float, Field(ge=0)]
 
 
 def dual_ascent(
-    excess: float, state: float | None, *, rate: NotNegative = 0.05, initial: NotNegative = 0.0
+    excess: float,
+    state: float | None,
+    *,
+    rate: NotNegative = 0.1,
+    proportional: NotNegative = 0.0,
+    initial: NotNegative = 0.0,
 ) -> Result:
-    """price <- max(0, price + rate x excess), after each rollout in which an episode ends."""
-    price = max(0.0, (initial if state is None else state) + rate * excess)
-    return Result(price, state=price)
+    """total <- max(0, total + rate x excess); the price is max(0, total + proportional x excess).
+
+    The second term answers at once, while the total builds up. arXiv:2007.03964
+    """
+    total = max(0.0, (initial if state is None else state) + rate * excess)
+    return Result(max(0.0, total + proportional * excess), state=total)
 
 
 MULTIPLIERS = {"dual_ascent": dual_ascent}
 
 
 class Constraint:
-    def __init__(self, settings: ConstraintSettings, envs: int) -> None:
+    def __init__(self, settings: ConstraintSettings, envs: int, longest: int = 10_000) -> None:
+        self._longest = longest  # steps to wait for the first episode to end
         self.settings, self._tally = settings, Tally(envs)
         key, offered = "constraint.multiplier", ("excess", "state")
         self.part = load_part(key, settings.multiplier, MULTIPLIERS, offered)
@@ -39,6 +48,12 @@ class Constraint:
         """Set the price by the episodes that end in these steps."""
         settings, ended = self.settings, self._tally.add(steps)
         if not ended:
+            if self._excess is None and self._tally.lengths.min() > self._longest:
+                raise UserError(
+                    f"constraint.limit is for an episode, and none has ended in {self._longest} "
+                    "steps. Give them a time limit with env.max_episode_steps, or raise "
+                    "eval.max_steps."
+                )
             return
         if (cost := mean_total(ended, settings.cost)) is None:
             raise UserError(
