@@ -62,3 +62,23 @@ def test_explicit_settings_are_kept(four_billion):
     found = plan(four_billion, GPU, learner=chosen)
     assert (found.micro_batch_tokens, found.activation_checkpointing) == (5000, False)
     assert found.peak > 24 * GB
+
+
+def test_a_sharded_learner_plans_for_its_share_and_for_no_sampling(four_billion):
+    settings = rig.settings(model=four_billion, learner__memory_gb=24)
+    shape = measure_shape(skeleton(open_model(settings.model)), GPU, None)
+    found = plan_memory(shape, settings, GPU, 512, shards=8, samples=False)
+    # 4.02 billion parameters in float32, with two moments each.
+    assert found.held["weights"] == pytest.approx(4 * 4.02e9 / 8, rel=0.01)
+    assert found.held["optimiser"] == pytest.approx(8 * 4.02e9 / 8, rel=0.01)
+    assert found.peak == found.update_peak < 24 * GB
+    assert not found.sampling
+
+
+def test_each_sharded_learner_plans_for_all_of_a_four_bit_base(four_billion):
+    settings = rig.settings(
+        model=four_billion, model__adapter="lora", model__bits=4, learner__memory_gb=24
+    )
+    shape = measure_shape(skeleton(open_model(settings.model)), GPU, 4)
+    found = plan_memory(shape, settings, GPU, 512, shards=8, samples=False)
+    assert found.held["weights"] > 4.02e9 / 2

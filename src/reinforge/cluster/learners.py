@@ -16,7 +16,7 @@ from torch import Tensor
 from reinforge.cluster.pickling import dumps
 from reinforge.cluster.session import Cluster
 from reinforge.cluster.weights import Buckets, in_buckets
-from reinforge.cluster.worker import Call, results
+from reinforge.cluster.worker import Call, Late, results
 from reinforge.core.protocols import POLICY, Loss, Signal, Weights
 from reinforge.core.records import Episode, Metrics
 from reinforge.learner.learner import LocalLearner
@@ -24,6 +24,7 @@ from reinforge.learner.peers import Peers
 
 T = TypeVar("T")
 Factory = Callable[[Peers], LocalLearner]
+_LEAST_TO_MEET = 60  # seconds, in which learners also import FSDP
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,10 @@ class RemoteLearner:
         self._publishes, self._timeout = publishes, cluster.settings.timeout
         self._colocated = cluster.layout.colocated
         self._lock = threading.RLock()  # all learners must see the calls in one order
-        count = cluster.layout.shares["learner"].count
-        self.workers = cluster.start("learner", [_Seat] * count)
-        if count > 1:
-            hosts = [worker.place.address for worker in self.workers if worker.place]
-            (port,) = self._wait([self.workers[0].call("listen", hosts[0])])
-            self._wait([w.call("join", w.index, hosts, port) for w in self.workers])
+        share = cluster.layout.shares["learner"]
+        self.workers = cluster.start("learner", [_Seat] * share.count)
+        if share.count > 1:
+            self._introduce(on_gpus=share.gpus > 0)
         self.build(factory)
 
     def build(self, factory: Factory) -> None:
@@ -98,15 +97,30 @@ class RemoteLearner:
     def weights(self) -> Weights:
         """The current version, with its tensors."""
         with self._lock:
-            refs = []
-            for names in self._buckets:
-                self._wait(self._send("gather", names), self._timeout)
-                # A result belongs to its caller. It stays on the learner's node until it is read.
-                refs.append(bucket := self.workers[0].call("bucket").ref)
-                ray.wait([bucket], timeout=self._timeout, fetch_local=False)
+            refs = tuple(map(self._stored, self._buckets))
             if self._colocated:
                 self.each(_make_room)
-            return Weights(self._version, Buckets(tuple(refs), self._timeout))
+            return Weights(self._version, Buckets(refs, self._timeout))
+
+    def _introduce(self, on_gpus: bool) -> None:
+        hosts = [worker.place.address for worker in self.workers if worker.place]
+        timeout = max(self._timeout, _LEAST_TO_MEET)
+        (port,) = self._wait([self.workers[0].call("listen", hosts[0])], timeout, "open a port")
+        calls = [worker.call("join", worker.index, hosts, port, on_gpus) for worker in self.workers]
+        self._wait(calls, timeout, f"reach the other learners, at {', '.join(sorted(set(hosts)))},")
+
+    def _stored(self, names: Sequence[str]) -> Any:
+        """A bucket. As a call's result it is the controller's, and stays on the learner's node."""
+        first, doing = self.workers[0], "give its weights"
+        self._wait(self._send("gather", names), self._timeout, doing)
+        bucket = first.call("bucket")
+        if not ray.wait([bucket.ref], timeout=self._timeout, fetch_local=False)[0]:
+            raise Late(
+                f"The {first} did not store its weights within {self._timeout:g} s. Give Ray's "
+                "object store more memory, or raise cluster.timeout."
+            )
+        self._wait([first.call("forget")], self._timeout, doing)  # a death must not go to samplers
+        return bucket.ref
 
     def _published(self, work: Callable[[LocalLearner], Weights]) -> Weights:
         with self._lock:
@@ -119,9 +133,11 @@ class RemoteLearner:
         parcel = ray.put(dumps(argument))
         return [worker.call(method, parcel) for worker in self.workers]
 
-    def _wait(self, calls: Sequence[Call], timeout: float | None = None) -> list[Any]:
+    def _wait(
+        self, calls: Sequence[Call], timeout: float | None = None, doing: str = "answer"
+    ) -> list[Any]:
         try:
-            return results(calls, timeout, "give its weights")
+            return results(calls, timeout, doing)
         except Exception as error:
             if len(self.workers) > 1:  # the others would wait for it for ever
                 self.failure = error
@@ -144,11 +160,11 @@ class _Seat:
         self._store = listen(host)
         return self._store.port
 
-    def join(self, rank: int, hosts: Sequence[str], port: int) -> None:
+    def join(self, rank: int, hosts: Sequence[str], port: int, on_gpus: bool) -> None:
         from reinforge.learner.meeting import join
         from reinforge.learner.sharding import Shards  # takes a second
 
-        join(rank, hosts, port)
+        join(rank, hosts, port, on_gpus)
         self._peers = Shards
 
     def build(self, factory: bytes) -> None:
@@ -162,8 +178,10 @@ class _Seat:
         self._bucket = {name: tensor.float().numpy(force=True) for name, tensor in tensors.items()}
 
     def bucket(self) -> dict[str, np.ndarray]:
-        bucket, self._bucket = self._bucket, {}
-        return bucket
+        return self._bucket
+
+    def forget(self) -> None:
+        self._bucket = {}
 
 
 def _update(loss: Loss, lr: float, learner: LocalLearner) -> tuple[Metrics, list[Any]]:

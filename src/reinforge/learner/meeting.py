@@ -27,7 +27,7 @@ def listen(host: str) -> distributed.TCPStore:
     )
 
 
-def join(rank: int, hosts: Sequence[str], port: int) -> None:
+def join(rank: int, hosts: Sequence[str], port: int, on_gpus: bool) -> None:
     """`hosts` has each learner's address. Tensors on a CPU go by gloo, and on a GPU by NCCL."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(own.address == hosts[rank] for own in addresses):
@@ -35,9 +35,13 @@ def join(rank: int, hosts: Sequence[str], port: int) -> None:
             if ipaddress.ip_address(hosts[rank]).is_loopback:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
     distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
+        "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
         store=distributed.TCPStore(hosts[0], port, timeout=_PATIENCE),
         rank=rank,
         world_size=len(hosts),
         timeout=_PATIENCE,
     )
+    for device in (
+        ("cpu", "cuda") if on_gpus else ("cpu",)
+    ):  # connect now, while the wait is bounded
+        distributed.all_reduce(torch.zeros(1, device=device))

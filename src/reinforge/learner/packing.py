@@ -82,7 +82,7 @@ def divide(
 
     runs = [(tokens(run), run) for run in _by_prompt(turns, sequences)]
     fair = max(sum(size for size, _ in runs), 1) / count
-    pieces = []
+    pieces: list[tuple[int, list[int]]] = []
     for size, run in runs:
         parts = [part.tolist() for part in np.array_split(run, max(round(size / fair), 1))]
         pieces += [(tokens(part), part) for part in parts] if parts[1:] else [(size, run)]

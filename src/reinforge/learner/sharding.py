@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed, nn
@@ -52,7 +52,9 @@ class Shards(Peers):
             raise UserError(f"A model cannot be sharded on {kind}. Set cluster.learners=1.")
         if kind == "cuda":
             torch.cuda.set_device(hardware.device.index or 0)
-        self._mesh = DeviceMesh.from_group(distributed.group.WORLD, kind)
+        self._mesh = DeviceMesh.from_group(
+            cast("distributed.ProcessGroup", distributed.group.WORLD), kind
+        )
         self._longest = longest
         wrapper = load_scattered(source, hardware, seed, frozen, self._mesh)
         network = network_of(wrapper, source, hardware)

@@ -1,7 +1,6 @@
 """Loading a model's weights, with its adapter and in its precision."""
 
 import copy
-import importlib.util
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig
 
 from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.core.extras import require_extra
 from reinforge.core.seeds import derive_seed
 from reinforge.models.adapters import merged, with_adapter
 from reinforge.models.devices import Hardware
@@ -162,8 +162,7 @@ def _with_trained_parts(model: Any, source: ModelSource, weights: bool = True) -
 def _quantization(source: ModelSource, hardware: Hardware) -> dict[str, Any]:
     if not source.settings.bits:
         return {}
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("model.bits = 4 needs another package: pip install bitsandbytes")
+    require_extra("model.bits = 4", "4bit")
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=hardware.dtype
     )

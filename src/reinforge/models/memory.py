@@ -35,6 +35,7 @@ class Shape:
     layer_activations: int  # per token, kept for the backward pass
     cache: int  # per token
     outputs: int = 0  # per token, of the linear layers
+    unsharded: int = 0  # of the weights, what each of several learners holds whole: a 4-bit base
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,10 @@ class MemoryPlan:
 
     @property
     def held(self) -> dict[str, int]:
-        trained = 4 * self.shape.trained_count
+        trained, whole = 4 * self.shape.trained_count, self.shape.unsharded
         return {
             "runtime": _RUNTIME,
-            "weights": self.shape.weights // self.shards,
+            "weights": whole + (self.shape.weights - whole) // self.shards,
             "optimiser": 2 * trained * self.trains // self.shards,
             "kept outputs": self.kept_bytes,
         } | {label: size // self.shards for label, size in self.others.items()}
@@ -96,7 +97,7 @@ class MemoryPlan:
         )
         return {
             "gradients": 4 * shape.trained_count // self.shards + shape.largest_trained,
-            "gathered weights": 2 * whole * (self.shards > 1),
+            "gathered weights": int(2 * whole * self.passes) * (self.shards > 1),
             "activations": int(activations * self.passes),
             "logits": 2 * min(logits, LOGIT_CHUNK_BYTES),
         }
@@ -179,6 +180,7 @@ def measure_shape(model: Any, hardware: Hardware, bits: int | None) -> Shape:
         layer_activations=kept,
         cache=(2 * keys * layers + width) * low,
         outputs=4 * layers * (2 * width + queries + 2 * keys + 2 * inner),
+        unsharded=weights - 4 * sum(trained) if bits else 0,
     )
 
 
