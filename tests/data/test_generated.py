@@ -89,7 +89,7 @@ def test_a_difficulty_for_other_data_is_named_as_unused(caplog):
 
 def test_without_reasoning_gym_the_install_command_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "reasoning_gym", None)
-    with pytest.raises(UserError, match="pip install reasoning-gym"):
+    with pytest.raises(UserError, match="pip install 'reasoning-gym"):
         generate("reasoning_gym:chain_sum")
 
 

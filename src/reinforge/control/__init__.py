@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Each is imported when it is fir
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from reinforge.core.errors import UserError
+from reinforge.core.extras import require_extra
 
 if TYPE_CHECKING:
     from reinforge.control.api import evaluate, train
@@ -30,14 +30,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require_gymnasium()
+    require_extra("Control", "control", "gymnasium")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def require_gymnasium() -> None:
-    try:
-        importlib.import_module("gymnasium")
-    except ImportError:
-        raise UserError(
-            "Control needs Gymnasium. Install it: pip install 'reinforge[control]'"
-        ) from None

@@ -121,10 +121,8 @@ def _content(place: str) -> bytes:
 
 
 def _decoded(content: bytes) -> Any:
-    try:
-        from PIL import Image, UnidentifiedImageError
-    except ImportError:
-        raise UserError("Images need another package: pip install pillow") from None
+    from PIL import Image, UnidentifiedImageError
+
     try:
         with Image.open(io.BytesIO(content)) as image:
             return _upright(image)

@@ -11,6 +11,7 @@ from typing import Any
 from reinforge.config.lookup import built_in
 from reinforge.config.settings.data import GENERATED, SourceSettings
 from reinforge.core.errors import UserError, suggest
+from reinforge.core.extras import require_extra
 from reinforge.core.seeds import derive_seed
 from reinforge.data import puzzles
 from reinforge.data.identity import digest
@@ -63,12 +64,9 @@ def _built_in(name: str, difficulty: int | None) -> Callable[[int], Row]:
 
 
 def _reasoning_gym(name: str, difficulty: int | None) -> Callable[[int], Row]:
-    try:
-        from reasoning_gym import factory
-    except ImportError:
-        raise UserError(
-            f"reasoning_gym:{name} needs Reasoning Gym. Install it: pip install reasoning-gym"
-        ) from None
+    require_extra(f"reasoning_gym:{name}", "reasoning-gym")
+    from reasoning_gym import factory
+
     names = factory.DATASETS.keys() - {"composite"}
     if name not in names:
         raise UserError(f"Reasoning Gym has no task {name!r}. {suggest(name, names)}")

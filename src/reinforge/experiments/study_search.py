@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from reinforge.core.errors import UserError
+from reinforge.core.extras import require_extra
 from reinforge.core.seeds import derive_seed
 from reinforge.experiments.study_file import Range, Space
 
@@ -13,10 +13,9 @@ _RANDOM_TRIALS = 5
 
 
 def require_optuna() -> Any:
-    try:
-        import optuna
-    except ImportError:
-        raise UserError("A search needs Optuna. Install it with: pip install optuna") from None
+    require_extra("A search", "search")
+    import optuna
+
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     return optuna
 

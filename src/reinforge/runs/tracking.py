@@ -9,6 +9,7 @@ from typing import Any
 
 from reinforge.config.settings import TrackingSettings
 from reinforge.config.tables import leaves, read_toml
+from reinforge.core.extras import missing_extra
 from reinforge.runs.files import Row, write_text
 from reinforge.runs.run import Run
 from reinforge.runs.trackers import TRACKERS, Opening, Tracker
@@ -69,7 +70,7 @@ class Feed:
             self._send_all(tracker)
             tracker.close(self._failed)
         except ModuleNotFoundError as error:
-            self._warn(f"{error}. Install it with: pip install {self._name}")
+            self._warn(f"{error}. {missing_extra('It', self._name)}")
         except BaseException as error:  # some clients exit when they cannot log in
             self._warn(f"{type(error).__name__}: {error}")
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from reinforge.config.settings import Settings
-from reinforge.core.errors import Interrupted, ReinforgeError, StateLost, UserError
+from reinforge.core.errors import Interrupted, ReinforgeError, StateLost
+from reinforge.core.extras import require_extra
 from reinforge.runs.claim import set_status
 from reinforge.runs.run import Run
 
@@ -21,8 +21,8 @@ log = logging.getLogger("reinforge")
 
 
 def require_ray(settings: Settings) -> None:
-    if settings.cluster and importlib.util.find_spec("ray") is None:
-        raise UserError("`cluster` needs Ray. Install it: pip install 'ray>=2.61,<3'")
+    if settings.cluster:
+        require_extra("A run with `cluster` settings", "cluster")
 
 
 def connected(

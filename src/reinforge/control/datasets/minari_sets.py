@@ -11,19 +11,16 @@ from gymnasium.envs.registration import EnvSpec
 
 from reinforge.control.datasets.dataset import Dataset, arrays_in, concatenate, take
 from reinforge.core.errors import UserError
+from reinforge.core.extras import require_extra
 from reinforge.runs.files import folder_aside, read_json
 
 LOG_PROBS = "action_log_probs"  # among the infos, as D4RL names them
 
 
 def require_minari() -> Any:
-    try:
-        import h5py  # noqa: F401
-        import minari
-    except ImportError:
-        raise UserError(
-            "Data sets need Minari and h5py. Install them: pip install 'reinforge[control]'"
-        ) from None
+    require_extra("A data set of episodes", "control")
+    import minari
+
     return minari
 
 

@@ -20,6 +20,7 @@ from reinforge.control.envs.batched import Batched
 from reinforge.control.envs.looped import Looped
 from reinforge.control.records import Envs
 from reinforge.core.errors import ReinforgeError, UserError, suggest
+from reinforge.core.extras import require_extra
 
 
 def factory_of(spec: PartSpec) -> Part | None:
@@ -127,10 +128,9 @@ def _called(spec: PartSpec, make: Callable[..., Any], arguments: dict[str, Any])
 
 
 def _pool(spec: PartSpec, count: int, seed: int) -> Any:
-    try:
-        import envpool
-    except ImportError:
-        raise UserError("control.vector needs EnvPool. Install it: pip install envpool") from None
+    require_extra("control.vector", "envpool")
+    import envpool
+
     if spec.name not in (known := envpool.list_all_envs()):
         near = suggest(spec.name, known)
         hint = near if near.startswith("Did") else "envpool.list_all_envs() names them."

@@ -1,7 +1,6 @@
 """`control export`: a policy as ONNX, from raw observations to the environment's actions."""
 
 import contextlib
-import importlib.util
 import logging
 import os
 import warnings
@@ -17,6 +16,7 @@ from reinforge.control.policy import Policy
 from reinforge.control.saved import load_policy
 from reinforge.control.spaces import DiscreteActions, Field
 from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.core.extras import require_extra
 
 _PROBES = 100  # observations on which the file must agree with the policy
 
@@ -28,8 +28,7 @@ def export(
 
     It has an input for each array of the observation, and the output `action`, all in batches.
     """
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UserError("Export needs ONNX. Install it: pip install 'reinforge[onnx]'")
+    require_extra("Export", "onnx")
     if (path := Path(out).expanduser()).suffix != ".onnx":
         raise UserError(f"{path}: give the file to write, with a name such as policy.onnx.")
     model = _Deployed(load_policy(run, checkpoint)).eval()

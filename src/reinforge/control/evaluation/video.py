@@ -1,6 +1,6 @@
 """An episode's frames as a GIF or a video."""
 
-import importlib.util
+import importlib
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from PIL import Image
 from reinforge.config.settings import PartSpec
 from reinforge.control.envs.opening import make_env
 from reinforge.core.errors import UserError
+from reinforge.core.extras import require_extra
 
 _KINDS = (".gif", ".mp4")
 _MOST_FRAMES = 1000  # beyond which every other one is dropped, as they are held in memory
@@ -19,10 +20,8 @@ class Film:
         if path.suffix.lower() not in _KINDS:
             raise UserError(f"{path}: a video's name ends in {' or '.join(_KINDS)}. Rename it.")
         self._is_gif = path.suffix.lower() == ".gif"
-        if not self._is_gif and not all(
-            map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))
-        ):
-            raise UserError("MP4 needs FFmpeg: pip install 'imageio[ffmpeg]'. Or ask for a .gif.")
+        if not self._is_gif:
+            require_extra("MP4, unlike GIF,", "video", "imageio", "imageio_ffmpeg")
         try:
             self.env = make_env(spec, render_mode="rgb_array")
         except UserError as error:

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 
 from reinforge.config.settings.base import Positive, Strings
 from reinforge.core.errors import ReinforgeError, UserError, suggest
+from reinforge.core.extras import missing_extra
 from reinforge.envs.toolbox import Call, Schema, Setup, Toolbox, ToolError
 from reinforge.envs.tools.addresses import checked_url
 
@@ -241,4 +242,4 @@ def _require_sdk() -> None:
     except importlib.metadata.PackageNotFoundError:
         version = ["0", "0"]
     if (int(version[0]), int(version[1])) < (2, 4):
-        raise UserError("The mcp tool needs the MCP SDK. Install it: pip install 'mcp>=2.4'")
+        raise missing_extra("The mcp tool", "mcp")

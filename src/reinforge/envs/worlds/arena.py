@@ -11,6 +11,7 @@ from typing import Any
 from reinforge.config.lookup import find
 from reinforge.config.settings.base import Count
 from reinforge.core.errors import ReinforgeError, UserError, suggest
+from reinforge.core.extras import require_extra
 from reinforge.core.records import Task
 
 _MOST_MOVES = 1000  # of opponents, between two of the policy's
@@ -29,10 +30,9 @@ class TextArena:
     players: Count | None = None  # default: 1, or 2 with an opponent
 
     def __post_init__(self) -> None:
-        try:
-            import textarena
-        except ImportError:
-            raise UserError("This needs TextArena. Install it: pip install textarena") from None
+        require_extra("The textarena environment", "textarena")
+        import textarena
+
         if self.id not in (known := textarena.envs.registration.ENV_REGISTRY):
             raise UserError(f"env.id: TextArena has no {self.id!r}. {suggest(self.id, known):.300}")
         players = self.players or (2 if self.opponent else 1)
