@@ -2,9 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 GSM8K ?= ../shared/data/gsm8k/train.jsonl
 
-.PHONY: demo install test test-real lint docs bench
+.PHONY: demo install test test-real lint docs bench evidence
 
 demo: install
 	$(BIN)/reinforge demo
@@ -12,10 +14,11 @@ demo: install
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not real" --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not real and not slow" --dist worksteal
 
-test-real: .venv/installed-dev
-	$(BIN)/pytest -m real
+# The tests of one file share their servers and clusters.
+test-real: .venv/installed-dev .venv-vllm/installed .venv-openenv/installed
+	$(PYTEST) -m "real or slow" --maxprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -25,6 +28,7 @@ lint: .venv/installed-dev
 
 docs: .venv/installed-dev
 	$(BIN)/python docs/generate.py
+	$(BIN)/python tests/released/surface.py
 
 bench: install .venv-trl/installed
 	$(BIN)/python benchmarks/step.py --trl-python .venv-trl/bin/python --data $(GSM8K) \
@@ -46,4 +50,15 @@ $(BIN)/python:
 .venv-trl/installed: constraints.txt
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/python -m pip install --quiet --constraint constraints.txt trl peft
+	@touch $@
+
+.venv-vllm/installed: .ci/install-vllm | .venv/installed-dev
+	.ci/install-vllm
+
+# OpenEnv's server needs an older MCP SDK. It sees .venv's other packages, and needs no Gradio.
+.venv-openenv/installed: constraints.txt | .venv/installed-dev
+	$(BIN)/python -m venv --clear --without-pip .venv-openenv
+	$(BIN)/python $(PACKAGES) > "$$(.venv-openenv/bin/python $(PACKAGES))/shared.pth"
+	.venv-openenv/bin/python -m pip install --quiet --no-warn-conflicts fastmcp==3.4.16
+	.venv-openenv/bin/python -m pip install --quiet --no-deps openenv==0.10.0
 	@touch $@

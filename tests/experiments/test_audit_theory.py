@@ -12,6 +12,8 @@ from reinforge.experiments.audit.api import audit, audit_settings, measure
 from reinforge.experiments.audit.figures import figures_of
 from reinforge.experiments.audit.world import Divergence, standard_world
 
+pytestmark = pytest.mark.slow
+
 WORLD = standard_world()
 STALE = WORLD.drifted(0.5)
 OPTIONS = [[0, 1, 2, 3, 4], [0, 1, 4], [0, 1, 4], [0, 4]]  # 0 is right, and 4 thinks on
