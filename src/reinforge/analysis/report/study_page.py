@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
@@ -116,8 +115,11 @@ def _control_summary(entry: Entry, records: ControlRecords) -> _Summary:
 
 def _carried_on(metrics: Sequence[Row], name: str) -> list[Row]:
     """A rollout in which no episode ended keeps the last value, so that seeds line up."""
-    values = accumulate((row.get(name) for row in metrics), lambda a, b: a if b is None else b)
-    return [{"step": row["step"], name: value} for row, value in zip(metrics, values, strict=True)]
+    rows, last = [], None
+    for row in metrics:
+        last = last if row.get(name) is None else row[name]
+        rows.append({"step": row["step"], name: last})
+    return rows
 
 
 def _training_charts(runs: Sequence[_Summary], methods: Sequence[str]) -> Iterator[str]:
