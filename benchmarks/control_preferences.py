@@ -34,7 +34,7 @@ RANKED = {"preferences.teacher.factors": ["alive", "-tilt", "-drift"]}
 CASES = {
     "cartpole": ("preference_ppo", "CartPole-v1", 30_000, {}),
     "reversed": ("preference_ppo", "CartPole-v1", 10_000, {"preferences.teacher": lower_return}),
-    "factors": ("heron", Factors, 30_000, RANKED),
+    "factors": ("heron", f"{__file__}:Factors", 30_000, RANKED),
     "pendulum": ("preference_sac", "Pendulum-v1", 8_000, {}),
 }
 

@@ -52,7 +52,7 @@ def _filmed(settings: ControlSettings, policy: Policy, seed: int, path: Path) ->
 
 def _over(grid: list[Point], settings: ControlSettings, policy: Policy, seed: int) -> Row:
     """Every point has the same seed, so their differences are the parameters' doing."""
-    points = []
+    points: list[Row] = []
     for point in grid:
         with Examiner(varied(settings, point)) as examiner:
             points.append({"at": point} | summary(examiner.play(policy, seed), settings.cost_key))

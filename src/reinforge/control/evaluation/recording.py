@@ -75,7 +75,9 @@ def record(
             candidate.check_fits(described, "the environment")
         plan: list[tuple[Candidate | None, float]] = [(c, n) for c in found for n in levels]
         plan += [(None, 0.0)] * has_random
-        actors = [actor_for(c and c.choose, world.action_space, level) for c, level in plan]
+        actors = [
+            actor_for(c.choose if c else None, world.action_space, level) for c, level in plan
+        ]
         if episodes < len(plan):
             raise UserError(f"--episodes {episodes} cannot cover {len(plan)} policies. Raise it.")
 
