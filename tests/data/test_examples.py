@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from reinforge import UserError, read_tasks
@@ -129,3 +130,9 @@ def test_real_preferences_load_as_they_are(shared_data, name):
     assert len(examples) + dropped.total() == len(rows) and dropped.total() < 3
     assert {example.replies[0].text for example in examples} <= set(winners)
     assert examples[0].replies[0].text == winners[0]
+
+
+def test_a_chat_that_a_data_frame_holds_as_an_array_is_a_prompt():
+    chat = [{"role": "system", "content": "Be brief."}, user("q")]
+    examples, _ = read([{"prompt": np.array(chat), "chosen": "yes", "rejected": "no"}], "dpo")
+    assert [example.prompt for example in examples] == [chat]

@@ -144,4 +144,5 @@ def _with_system(prompt: Prompt, system: str | None) -> Prompt:
 
 
 def is_empty(cell: Any) -> bool:
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell  # pandas keeps a chat as an array
     return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())

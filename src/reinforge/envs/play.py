@@ -24,7 +24,7 @@ def first_messages(task: Task, observation: str, transcript: Transcript) -> list
     messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not observation:
         return list(messages)
-    system = [message for message in messages if message["role"] == "system"]
+    system = [message for message in messages if message["role"] in ("system", "developer")]
     return [*system, {"role": "user", "content": transcript.untrusted(observation)}]
 
 

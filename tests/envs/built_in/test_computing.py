@@ -115,6 +115,13 @@ def test_replay_keeps_the_variables_of_calls_that_succeeded():
         assert tool.python("x * 21") == "42"
 
 
+def test_a_call_that_fails_only_when_replayed_does_not_fail_those_after_it():
+    with contextlib.closing(python(replay=True)) as tool:
+        tool.python("import os\nos.mkdir('out')")
+        tool.python("x = 2")
+        assert tool.python("x, os.listdir()") == "(2, ['out'])"
+
+
 @pytest.fixture
 def shop(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "shop.sqlite")) as connection:

@@ -46,7 +46,7 @@ def _quietly(codes: list[str], names: dict[str, object]) -> None:
         for code in codes:
             try:
                 exec(compile(code, "<earlier code>", "exec"), names)
-            except SystemExit:
+            except (SystemExit, Exception):  # its files are still there, so it may fail this time
                 continue
     finally:
         sys.stdout.flush()
