@@ -12,7 +12,7 @@ import pytest
 from reinforge.config.settings import DataSettings
 from reinforge.core.errors import UserError
 from reinforge.data import json_scanner, limits, text
-from reinforge.data.tasks import detect_columns, iter_tasks, load_tasks
+from reinforge.data.tasks import iter_tasks, load_tasks, open_sources
 
 ROWS = [{"question": "Café, or tea?", "answer": "007"}, {"question": "Two", "answer": "2.50"}]
 PAIRS = [("Café, or tea?", "007"), ("Two", "2.50")]
@@ -256,6 +256,6 @@ def test_reading_a_text_file_imports_nothing_heavy(tmp_path):
 )
 def test_public_files_work_as_they_are(shared_data, name, prompt, answer, rows):
     settings = DataSettings(source=shared_data / name)
-    columns = detect_columns(settings)
+    columns = next(open_sources(settings)).columns
     assert (columns.prompt, columns.answer) == (prompt, answer)
     assert len(load_tasks(settings)) == rows

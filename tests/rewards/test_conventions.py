@@ -11,7 +11,7 @@ from grading_rig import TASK, episode, grade, rewards
 from reinforge.core.errors import UserError
 from reinforge.core.records import Author, Segment, Task
 from reinforge.core.scores import Place, Score, Status
-from reinforge.rewards.grader import score_metrics
+from reinforge.rewards.metrics import score_metrics
 
 CHAT = replace(TASK, prompt=[{"role": "user", "content": "Hi"}])
 FILE = """

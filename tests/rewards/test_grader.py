@@ -11,7 +11,8 @@ from reinforge.config.settings import GradingSettings, PartSpec
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Author, Episode, Group, Segment, Task
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.grader import Rewards, score_metrics
+from reinforge.rewards.grader import Rewards
+from reinforge.rewards.metrics import score_metrics
 
 TASK = Task("t", "p", "a", {"level": 3, "prompt": "raw"}, "train.jsonl, line 12")
 

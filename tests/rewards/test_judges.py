@@ -11,7 +11,7 @@ from pytest import approx
 
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Status
-from reinforge.rewards.grader import score_metrics
+from reinforge.rewards.metrics import score_metrics
 
 
 def judged(respond, *replies, task=TASK, **settings):

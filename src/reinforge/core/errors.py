@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from reinforge.core.records import Task
 
 
 class ReinforgeError(Exception):
@@ -35,3 +39,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {near[0]!r}?"
     return f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
+
+
+def where(task: "Task") -> str:
+    """What messages call a task."""
+    return task.origin or f"task {task.id}"

@@ -24,7 +24,6 @@ __all__ = [
     "Columns",
     "Offers",
     "OpenSource",
-    "detect_columns",
     "fingerprint",
     "iter_tasks",
     "load_tasks",
@@ -71,11 +70,6 @@ def naming_source(name: str) -> Iterator[None]:
         raise UserError(
             f"data.mix.{name}: {error} (For this source, data.KEY is data.mix.{name}.KEY.)"
         ) from error
-
-
-def detect_columns(settings: DataSettings, *, need_prompt: bool = True) -> Columns:
-    """The columns of the first source, and which of them are the prompt and the answer."""
-    return next(open_sources(settings, need_prompt=need_prompt)).columns
 
 
 def iter_tasks(

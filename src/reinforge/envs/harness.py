@@ -8,6 +8,7 @@ from typing import Self
 
 from reinforge.config.lookup import built_in, find
 from reinforge.config.parts import Part, load_part
+from reinforge.config.schedules import Schedule
 from reinforge.config.settings import PartSpec, Settings
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Task
@@ -82,7 +83,7 @@ class Harness:
         elif not issubclass(found, Toolbox):
             toolbox = ClassTools(part := load_part(key, spec, built_in(tools), SETUP))
         else:
-            toolbox = _made(part := load_part(key, spec, built_in(tools), ()))
+            toolbox = _made(found, part := load_part(key, spec, built_in(tools), ()))
         self.closing.callback(toolbox.close)
         self.parts.append(part)
         self.toolboxes.append(toolbox)
@@ -112,8 +113,11 @@ class Harness:
         return part
 
 
-def _made(part: Part) -> Toolbox:
+def _made(kind: type[Toolbox], part: Part) -> Toolbox:
     """A toolbox gets its schedules as they are, since it outlives a step."""
+    for name, value in part.settings.items():
+        if isinstance(value, Schedule) and name not in kind.scheduled:
+            raise UserError(f"{part.key}.{name} cannot be a schedule. Give it one value.")
     try:
         return part.function(**part.settings)
     except UserError as error:  # a built-in knows its own name, and not its label

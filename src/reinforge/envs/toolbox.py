@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from reinforge.core.records import Task
 
@@ -42,6 +42,8 @@ class Toolbox(ABC):
     It is made once, from the keyword-only parameters of `__init__`, which are its settings. It may
     be used from several event loops in turn.
     """
+
+    scheduled: ClassVar[tuple[str, ...]] = ()  # the settings that it reads at each episode's step
 
     @abstractmethod
     def schemas(self) -> Sequence[Schema]: ...

@@ -4,14 +4,12 @@ They change what the objective sees, and never the raw reward.
 """
 
 from itertools import pairwise
-from typing import Annotated
 
-from pydantic import Field
+from reinforge.rewards.shapers import Share
 
 __all__ = ["attention_shares", "prefix_differences"]
 
 INPUTS = ("score", "prefix_scores", "attention")
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def prefix_differences(

@@ -4,7 +4,7 @@ import inspect
 import logging
 from collections.abc import Iterable, Sequence
 
-from reinforge.core.errors import ReinforgeError
+from reinforge.core.errors import ReinforgeError, where
 from reinforge.core.records import Episode
 from reinforge.core.scores import Status
 from reinforge.rewards.reward import Reward
@@ -40,7 +40,7 @@ class FailureWatch:
     def _note(self, episode: Episode) -> None:
         failed = {label: score for label, score in episode.scores.items() if score.failed}
         for label, score in (failed or episode.scores).items():
-            task = episode.task.origin or f"task {episode.task.id}"
+            task = where(episode.task)
             cause = score.detail or score.status.value
             self._last = f"{self._places[label]} gave no score on {task}: {cause}"
             if score.failed and label not in self._reported:

@@ -12,23 +12,20 @@ from reinforge.config.lookup import built_in
 from reinforge.config.parts import Part, load_part
 from reinforge.config.settings import GradingSettings, PartSpec
 from reinforge.core.concurrency import gather
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Finish, Group, Metrics, Task
 from reinforge.core.scores import Score, Status
 from reinforge.rewards import dense
 from reinforge.rewards.calls import failure
 from reinforge.rewards.failures import FailureWatch
 from reinforge.rewards.functions import Verifying
-from reinforge.rewards.metrics import score_metrics
 from reinforge.rewards.places import Misplaced, on_tokens
 from reinforge.rewards.references import falls_short, refuse_bad_references
 from reinforge.rewards.reward import Reward, load_reward
 from reinforge.rewards.reward_model import RewardModel
-from reinforge.rewards.scorer import Moment, where
+from reinforge.rewards.scorer import Moment
 from reinforge.rewards.shaping import Shaping
 from reinforge.rewards.workers import Workers
-
-__all__ = ["Rewards", "score_metrics"]
 
 _OTHER_SOURCE = Score(None, Status.NOT_APPLICABLE, "it is for other sources")
 

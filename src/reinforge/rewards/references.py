@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from reinforge.core.concurrency import gather
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import Task
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.functions import Verifying
-from reinforge.rewards.scorer import where
 
 _AT_ONCE = 256
 _SAMPLE = 256  # of references that only need to pass mostly, and cost a process each

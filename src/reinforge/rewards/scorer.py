@@ -48,7 +48,3 @@ class BuiltInScorer(Scorer):
     def attach(self, key: str, workers: Workers) -> None:
         """Called once, before all else. Refuse bad settings here."""
         self.key = key
-
-
-def where(task: Task) -> str:
-    return task.origin or f"task {task.id}"

@@ -9,9 +9,8 @@ from typing import Any
 from reinforge.config.lookup import label_of
 from reinforge.config.parts import Part, load_part
 from reinforge.config.settings import PartSpec
-from reinforge.core.errors import UserError, suggest
+from reinforge.core.errors import UserError, suggest, where
 from reinforge.core.records import Task
-from reinforge.rewards.scorer import where
 
 
 @dataclass(frozen=True)

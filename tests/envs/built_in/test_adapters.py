@@ -70,6 +70,7 @@ def test_a_text_environment_of_gymnasiums_shape_needs_no_gymnasium(tmp_path):
     env = worlds.gymnasium(7, id=f"{tmp_path}/echo.py:Echo", arguments={"turns": 2})
     assert env.reset(task_with(options={"word": "hi"})) == "say: hi\nseed: 7"
     assert [env.step("abc"), env.step("d")] == [("abc", 3, False), ("d", 1, True)]
+    assert env.reset(task_with(options='{"word": "csv"}')) == "say: csv\nseed: 7"
 
 
 def test_textarena_is_won_by_halving_and_shows_only_news():

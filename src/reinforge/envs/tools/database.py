@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.config.settings.base import Count, Positive
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import Task
 from reinforge.envs.toolbox import Setup, ToolError, ToolTimeout
 from reinforge.envs.tools.single import Answer, QueryTool
@@ -55,10 +55,9 @@ class Sql(QueryTool):
         return answer
 
     def _path(self, task: Task) -> Path:
-        where = task.origin or f"task {task.id}"
         if not (template := self.database or task.columns.get("database")):
             raise UserError(
-                f"{where}: the sql tool has no database. Name a SQLite file with --set "
+                f"{where(task)}: the sql tool has no database. Name a SQLite file with --set "
                 "tool.sql.database=PATH, where {db_id} stands for that column."
             )
         try:
@@ -67,7 +66,7 @@ class Sql(QueryTool):
                 sqlite.schema_of(path)
                 self._readable.add(path)
         except sqlite.NoDatabase as problem:
-            raise UserError(f"{where}: {problem}.") from None
+            raise UserError(f"{where(task)}: {problem}.") from None
         return path
 
     def _table(self, path: Path, query: str, stop: threading.Event) -> str:

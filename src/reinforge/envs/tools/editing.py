@@ -5,7 +5,7 @@ import re
 from dataclasses import KW_ONLY, dataclass
 
 from reinforge.config.settings.base import Positive
-from reinforge.core.errors import ReinforgeError, UserError, suggest
+from reinforge.core.errors import ReinforgeError, UserError, suggest, where
 from reinforge.core.records import Task
 from reinforge.envs.toolbox import ToolError
 from reinforge.envs.tools.programs import required
@@ -76,15 +76,16 @@ class Editor:
         return "\n".join(self._lines)
 
     def check(self, task: Task) -> None:
-        where = task.origin or f"task {task.id}"
         if self.column is not None and self.column not in task.columns:
             hint = suggest(self.column, task.columns)
-            raise UserError(f"tool.editor.column: {where} has no column {self.column!r}. {hint}")
+            raise UserError(
+                f"tool.editor.column: {where(task)} has no column {self.column!r}. {hint}"
+            )
         if self.tests:
             try:
                 read_suite(_row(task), False)
             except BadRow as problem:
-                raise UserError(f"tool.editor.tests: {where}: {problem}.") from None
+                raise UserError(f"tool.editor.tests: {where(task)}: {problem}.") from None
 
     def _within(self, first: int, last: int) -> None:
         if not 1 <= first <= last <= len(self._lines):

@@ -9,10 +9,9 @@ from annotated_types import Ge
 
 from reinforge.config.settings.base import Count, Positive
 from reinforge.envs.toolbox import ToolError, ToolTimeout
-from reinforge.rewards.verifiers.replies import fenced
+from reinforge.rewards.verifiers.replies import PYTHON, fenced
 from reinforge.sandbox import Ending, Isolation, Limits, Outcome, Sandbox, require
 
-_LANGUAGES = ("python", "python3", "py", "py3")
 _SHOWN = 500  # characters, of a program that was stopped
 
 
@@ -39,7 +38,7 @@ class Python:
             code: The program.
         """
         if code.lstrip().startswith("```"):
-            code = "\n".join(fenced(code, _LANGUAGES))
+            code = "\n".join(fenced(code, PYTHON))
         outcome = self._run(f"{_driver()}\nmain{(self._earlier, code)!a}")
         said = "\n".join(filter(None, (outcome.stdout.rstrip(), outcome.stderr.rstrip())))
         if outcome.ending is not Ending.EXITED:

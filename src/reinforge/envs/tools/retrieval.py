@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import httpx
 import numpy as np
 
+from reinforge.config.schedules import value_at
 from reinforge.config.settings.base import Count, Positive, Strings
 from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.core.extras import require_extra
 from reinforge.envs.toolbox import Setup, ToolError
 from reinforge.envs.tools.addresses import checked_url
 from reinforge.envs.tools.corpus import Passage, passage_in, read_corpus, terms
@@ -34,6 +36,7 @@ class Search(QueryTool):
 
     name = "search"
     description = "Search for passages of text. The best matches come first."
+    scheduled = ("top_k",)
 
     def __post_init__(self) -> None:
         if (self.corpus is None) == (self.url is None):
@@ -58,10 +61,12 @@ class Search(QueryTool):
             self._source.close()
 
     def _for_episode(self, setup: Setup) -> Answer:
+        count = value_at(self.top_k, setup.step)
+
         async def answer(query: str) -> str:
             if not query.strip():
                 raise ToolError("The query is empty.")
-            found = await self._threads.run(lambda _: self._source.find(query, self.top_k))
+            found = await self._threads.run(lambda _: self._source.find(query, count))
             return listed(found)
 
         return answer
@@ -75,12 +80,9 @@ def listed(passages: Iterable[Passage]) -> str:
 
 class Index:
     def __init__(self, passages: list[Passage]) -> None:
-        try:
-            import bm25s
-        except ImportError:
-            raise UserError(
-                "Searching a corpus needs bm25s. Install it: pip install bm25s"
-            ) from None
+        require_extra("Searching a corpus", "retrieval")
+        import bm25s
+
         logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets its own to DEBUG
         self._passages, self._index = passages, bm25s.BM25()
         self._numbers: dict[str, int] = {}

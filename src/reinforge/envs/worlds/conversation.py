@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge
 
 from reinforge.core.concurrency import gather
-from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.core.errors import ReinforgeError, UserError, where
 from reinforge.core.records import Task
 from reinforge.core.seeds import derive_seed
 from reinforge.envs.tools.simulator import SimulatorSettings, shared
@@ -47,12 +47,12 @@ class User(SimulatorSettings):
         has_details = bool(_details(task))
         if self.rewards == "dense" and not has_details:
             raise UserError(
-                f"{_where(task)}: dense rewards need a column `details`, with a list of what the "
+                f"{where(task)}: dense rewards need a column `details`, with a list of what the "
                 "assistant should find out. Add it, or --set env.rewards=sparse."
             )
         if self.rewards == "sparse" and not (has_details or task.columns.get("goal")):
             raise UserError(
-                f"{_where(task)}: the simulated user needs a column `goal` or `details`. Add one, "
+                f"{where(task)}: the simulated user needs a column `goal` or `details`. Add one, "
                 "or --set env.rewards=off and give a --reward."
             )
 
@@ -125,13 +125,9 @@ def _details(task: Task) -> list[tuple[str, float]]:
         size = 1.0 if row.get("importance") is None else row["importance"]
         if "text" not in row or not isinstance(size, int | float) or not 0 < size < math.inf:
             raise UserError(
-                f"{_where(task)}: {item!r:.60} is not a detail. Write a text, or "
+                f"{where(task)}: {item!r:.60} is not a detail. Write a text, or "
                 '{"text": "the budget is 500", "importance": 2}.'
             )
         if text := str(row["text"]).strip():
             details.append((text, float(size)))
     return details
-
-
-def _where(task: Task) -> str:
-    return task.origin or f"task {task.id}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from reinforge.config.settings.base import Count
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import Task
 from reinforge.envs.worlds.actions import named
 from reinforge.envs.worlds.game import Game, Result
@@ -41,7 +41,7 @@ class GridGame(Game):
         try:
             self._set_up(_parsed(given, self._signs))
         except BadMap as problem:
-            raise UserError(f"{task.origin or f'task {task.id}'}: the map {problem}.") from None
+            raise UserError(f"{where(task)}: the map {problem}.") from None
 
     def reset(self, task: Task) -> str:
         self.check(task)  # which sets up its map

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reinforge.config.settings.base import Count
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import Task
 from reinforge.envs.worlds.actions import stated
 from reinforge.envs.worlds.game import Game, Result
@@ -34,11 +34,13 @@ class Wordle(Game):
     def check(self, task: Task) -> None:
         if task.answer is None:
             return
-        word, where = str(task.answer).strip().lower(), task.origin or f"task {task.id}"
+        word = str(task.answer).strip().lower()
         if not word.isalpha():
-            raise UserError(f"{where}: the answer is Wordle's secret, and {word!r:.40} is no word.")
+            raise UserError(
+                f"{where(task)}: the answer is Wordle's secret, and {word!r:.40} is no word."
+            )
         if self.strict and word not in self._words:
-            raise UserError(f"{where}: {word!r} could never be guessed. Add it to env.words.")
+            raise UserError(f"{where(task)}: {word!r} could never be guessed. Add it to env.words.")
 
     def reset(self, task: Task) -> str:
         self.check(task)

@@ -9,9 +9,11 @@ from typing import Any
 from reinforge.config.lookup import find
 from reinforge.config.settings.base import Strings
 from reinforge.core.errors import UserError
+from reinforge.core.extras import require_extra
 from reinforge.core.records import Task
 from reinforge.envs.worlds.actions import named
 from reinforge.envs.worlds.observations import as_text, is_text
+from reinforge.rewards.verifiers.cells import structured
 
 _SEEDS = 2**31
 
@@ -36,7 +38,7 @@ class Gymnasium:
             raise
 
     def reset(self, task: Task) -> str:
-        options = task.columns.get("options")
+        options = structured(task.columns.get("options"))
         extra = {"options": dict(options)} if isinstance(options, Mapping) else {}
         observation, _ = self._env.reset(seed=self.seed % _SEEDS, **extra)
         hint = f"End each reply with one action: {', '.join(self._choices)}." * bool(self._choices)
@@ -96,10 +98,9 @@ def _made(name: Any, arguments: dict[str, Any]) -> Any:
 
 
 def _registered(name: str, /, **arguments: Any) -> Any:
-    try:
-        import gymnasium
-    except ImportError:
-        raise UserError(f"{name} needs Gymnasium. Install it: pip install gymnasium") from None
+    require_extra(name, "gymnasium")
+    import gymnasium
+
     return gymnasium.make(name, **arguments)
 
 

@@ -16,10 +16,12 @@ import httpx
 
 from reinforge.config.settings.base import Strings
 from reinforge.core.errors import ReinforgeError, UserError, suggest
+from reinforge.core.extras import require_extra
 from reinforge.core.records import Task
 from reinforge.envs.tools.addresses import checked_url
 from reinforge.envs.worlds.actions import stated
 from reinforge.envs.worlds.observations import as_text
+from reinforge.rewards.verifiers.cells import structured
 from reinforge.rewards.verifiers.replies import last_block
 
 _SEEDS = 2**31
@@ -40,12 +42,7 @@ class OpenEnv:
     instructions: str = ""  # go before the first observation
 
     def __post_init__(self) -> None:
-        try:
-            import websockets  # noqa: F401
-        except ImportError:
-            raise UserError(
-                "OpenEnv needs websockets. Install it: pip install websockets"
-            ) from None
+        require_extra("The openenv environment", "openenv")
         url = checked_url("env.url", self.url, ("http", "https", "ws", "wss"))
         self._rest = re.sub(r"^(http|ws)", "", url.rstrip("/").removesuffix("/ws"), flags=re.I)
         schemas = _schemas(f"http{self._rest}/schema")
@@ -66,7 +63,7 @@ class OpenEnv:
     async def reset(self, task: Task) -> str:
         from websockets.asyncio.client import connect
 
-        options = task.columns.get("options")
+        options = structured(task.columns.get("options"))
         data = {"seed": self.seed % _SEEDS, **(self.arguments or {})}
         data |= options if isinstance(options, Mapping) else {}
         wait = _FIRST_WAIT

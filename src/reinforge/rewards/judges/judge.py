@@ -4,60 +4,41 @@ import json
 import threading
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Literal, TypeVar
 
-from pydantic import Field
-
-from reinforge.config.settings.base import Count, Positive
 from reinforge.core.concurrency import gather
-from reinforge.core.errors import UserError, suggest
+from reinforge.core.errors import UserError, suggest, where
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.core.tracebacks import locate
 from reinforge.rewards.background import Threads
+from reinforge.rewards.judges.backends import BackendSettings, open_backend, probe, refuse_unused
 from reinforge.rewards.judges.cache import Cache
 from reinforge.rewards.judges.material import laid_out, prompt_text
 from reinforge.rewards.judges.questions import Answer, Backend, NoVerdict, Question, TooSlow
 from reinforge.rewards.places import text_of
-from reinforge.rewards.scorer import BuiltInScorer, Moment, where
+from reinforge.rewards.scorer import BuiltInScorer, Moment
 from reinforge.rewards.workers import Workers
 
 T = TypeVar("T")
 
-_FOR_SERVERS = ("api_key_env", "concurrency", "timeout", "retries", "request")
-_FOR_LOCAL = ("device", "trust_remote_code")
-
 
 @dataclass(kw_only=True)
-class Judge(BuiltInScorer):
-    model: str  # the server's name for it; without `url`, a Hugging Face name or folder
-    url: str | None = None
+class Judge(BackendSettings, BuiltInScorer):
     reference: str | None = None  # a column that the judge sees and the policy does not
     read: Literal["completion", "full_reply"] = "completion"
-    max_tokens: Count = 1024
-    temperature: Annotated[float, Field(ge=0)] = 0.0
     cache: str | None = None  # a file, to keep answers from one run to the next
-    api_key_env: str | None = None
-    concurrency: Count = 8
-    timeout: Positive = 120.0
-    retries: Annotated[int, Field(ge=0)] = 5
-    request: dict[str, Any] | None = None  # further fields of each request
-    device: str = "auto"
-    trust_remote_code: bool = False
 
     needs_odds: ClassVar[bool] = False
 
     def attach(self, key: str, workers: Workers) -> None:
         super().attach(key, workers)
-        defaults = {field.name: field.default for field in fields(self)}
-        for name in _FOR_LOCAL if self.url else _FOR_SERVERS:
-            if getattr(self, name) != defaults[name]:
-                kind = "a local model" if self.url else "a server"
-                raise UserError(f"{key}.{name} is for {kind}. Remove it, or change {key}.url.")
+        refuse_unused(key, self)
         self._threads = Threads(self.concurrency if self.url else 1)
         self._cache = Cache(key, self.cache, [self.url, self.model, self.request])
-        self._backend: Backend | None = self._server(self.retries) if self.url else None
+        self._backend: Backend | None = open_backend(key, self) if self.url else None
 
     def check(self, task: Task) -> None:
         if self.reference is not None and self._reference(task) is None:
@@ -68,16 +49,8 @@ class Judge(BuiltInScorer):
         if not self.url:
             self._loaded()
             return
-        server = self._server(min(self.retries, 2))
-        probe = Question("Is 1 less than 2? Yes or no.", 16, self.temperature, 0, self.needs_odds)
-        try:
-            answer = await self._threads.run(lambda closing: server.answer(probe, closing))
-        except NoVerdict as error:
-            raise UserError(
-                f"{self.key}: {error}. Check the server, and the reward's url and model."
-            ) from None
-        finally:
-            server.close()
+        ask = Question("Is 1 less than 2? Yes or no.", 16, self.temperature, 0, self.needs_odds)
+        answer = await self._threads.run(partial(probe, self.key, self, ask))
         if self.needs_odds and not answer.first_tokens:
             raise UserError(
                 f"{self.key} needs log-probabilities, and {self.url} gives none. Use another "
@@ -132,25 +105,16 @@ class Judge(BuiltInScorer):
             f"Fill it in, or set {self.key}.{setting}."
         )
 
-    def _server(self, retries: int) -> Backend:
-        from reinforge.rewards.judges.endpoint import Endpoint
-
-        assert self.url is not None
-        return Endpoint(
-            self.key,
-            self.url,
-            self.model,
-            api_key_env=self.api_key_env,
-            timeout=self.timeout,
-            retries=retries,
-            request=self.request or {},
-        )
+    def _refuse_equal_votes(self, votes: int) -> None:
+        if votes > 1 and not self.temperature:
+            raise UserError(
+                f"{self.key}.votes = {votes} would all be the same at temperature 0. "
+                f"Add --set {self.key}.temperature=0.7."
+            )
 
     def _loaded(self) -> Backend:
         if self._backend is None:
-            from reinforge.rewards.local_models import LocalJudge  # imports torch
-
-            self._backend = LocalJudge(self.key, self.model, self.device, self.trust_remote_code)
+            self._backend = open_backend(self.key, self)
         return self._backend
 
 

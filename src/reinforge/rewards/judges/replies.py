@@ -108,11 +108,7 @@ class StepJudge(ReplyJudge):
 
     def attach(self, key: str, workers: Workers) -> None:
         super().attach(key, workers)
-        if self.votes > 1 and not self.temperature:
-            raise UserError(
-                f"{key}.votes = {self.votes} would all be the same at temperature 0. "
-                f"Add --set {key}.temperature=0.7."
-            )
+        self._refuse_equal_votes(self.votes)
 
     async def _judge(self, episode: Episode, reply: str) -> Score:
         if not (steps := steps_of(reply, self.separator)):

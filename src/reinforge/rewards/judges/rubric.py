@@ -7,14 +7,14 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from reinforge.core.concurrency import gather
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score
 from reinforge.rewards.functions import Verifying, load_verifier
 from reinforge.rewards.judges.judge import ReplyJudge
 from reinforge.rewards.judges.material import prompt_text
 from reinforge.rewards.judges.questions import Answer, NoVerdict, verdict
-from reinforge.rewards.scorer import Moment, where
+from reinforge.rewards.scorer import Moment
 from reinforge.rewards.verifiers import NO_ANSWER
 from reinforge.rewards.workers import Workers
 

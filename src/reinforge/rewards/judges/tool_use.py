@@ -6,13 +6,12 @@ from statistics import fmean
 
 from reinforge.config.settings.base import Count
 from reinforge.core.concurrency import gather
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Task, ToolCall
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.judges.judge import ReplyJudge
 from reinforge.rewards.judges.material import prompt_text
 from reinforge.rewards.judges.questions import Answer, verdict
-from reinforge.rewards.scorer import where
 from reinforge.rewards.verifiers import NO_ANSWER
 from reinforge.rewards.verifiers.text import f1
 from reinforge.rewards.workers import Workers
@@ -32,11 +31,7 @@ class CallsJudge(ReplyJudge):
         super().attach(key, workers)
         if self.read != "completion":
             raise UserError(f"{key} reads the tool calls, and no reply. Remove {key}.read.")
-        if self.votes > 1 and not self.temperature:
-            raise UserError(
-                f"{key}.votes = {self.votes} would all be the same at temperature 0. "
-                f"Add --set {key}.temperature=0.7."
-            )
+        self._refuse_equal_votes(self.votes)
 
     async def _judge(self, episode: Episode, reply: str) -> Score:
         def read(answer: Answer) -> bool:

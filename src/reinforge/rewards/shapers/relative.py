@@ -9,10 +9,9 @@ import numpy as np
 
 from reinforge.config.parts import Result
 from reinforge.config.settings.base import Count, Positive
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Task
 from reinforge.rewards.judges.groups import SAME_STRATEGY
-from reinforge.rewards.scorer import where
 from reinforge.rewards.shapers import Weight, warn_once
 
 __all__ = ["novelty_bonus", "rank_bonus", "rank_in_group", "rarity_weighted", "sigmoid_centered"]

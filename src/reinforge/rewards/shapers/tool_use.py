@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from reinforge.config.parts import Result
-from reinforge.core.errors import UserError
+from reinforge.core.errors import UserError, where
 from reinforge.core.records import CallStatus, Episode, Exchange, Finish
 from reinforge.rewards.shapers import Weight
 from reinforge.rewards.verifiers.cells import BadRow
@@ -133,8 +133,8 @@ def _has_retrieved(episode: Episode) -> bool:
     try:
         return any(holds_answer(result, episode.task.answer) for result in results)
     except BadRow as problem:
-        where = episode.task.origin or f"task {episode.task.id}"
-        raise UserError(f"retrieval_bonus needs an answer at {where}: {problem}.") from None
+        place = where(episode.task)
+        raise UserError(f"retrieval_bonus needs an answer at {place}: {problem}.") from None
 
 
 def _is_well_formed(

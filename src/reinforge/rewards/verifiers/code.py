@@ -13,14 +13,13 @@ from reinforge.core.scores import Place, Score, Status
 from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row
 from reinforge.rewards.verifiers.code_runs import Failure, Fault, run_checks, run_pairs
 from reinforge.rewards.verifiers.code_tests import Suite, parsed, read_suite
-from reinforge.rewards.verifiers.replies import fenced, untagged
+from reinforge.rewards.verifiers.replies import PYTHON, fenced, untagged
 from reinforge.rewards.verifiers.verifier import Verifier
 from reinforge.sandbox import Isolation, Limits, Sandbox, SandboxError, require
 from reinforge.sandbox.records import PATIENCE
 
 Credit = Literal["all", "fraction", "error_kind", "error_kind_and_fraction"]
 
-_LANGUAGES = ("python", "python3", "py", "py3")
 _SECONDS = 10.0
 _STARTING_SECONDS = 45.0  # so that the sandbox gives its verdict before the grader gives up
 _CODE_LINE = re.compile(r"^[ \t]*(?:(?:def|class|import|from|return) \w|print\(|\w+ = )", re.M)
@@ -97,7 +96,7 @@ def _place(completion: str, written: str, line: int) -> Place | None:
 
 def _written(completion: str, suite: Suite) -> str:
     """The last block that defines something the tests name: an example of use often follows it."""
-    if blocks := fenced(completion, _LANGUAGES):
+    if blocks := fenced(completion, PYTHON):
         named = set(re.findall(r"\w+", " ".join([suite.setup, *(c.source for c in suite.checks)])))
         defining = (
             block
@@ -135,7 +134,7 @@ def _stub(row: Mapping[str, Any], suite: Suite, written: str) -> str:
 
 def _ideal_reply(task: Task) -> str | None:
     solution = as_text(cell(task.columns, "canonical_solution", "code", "solution"))
-    if not solution or fenced(solution, _LANGUAGES):
+    if not solution or fenced(solution, PYTHON):
         return solution or None
     return f"```python\n{solution}\n```"
 

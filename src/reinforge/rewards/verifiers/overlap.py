@@ -1,20 +1,20 @@
 """Text metrics, from 0 to 1, against one reference or several: `rouge_l`, `chrf` and `bleu`."""
 
 import functools
-import importlib.util
+import importlib
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from reinforge.core.errors import UserError
+from reinforge.core.extras import require_extra
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
 from reinforge.rewards.verifiers.cells import BadRow, as_text, reads_row, structured
+from reinforge.rewards.verifiers.text import UNSPACED, common_length
 from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
 
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character is a word
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[^\W_])+")
+_WORD = re.compile(rf"[{UNSPACED}]|(?:(?![{UNSPACED}])[^\W_])+")
 
 
 @reads_row
@@ -24,7 +24,7 @@ def rouge_l(completion: str, answer: Any) -> Score:
     if not (text := completion.strip()):
         return NO_ANSWER
     reply = _words(text) or [text]
-    return Score(max(2 * _common(reply, r) / (len(reply) + len(r)) for r in references))
+    return Score(max(2 * common_length(reply, r) / (len(reply) + len(r)) for r in references))
 
 
 @reads_row
@@ -54,8 +54,7 @@ def _metric(name: str, **options: Any) -> Any:
 
 
 def _ready(**_: Any) -> None:
-    if importlib.util.find_spec("sacrebleu") is None:
-        raise UserError("The rewards chrf and bleu need another package: pip install sacrebleu")
+    require_extra("A chrf or bleu reward", "text-metrics")
 
 
 def _texts(answer: Any) -> list[str]:
@@ -72,18 +71,6 @@ def _references(answer: Any) -> list[str]:
 
 def _words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
-
-
-def _common(a: list[str], b: list[str]) -> int:
-    """The length of the longest common subsequence, with a row of its table in one integer."""
-    places: dict[str, int] = {}
-    for index, word in enumerate(b):
-        places[word] = places.get(word, 0) | 1 << index
-    row = every = (1 << len(b)) - 1  # a 0 wherever the row steps up
-    for word in a:
-        matched = row & places.get(word, 0)
-        row = ((row + matched) | (row - matched)) & every
-    return len(b) - row.bit_count()
 
 
 def _first_reference(task: Task) -> str:

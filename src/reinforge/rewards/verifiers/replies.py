@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Collection
 
+PYTHON = ("python", "python3", "py", "py3")  # what a code block may call it
 _OPENING = re.compile(r"(?<!`)(`{3,})[ \t]*([\w+#-]*)[ \t]*$")
 _LABEL = re.compile(
     r"\banswer[*_ ]{0,4}(?: is)?[*_ ]{0,4}:|\banswer is\b|(?<!#)####(?!#)", re.IGNORECASE

@@ -13,7 +13,7 @@ from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row, 
 from reinforge.rewards.verifiers.replies import marked
 from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
 
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character is a token
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character is a token
 
 
 @reads_row
@@ -99,7 +99,7 @@ def _tokens(text: str) -> list[str]:
     kept = "".join(
         c for c in text.lower() if c not in string.punctuation and unicodedata.category(c)[0] != "P"
     )
-    words = re.findall(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+", kept)
+    words = re.findall(rf"[{UNSPACED}]|[^\s{UNSPACED}]+", kept)
     return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
 
 
@@ -122,12 +122,19 @@ def _occurrences(words: Sequence[str], text: str) -> list[str]:
 
 
 def _in_order(given: Sequence[str], wanted: Sequence[str]) -> float:
-    longest = [0] * (len(wanted) + 1)  # the common subsequence with each prefix of `wanted`
-    for word in given:
-        before = longest.copy()
-        for i, other in enumerate(wanted):
-            longest[i + 1] = before[i] + 1 if word == other else max(before[i + 1], longest[i])
-    return longest[-1] / max(len(given), len(wanted))
+    return common_length(given, wanted) / max(len(given), len(wanted))
+
+
+def common_length(a: Sequence[str], b: Sequence[str]) -> int:
+    """The length of the longest common subsequence, with a row of its table in one integer."""
+    places: dict[str, int] = {}
+    for index, word in enumerate(b):
+        places[word] = places.get(word, 0) | 1 << index
+    row = every = (1 << len(b)) - 1  # a 0 wherever the row steps up
+    for word in a:
+        matched = row & places.get(word, 0)
+        row = ((row + matched) | (row - matched)) & every
+    return len(b) - row.bit_count()
 
 
 def _first_reference(task: Task) -> str:
