@@ -88,6 +88,11 @@ class Draw:
     context: int | None = None  # the hash of the ids that were continued
     exact: bool = True  # these are the values that the learner would find, up to rounding
 
+    @property
+    def knows_entropies(self) -> bool:
+        """If not, each stands as -log p, which is right only in the mean over sampled tokens."""
+        return self.exact or self.support is not None
+
 
 @dataclass(frozen=True, eq=False)
 class Segment:

@@ -11,6 +11,7 @@ from reinforge.strategies.exchanges import shortened, turn_fields, turn_metrics
 def group_metrics(groups: Sequence[Group]) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
     draws = [turn.draw for episode in episodes for turn in episode.turns if turn.draw]
+    draws = [draw for draw in draws if draw.knows_entropies or draw.sampling.temperature]
     return {
         "reward": mean(episode.reward for episode in episodes),
         "shaped_reward": mean(episode.shaped for episode in episodes),

@@ -71,7 +71,8 @@ def _columns(episode: Episode, traced: Mapping[str, Sequence[float]]) -> dict[st
             for value in (getattr(turn.draw, field) if turn.draw else [math.nan] * len(turn.ids))
         ]
 
-    own = {"logprob": drawn("logprobs"), "entropy": drawn("entropies")}
+    known = all(turn.draw.knows_entropies for turn in episode.turns if turn.draw)
+    own = {"logprob": drawn("logprobs"), "entropy": drawn("entropies") if known else []}
     traced = {k: [*v, *[math.nan] * (episode.length - len(v))] for k, v in traced.items()}
     return {**own, "token_reward": episode.token_rewards or (), **traced}
 
