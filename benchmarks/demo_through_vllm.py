@@ -37,14 +37,15 @@ def main() -> None:
     print("\n| Step | Reward | Gap | Sampling | Update and transfer |\n|---|---|---|---|---|")
     for row in rows:
         times = f"{row['seconds_rollout']:.1f} s | {row['seconds_update']:.1f} s"
-        print(f"| {row['step']} | {row['reward']:.2f} | {row['logprob_gap']:.1e} | {times} |")
-    gap = max(row["logprob_gap"] for row in rows)
+        gap = "nothing to learn" if row["logprob_gap"] is None else f"{row['logprob_gap']:.1e}"
+        print(f"| {row['step']} | {row['reward']:.2f} | {gap} | {times} |")
+    gaps = [row["logprob_gap"] for row in rows if row["logprob_gap"] is not None]
     print(
         f"\nAccuracy on {after['tasks']} held-out tasks: {before['reward/correct']:.2f} before, "
-        f"{after['reward/correct']:.2f} after {args.steps} steps. The largest gap is {gap:.1e} "
-        f"nats per token. It took {time.monotonic() - started:.0f} s."
+        f"{after['reward/correct']:.2f} after {args.steps} steps. The largest of {len(gaps)} gaps "
+        f"is {max(gaps):.1e} nats per token. It took {time.monotonic() - started:.0f} s."
     )
-    sys.exit(gap >= LARGEST_GAP or after["reward/correct"] <= before["reward/correct"])
+    sys.exit(max(gaps) >= LARGEST_GAP or after["reward/correct"] <= before["reward/correct"])
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class Fake(ThreadingHTTPServer):
         self.label, self.value, self.tensors, self.adapters = "default", 0.0, {}, {}
         self.context, self.is_raw, self.is_asleep = 512, False, False
         self.allowed = None  # the tokens that a request gets before it hangs
+        self.layers = "Model((embed_tokens): Embedding)"
         self.open = 0
         self.ended = threading.Event()
 
@@ -68,6 +69,8 @@ class Handler(BaseHTTPRequestHandler):
         match route:
             case "/v1/models":
                 return {"data": [{"max_model_len": fake.context}]}
+            case "/collective_rpc" if body["method"] == "get_model_inspection":
+                return {"results": [fake.layers]}
             case "/collective_rpc":
                 fake.value = self.read(body["kwargs"]["weights_path"])
             case "/v1/load_lora_adapter":

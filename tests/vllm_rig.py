@@ -26,7 +26,9 @@ async def opened(model, folder, vllm, *, timeout=10, colocated=False, adapter=No
     shape = measure_shape(skeleton(source), hardware, None)
     memory = plan_memory(shape, settings, hardware, 16, trains=False)
     parts = settings, source, source.tokenizer.decode, memory
-    return await open_sampler(*parts, index=0, folder=folder, colocated=colocated)
+    return await open_sampler(
+        *parts, hardware=hardware, index=0, folder=folder, colocated=colocated
+    )
 
 
 async def until(condition, seconds=20):

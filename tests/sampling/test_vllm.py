@@ -1,19 +1,20 @@
 """The vLLM sampler, against a stand-in for the server."""
 
 import asyncio
-import os
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import fake_vllm
 import plain
 import psutil
 import pydantic
 import pytest
+import rig
 import tiny
 import torch
 from safetensors.numpy import load_file
@@ -23,10 +24,13 @@ from reinforge.config.settings import ModelSettings
 from reinforge.config.settings.vllm import VllmSettings
 from reinforge.core.errors import ReinforgeError, SamplerLost, UserError
 from reinforge.core.protocols import Request, Weights
-from reinforge.core.records import Finish, Sampling
+from reinforge.core.records import Batch, Finish, Group, Sampling
+from reinforge.models.devices import Hardware
 from reinforge.models.network import trainable
 from reinforge.models.source import open_model
-from reinforge.sampling.vllm import process, weights
+from reinforge.sampling.vllm import command, process, weights
+from reinforge.strategies.summary import group_metrics
+from reinforge.strategies.tokens import token_rows
 
 FAKE = [sys.executable, fake_vllm.__file__]
 
@@ -82,6 +86,42 @@ def test_a_reply_ends_at_its_limit_a_stop_id_or_a_stop_string(run, connect, opti
     assert (reply.ids, reply.finish, sampler.tokens_generated) == (ids, finish, len(ids))
     assert reply.draw.logprobs == (-1.0,) * len(ids)
     assert reply.draw.context == hash((5, 9)) and not reply.draw.exact
+
+
+def test_an_estimate_of_entropy_counts_only_in_the_mean_over_sampled_tokens(run, connect):
+    sampler = connect()
+    for temperature, expected in [(1.0, 1.0), (0, None)]:
+        reply = run(sampler.sample(request(temperature=temperature)))
+        groups = (Group((rig.episode(rig.prompt((5, 9)), reply.ids, draw=reply.draw),)),)
+        (row,) = token_rows(Batch(groups), {}, str)
+        assert group_metrics(groups)["entropy"] == expected
+        assert row["replies"][0]["values"].keys() == {"logprob"}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "limit", "colocated", "expected"),
+    [
+        (4, 320, False, ["--gpu-memory-utilization=0.85", "--distributed-executor-backend=mp"]),
+        (1, 32, True, ["--gpu-memory-utilization=0.34", "--enable-sleep-mode"]),
+    ],
+)
+def test_a_server_spans_its_gpus_and_takes_only_what_the_plan_leaves(
+    monkeypatch, gpus, limit, colocated, expected
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    hardware, memory = (
+        Hardware(torch.device("cuda"), torch.bfloat16, 80),
+        SimpleNamespace(limit=limit),
+    )
+    options = command.device_options(rig.settings(), hardware, memory, colocated)
+    assert options == [f"--tensor-parallel-size={gpus}", *expected]
+
+
+def test_a_tied_output_layer_is_sent_too_where_the_server_has_one(run, connect, fake, tiny_model):
+    folder, fake.layers = tiny_model("gpt2"), "Model((wte): Embedding, (lm_head): Head)"
+    model = plain.load(folder)
+    run(connect(folder).refresh(Weights(1, trainable(model).items())))
+    assert (fake.tensors["lm_head.weight"] == model.lm_head.weight.detach().numpy()).all()
 
 
 def test_the_server_is_left_no_choice_and_cannot_draw_a_spare_id(run, connect, fake, tiny_model):
@@ -269,8 +309,8 @@ def test_a_server_ends_when_its_owner_is_killed(run, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     start = "ServerProcess(sys.argv[1:], os.environ, Path('log'), Path('scratch'))"
     script = f"{Path(process.__file__).read_text()}\nimport sys\nheld = {start}\ninput()"
-    command = [sys.executable, "-c", script, *FAKE, "--hang"]
-    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, env=os.environ) as owner:
+    words = [sys.executable, "-c", script, *FAKE, "--hang"]
+    with subprocess.Popen(words, cwd=tmp_path, stdin=subprocess.PIPE) as owner:
         log = tmp_path / "log"
         run(until(lambda: log.exists() and "loading" in log.read_text()))
         tree = server_of(psutil.Process(owner.pid), "--hang")

@@ -40,8 +40,8 @@ def run():
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    """With spare ids, and a wish to be sampled from greedily."""
-    folder = tiny_model(head_dim=32, vocab_size=64)
+    """With spare ids, a tied output layer, and a wish to be sampled from greedily."""
+    folder = tiny_model(head_dim=32, vocab_size=64, tie_word_embeddings=True)
     wishes = '{"top_k": 1, "temperature": 0.1, "repetition_penalty": 2.0, "eos_token_id": [2, 7]}'
     Path(folder, "generation_config.json").write_text(wishes)
     return folder

@@ -42,7 +42,9 @@ class OnCluster:
         build: Callable[[int], Any] = own.builtin
         if cluster.settings.engine == "vllm":
             logs = (folder or Path(tempfile.mkdtemp(prefix="reinforge-"))).absolute()
-            build = functools.partial(own.vllm, folder=logs, colocated=self._layout.colocated)
+            build = functools.partial(
+                own.vllm, hardware=policy.hardware, folder=logs, colocated=self._layout.colocated
+            )
         learners = functools.partial(
             RemoteLearner, cluster, self._plan.build, publishes=not settings.offline.examples
         )

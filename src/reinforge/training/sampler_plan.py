@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reinforge.config.settings import Settings
 from reinforge.core.protocols import Sampler
-from reinforge.models.devices import choose_hardware
+from reinforge.models.devices import Hardware, choose_hardware
 from reinforge.models.loading import load_network
 from reinforge.models.memory import MemoryPlan
 from reinforge.models.source import ModelSource
@@ -27,8 +27,13 @@ class SamplerPlan:
         network = load_network(self.source, hardware, self.settings.seed, memory.longest)
         return LocalSampler(network, self.decode, memory.cache_tokens, memory.derived_weights)
 
-    async def vllm(self, index: int, *, folder: Path, colocated: bool) -> Sampler:
+    async def vllm(
+        self, index: int, *, hardware: Hardware, folder: Path, colocated: bool
+    ) -> Sampler:
+        """`hardware` is the planned one: with a server's URL, this process has no GPU."""
         from reinforge.sampling.vllm import open_sampler
 
         parts = self.settings, self.source, self.decode, self.memory
-        return await open_sampler(*parts, index=index, folder=folder, colocated=colocated)
+        return await open_sampler(
+            *parts, hardware=hardware, index=index, folder=folder, colocated=colocated
+        )

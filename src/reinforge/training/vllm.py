@@ -6,6 +6,7 @@ from reinforge.config.needs import needs_of
 from reinforge.config.parts import Part
 from reinforge.core.errors import UserError
 from reinforge.core.records import Sampling
+from reinforge.sampling.vllm.command import MOST_SPARE_IDS
 from reinforge.sampling.vllm.tokens import (
     BUILT_IN,
     obstacle_to_scoring,
@@ -26,6 +27,13 @@ def refuse_unsupported(plan: TrainingPlan) -> None:
             f"cluster.samplers = {samplers}, and cluster.vllm.url names {urls}. Each sampler needs "
             "a server of its own. Unset cluster.samplers."
         )
+    spare = spare_ids(policy.source)
+    if urls and len(spare) > MOST_SPARE_IDS:
+        raise UserError(
+            f"The model's output layer has {len(spare)} ids beyond its vocabulary, and a server "
+            f"may be unable to mask over {MOST_SPARE_IDS}. Unset cluster.vllm.url, so that one "
+            "is started that can."
+        )
     carrier_for(policy.source, policy.hardware.dtype)
     if settings.eval.temperature is not None:
         refuse_sampling(replace(policy.sampling, temperature=settings.eval.temperature), "eval")
@@ -34,7 +42,7 @@ def refuse_unsupported(plan: TrainingPlan) -> None:
     for temperature in getattr(rate, "values", [rate]):
         refuse_sampling(sampling := replace(policy.sampling, temperature=temperature))
         for part in parts:
-            if lack := _lack(part, sampling, spare_ids(policy.source)):
+            if lack := _lack(part, sampling, spare):
                 raise UserError(f"{part} {lack}. Choose another, or {BUILT_IN}.")
 
 

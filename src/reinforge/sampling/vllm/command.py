@@ -32,7 +32,8 @@ _ON_A_CPU = {
     "TORCHDYNAMO_DISABLE": "1",  # no C++ compiler is needed
 }
 _CPU_BLOCK = 32  # tokens; sequences share only whole blocks, and vLLM's own are four times this
-_COLOCATED_SHARE = 0.4  # of each GPU, while the learner's weights and optimiser stay there
+_USABLE = 0.85  # of the GPU memory that the plan leaves to a sampler
+MOST_SPARE_IDS = 1024  # that vLLM's newer model runner can mask
 
 
 def program(settings: VllmSettings) -> list[str]:
@@ -69,17 +70,19 @@ def device_options(
         options = ["--enforce-eager", f"--block-size={_CPU_BLOCK}"]
     else:
         gpus = torch.cuda.device_count()
-        options = [f"--tensor-parallel-size={gpus}"]
+        share = _USABLE * min(memory.limit / (gpus * hardware.memory()), 1)
+        options = [f"--tensor-parallel-size={gpus}", f"--gpu-memory-utilization={share:.2f}"]
         if gpus > 1:  # or else it may place workers of its own on the run's Ray cluster
             options.append("--distributed-executor-backend=mp")
         if colocated:
-            options += ["--enable-sleep-mode", f"--gpu-memory-utilization={_COLOCATED_SHARE}"]
+            options.append("--enable-sleep-mode")
     return [*options, f"--kv-cache-memory-bytes={cache}"] if cache else options
 
 
-def environment(hardware: Hardware) -> dict[str, str]:
+def environment(hardware: Hardware, spare: range) -> dict[str, str]:
     defaults = _ON_A_CPU if hardware.is_cpu else {}
-    return defaults | dict(os.environ) | _ON_ONE_MACHINE | NEEDED_VARIABLES
+    runner = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if len(spare) > MOST_SPARE_IDS else {}
+    return defaults | dict(os.environ) | _ON_ONE_MACHINE | NEEDED_VARIABLES | runner
 
 
 def free_address(host: str) -> tuple[int, str]:

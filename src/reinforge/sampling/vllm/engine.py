@@ -59,7 +59,7 @@ class Engine:
             raise ReinforgeError("A vLLM sampler needs the weights themselves, and got none.")
         files = self._folder / f"step-{weights.version}-{uuid.uuid4().hex[:8]}"
         since = time.monotonic()
-        async with self._within(f"was not handed the weights of step {weights.version}"):
+        async with self.within(f"was not handed the weights of step {weights.version}"):
             try:
                 files.mkdir(parents=True)
                 await asyncio.to_thread(self._carrier.write, weights.tensors, files)
@@ -79,7 +79,7 @@ class Engine:
         self._held = ReinforgeError(f"{self.server} {what}.")
         try:
             await self._wake()
-            async with self._within(what, staged.since):
+            async with self.within(what, staged.since):
                 self._held = held = await self._swap(staged)
         except ReinforgeError as error:
             self._held = error
@@ -92,7 +92,7 @@ class Engine:
         """The weights move to the host's memory, and the cache is dropped."""
         if not self._asleep:
             self._asleep = True
-            async with self._within("did not go to sleep"):
+            async with self.within("did not go to sleep"):
                 await self.server.call("/sleep?level=1")
 
     def confirm(self, choice: Mapping[str, Any], held: Held) -> None:
@@ -109,7 +109,7 @@ class Engine:
 
     async def _wake(self) -> None:
         if self._asleep:
-            async with self._within("did not wake up"):
+            async with self.within("did not wake up"):
                 await self.server.call("/wake_up")
             self._asleep = False
 
@@ -144,7 +144,7 @@ class Engine:
             )
 
     @contextlib.asynccontextmanager
-    async def _within(self, what: str, since: float | None = None) -> AsyncIterator[None]:
+    async def within(self, what: str, since: float | None = None) -> AsyncIterator[None]:
         spent = 0 if since is None else time.monotonic() - since
         try:
             async with asyncio.timeout(self.server.timeout - spent):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
-from reinforge.models.devices import choose_hardware
+from reinforge.models.devices import Hardware
 from reinforge.models.memory import MemoryPlan
 from reinforge.models.source import ModelSource
 from reinforge.sampling.vllm import command
@@ -25,6 +25,7 @@ async def open_sampler(
     decode: Callable[[Sequence[int]], str],
     memory: MemoryPlan,
     *,
+    hardware: Hardware,
     index: int,
     folder: Path,
     colocated: bool,
@@ -35,7 +36,7 @@ async def open_sampler(
     """
     assert settings.cluster is not None
     own, timeout = settings.cluster.vllm, settings.cluster.timeout
-    hardware, folder = choose_hardware(settings.model), folder.resolve()
+    spare, folder = spare_ids(source), folder.resolve()
     carrier = carrier_for(source, hardware.dtype)
     needed = [*command.NEEDED_OPTIONS, *carrier.options]
     if own.url:
@@ -49,7 +50,7 @@ async def open_sampler(
         words += [f"--host={own.host}", f"--port={port}", *own.args]
         scratch = Path(tempfile.mkdtemp(prefix="reinforge-vllm-"))
         log = _logs(folder) / f"vllm-{index}.log"
-        process = ServerProcess(words, command.environment(hardware), log, scratch)
+        process = ServerProcess(words, command.environment(hardware, spare), log, scratch)
         server = Server(
             url, timeout, "Use vLLM 0.32 or later, and check cluster.vllm.args.", process
         )
@@ -57,10 +58,12 @@ async def open_sampler(
     try:
         await server.wait_until_up()
         await _check_context(server, min(memory.longest, source.context or memory.longest))
+        async with engine.within("did not describe its model"):
+            await carrier.meet(server)
     except BaseException:
         engine.close()
         raise
-    return VllmSampler(engine, decode, spare_ids(source), sleeps=colocated)
+    return VllmSampler(engine, decode, spare, sleeps=colocated)
 
 
 def _logs(folder: Path) -> Path:

@@ -18,12 +18,16 @@ from reinforge.sampling.vllm.server import Server
 from reinforge.sampling.vllm.tokens import BUILT_IN
 
 _FILE_BYTES = 2**29  # no more than this, and one tensor, is in memory at a time
+_HEAD = "lm_head"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM makes room for
 _LORA_FACTOR = re.compile(r"(.+\.lora_[AB])\.default\.weight")
 
 
 class Carrier(Protocol):
     options: list[str]  # that the server needs for it
+
+    async def meet(self, server: Server) -> None:
+        """Learn what this server needs, before anything is written."""
 
     def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None: ...
 
@@ -51,12 +55,25 @@ class _WholeModel:
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.options: list[str] = []
         self._model, self._dtype = model, dtype
+        self._tied: str | None = None  # the parameter that is sent as the output layer too
+
+    async def meet(self, server: Server) -> None:
+        """An output layer that is tied to the embeddings may hold a packed copy of them, as it does
+        on a CPU. A reload leaves that copy stale, unless the layer is sent under its own name.
+        """
+        if getattr(self._model.config, "tie_word_embeddings", False):
+            layers = await server.call("/collective_rpc", {"method": "get_model_inspection"})
+            if f"({_HEAD})" in layers.text:
+                embeddings = self._model.get_input_embeddings().weight
+                self._tied = next(n for n, p in self._model.named_parameters() if p is embeddings)
 
     def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         for index, part in enumerate(self._parts(tensors)):
             # Some models, such as mixtures of experts, are laid out differently in their files.
             saved = revert_weight_conversion(self._model, part)
             saved = {name: tensor.contiguous() for name, tensor in saved.items()}
+            if self._tied and self._tied in part:
+                saved[f"{_HEAD}.weight"] = part[self._tied].clone()
             save_file(saved, folder / f"model-{index:05}.safetensors")
 
     async def load(self, server: Server, folder: Path) -> None:
@@ -99,6 +116,9 @@ class _Adapter:
         self.options = ["--enable-lora", f"--max-lora-rank={room}"]
         self._config = config
         self._loaded: str | None = None
+
+    async def meet(self, server: Server) -> None:
+        """All take the same files."""
 
     def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         factors = {
