@@ -13,7 +13,7 @@ from reinforge.control.envs.opening import open_envs
 from reinforge.control.networks import MLP
 from reinforge.control.on_policy.acting import RolloutActor
 from reinforge.control.on_policy.agent import OnPolicyAgent
-from reinforge.control.on_policy.constraint import Constraint
+from reinforge.control.on_policy.constraint import Constraint, dual_ascent
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
 from reinforge.control.on_policy.towers import Towers
 from reinforge.control.optimizer import FlatAdam
@@ -187,6 +187,11 @@ def test_the_price_follows_the_excess_and_with_optimism_its_change(optimism, exp
     assert prices == expected
 
 
+def test_a_proportional_term_adds_to_the_price_and_is_not_remembered():
+    result = dual_ascent(0.5, 1.0, rate=0.1, proportional=2.0)
+    assert (result.value, result.state) == pytest.approx((2.05, 1.05))
+
+
 def test_optimism_takes_twice_the_present_advantage_less_the_last():
     envs, seen, prices = open_envs(PartSpec(name=own.Toll), 8), [], iter([0.0, 3.0])
 
@@ -208,8 +213,8 @@ def test_optimism_takes_twice_the_present_advantage_less_the_last():
 @pytest.mark.parametrize(
     ("recipe", "is_within"), [("ppo", False), ("ppo_lagrangian", True), ("reload", True)]
 )
-def test_a_constraint_gives_up_reward_to_keep_its_limit(recipe, is_within, tmp_path):
-    limit = {"constraint.limit": 0.1, "constraint.multiplier.rate": 0.5} if is_within else {}
+def test_a_constraint_gives_up_a_reward_that_costs(recipe, is_within, tmp_path):
+    limit = {"constraint.limit": 0, "constraint.multiplier.rate": 0.5} if is_within else {}
     changes = QUICK | limit
     run = reinforge.control.train(recipe=recipe, env=own.Toll, out=tmp_path, steps=960, set=changes)
     cost = reinforge.control.evaluate(run, episodes=100)["mean_cost"]

@@ -177,7 +177,7 @@ def test_a_new_run_starts_from_anothers_policy_and_critic(tmp_path):
 
 
 def test_the_best_checkpoint_is_the_best_within_the_limit(tmp_path):
-    changes = {"constraint.limit": 0.8, "constraint.multiplier.rate": 0, "optim.lr": 0.02}
+    changes = {"constraint.limit": 0.8, "constraint.multiplier": lambda: 0, "optim.lr": 0.02}
     changes |= {"eval.episodes": 32, "eval.every": 32, "checkpoint.keep": 1}
     run = trained(tmp_path, 192, own.Toll, changes, recipe="ppo_lagrangian")
     within = [row["mean_return"] for row in run.evals if row["mean_cost"] <= 0.8]

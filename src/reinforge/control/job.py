@@ -117,8 +117,10 @@ class ControlJob:
             self._has_begun = self._envs.restore(under("envs", state))
             if not self._has_begun:
                 log.info("The episodes under way cannot be restored, so new ones begin.")
-                for holder in filter(None, (self._tally, self._agent, self._reward)):
-                    holder.abandon_episodes()
+                self._tally.abandon_episodes()
+                self._agent.abandon_episodes()
+                if self._reward:
+                    self._reward.abandon_episodes()
 
     def export(self, folder: Path) -> None:
         self._agent.policy.save(folder)

@@ -76,7 +76,7 @@ class ObservationSpace:
         """The same, from single observations."""
         try:
             if self._plain_type:
-                rows = np.array(observations, self._plain_type)
+                rows: np.ndarray = np.array(observations, self._plain_type)
                 return torch.from_numpy(rows.reshape(len(observations), self.size))
             return self.pack(_stacked(observations, [f.path for f in self.fields]))
         except (LookupError, TypeError, ValueError) as error:

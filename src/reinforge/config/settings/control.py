@@ -153,7 +153,9 @@ class ControlSettings(Table):
 
     def rollouts_between(self, every: int | None) -> int:
         """For `eval.every` or `checkpoint.every`."""
-        return max(round((every or min(self.steps / 5, 100_000)) / self.stride), 1)
+        if every is None:
+            return min(math.ceil(self.rollouts / 5), self.rollouts_between(100_000))
+        return max(round(every / self.stride), 1)
 
     @model_validator(mode="after")
     def _fits_one_scheme(self) -> Self:
@@ -167,6 +169,7 @@ class ControlSettings(Table):
                 "`objective` settings are for on-policy recipes, and `replay` settings for the "
                 f"others. Remove those that {self.recipe} does not use."
             )
+        unused: dict[str, object]
         if self.replay:
             unused = {"control.epochs": self.control.epochs, "constraint": self.constraint}
         else:

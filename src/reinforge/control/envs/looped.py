@@ -141,7 +141,7 @@ class Looped:
         return torch.from_numpy(np.array(values, dtype).reshape(self.count)).to(self._device)
 
 
-def _bits_of(env: Any) -> np.random.PCG64 | None:
+def _bits_of(env: Any) -> Any:
     bits = getattr(env.unwrapped.np_random, "bit_generator", None)
     return bits if isinstance(bits, np.random.PCG64) else None
 

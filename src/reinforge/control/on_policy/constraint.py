@@ -19,7 +19,7 @@ def dual_ascent(
     excess: float,
     state: float | None,
     *,
-    rate: NotNegative = 0.1,
+    rate: NotNegative = 0.3,
     proportional: NotNegative = 0.0,
     initial: NotNegative = 0.0,
 ) -> Result:
