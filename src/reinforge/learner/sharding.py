@@ -23,7 +23,6 @@ from reinforge.models.devices import Hardware
 from reinforge.models.loading import inner, network_of
 from reinforge.models.network import Network, Outputs, trainable
 from reinforge.models.source import ModelSource
-from reinforge.runs.allocator import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -63,8 +62,6 @@ class Shards(Peers):
 
     def adopt(self, networks: Mapping[str, Network]) -> None:
         self._trunks = {k: Trunk(own, self._mesh, self._longest) for k, own in networks.items()}
-        if self._mesh.device_type == "cpu":
-            keep_freed_memory()
 
     def share(self, items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]]) -> Sequence[T]:
         return divide(items, turns_of, self._count)[self._rank]

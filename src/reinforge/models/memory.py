@@ -119,17 +119,21 @@ class MemoryPlan:
             parts = ", ".join(f"{name} {size / GB:.2f}" for name, size in sizes.items() if size)
             return f"  {title:<15}{sum(sizes.values()) / GB:6.2f} GB  ({parts})"
 
-        recomputes = "on" if self.activation_checkpointing else "off"
-        return "\n".join(
-            [
-                f"Memory plan: peak {self.peak / GB:.2f} GB of {self.limit / GB:.1f} GB",
-                line("throughout", self.held),
-                line("while sampling", self.sampling),
-                line("while updating", self.update),
-                f"  {self.micro_batch_tokens} tokens per micro-batch, {self.cache_tokens} in the "
-                f"cache, activation checkpointing {recomputes}",
-            ]
-        )
+        lines = [
+            f"Memory plan: peak {self.peak / GB:.2f} GB of {self.limit / GB:.1f} GB",
+            line("throughout", self.held),
+        ]
+        choices = []
+        if self.samples:
+            lines.append(line("while sampling", self.sampling))
+            choices.append(f"{self.cache_tokens} tokens in the cache")
+        if self.trains:
+            lines.append(line("while updating", self.update))
+            choices.append(f"{self.micro_batch_tokens} tokens per micro-batch")
+            choices.append(
+                f"activation checkpointing {'on' if self.activation_checkpointing else 'off'}"
+            )
+        return "\n".join([*lines, f"  {', '.join(choices)}"])
 
 
 def measure_shape(model: Any, hardware: Hardware, bits: int | None) -> Shape:
