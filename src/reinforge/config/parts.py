@@ -125,7 +125,7 @@ def checked(key: str, value: Any, kind: Any) -> Any:
     try:
         if isinstance(value, Schedule) or is_schedule(value):
             schedule = Schedule.model_validate(value)
-            numbers = [adapter.validate_python(number) for number in schedule.values]
+            numbers = [adapter.validate_python(n, strict=False) for n in schedule.values]
             return WholeSchedule(**dict(schedule)) if isinstance(numbers[0], int) else schedule
         if value != value:
             raise UserError(f"{key} = {value!r}: it is not a number.")

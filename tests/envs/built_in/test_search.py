@@ -8,11 +8,14 @@ import random
 import re
 
 import pytest
+import rig
 from grading_rig import MockServer
 from toolbox_rig import results, serving
 
 from reinforge.config.schedules import Schedule
+from reinforge.config.settings import PartSpec
 from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.envs.harness import Harness
 from reinforge.envs.tools import retrieval, search, simulated_search
 from reinforge.envs.tools.corpus import Passage
 
@@ -221,3 +224,18 @@ def test_a_local_model_simulates_repeatably(tiny_model):
     assert first == again != other and first[0].startswith("Doc 1")
     with pytest.raises(UserError, match="retries is for a server"):
         simulated_search(model=str(tiny_model()), retries=0)
+
+
+def test_a_schedule_is_followed_or_else_refused_at_the_start(tmp_path):
+    (file := tmp_path / "owls.txt").write_text("Owls hunt.\nOwls sleep.\nOwls hoot.")
+    rising = {"steps": [0, 10], "values": [1, 3]}
+
+    def harness(**options):
+        tool = PartSpec(name="search", corpus=str(file), **options)
+        return Harness(rig.settings().model_copy(update={"tool": {"search": tool}}))
+
+    with harness(top_k=rising) as made:
+        found = [results(made.toolboxes[0], "owls", step=step)[0] for step in (0, 10)]
+    assert [text.count("Doc ") for text in found] == [1, 3]
+    with pytest.raises(UserError, match=r"tool\.search\.words cannot be a schedule"):
+        harness(words=rising)
