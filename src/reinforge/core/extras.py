@@ -8,8 +8,8 @@ from reinforge.core.errors import UserError
 # The extras of pyproject.toml: each requirement, by a module that it installs.
 EXTRAS = {
     "4bit": {"bitsandbytes": "bitsandbytes>=0.50"},
-    "cluster": {"ray": "ray>=2.61,<3"},
-    "control": {"gymnasium": "gymnasium>=1.1", "minari": "minari>=0.5", "h5py": "h5py>=3.10"},
+    "cluster": {"ray": "ray>=2.61,<2.62"},
+    "control": {"gymnasium": "gymnasium>=1.1", "minari": "minari>=0.5.4", "h5py": "h5py>=3.10"},
     "envpool": {"envpool": "envpool"},
     "gymnasium": {"gymnasium": "gymnasium>=1"},
     "mcp": {"mcp": "mcp>=2.4,<3"},
