@@ -62,3 +62,5 @@ $(BIN)/python:
 	.venv-openenv/bin/python -m pip install --quiet --no-warn-conflicts fastmcp==3.4.16
 	.venv-openenv/bin/python -m pip install --quiet --no-deps openenv==0.10.0
 	@touch $@
+
+include benchmarks/evidence.mk

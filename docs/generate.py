@@ -72,7 +72,11 @@ def parts() -> str:
         rows = []
         for name, function in sorted(functions.items()):
             parameters = inspect.signature(function).parameters.values()
-            own = [f"`{p.name}={p.default}`" for p in parameters if p.kind is p.KEYWORD_ONLY]
+            own = [
+                f"`{p.name}`" if p.default is p.empty else f"`{p.name}={p.default}`"
+                for p in parameters
+                if p.kind is p.KEYWORD_ONLY
+            ]
             rows.append([f"`{name}`", inspect.getdoc(function) or "", " ".join(own)])
         sections.append(f"## `{slot}`\n\n{table(['Part', 'Formula', 'Settings'], rows)}")
     return "\n\n".join(sections)

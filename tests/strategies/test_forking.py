@@ -144,6 +144,7 @@ def test_tree_values_converge_to_the_exact_values(part, count, settings, value):
         value_error(enumerable.explore(part, 32, **{count: n}, **settings), attrgetter(value))
         for n in (2, 64)
     )
+    print(f"{part}: {few:.3f} with 2, {many:.3f} with 64")
     assert many < 1.5 * 0.5 / math.sqrt(64) < few / 2
 
 

@@ -1,0 +1,97 @@
+# The full runs behind the docs' figures, with a target for each page. Run nothing else meanwhile.
+# A target empties its own folder under runs/evidence first.
+DATA ?= ../shared/data
+PAGES := performance audit comparing data report verifiers judges tools agents models pipeline \
+	distillation exploration trees scaling control
+EVIDENCE := $(PAGES:%=evidence-%)
+OUT = runs/evidence/$(@:evidence-%=%)
+PY := $(BIN)/python
+STEP := $(PY) benchmarks/step.py --trl-python .venv-trl/bin/python --data $(GSM8K)
+SHOW := $(BIN)/pytest -rP
+
+.PHONY: $(EVIDENCE)
+.NOTPARALLEL:
+evidence: $(EVIDENCE)
+$(EVIDENCE): evidence-%: .venv/installed-dev empty-%
+empty-%:
+	rm -rf runs/evidence/$*
+
+evidence-performance: .venv-trl/installed .venv-vllm/installed
+	$(STEP) --vllm-python .venv-vllm/bin/python --workload short --workload few-shot
+	$(STEP) --workload demo --workload agent
+	$(STEP) --workload short-lora --workload short-360m --repeats 1
+	$(PY) benchmarks/scaling.py --data $(GSM8K)
+	$(PY) benchmarks/preference.py --trl-python .venv-trl/bin/python
+	$(PY) benchmarks/tools.py
+	for seed in 0 1 2; do $(BIN)/reinforge demo --seed $$seed --out $(OUT)/$$seed || exit; done
+	$(SHOW) tests/test_real_model.py -k memory_plan
+	$(PY) benchmarks/recipes.py
+
+evidence-audit:  # rewrites the table in docs/audit.md
+	$(PY) docs/audit_table.py
+
+evidence-comparing:
+	$(SHOW) tests/analysis/test_statistics.py
+	$(PY) examples/study/make_tasks.py
+	$(BIN)/reinforge study examples/study/recipes.toml --parallel 2 --out $(OUT)/study
+	$(BIN)/reinforge compare $(OUT)/study --out $(OUT)/figures
+
+evidence-data:
+	$(PY) benchmarks/reading.py --formats jsonl json csv parquet
+	$(PY) benchmarks/reading.py --formats xlsx --rows 100000
+
+evidence-report:
+	$(PY) benchmarks/report.py --repeats 1
+
+evidence-verifiers:
+	$(SHOW) tests/rewards/verifiers/test_math.py -k solutions_match
+	$(PY) benchmarks/verifiers.py $(DATA)/mbpp/mbpp.jsonl
+	$(PY) benchmarks/verifiers.py $(DATA)/mbpp/sanitized-mbpp.json
+
+evidence-judges:
+	$(SHOW) tests/rewards/test_real_models.py -k "served_judge or local_judges"
+
+evidence-tools:
+	$(SHOW) tests/envs/built_in/test_search.py -k recall
+
+evidence-agents:
+	$(PY) examples/lookup/make_tasks.py
+	$(BIN)/reinforge train examples/lookup/train.toml --out $(OUT)
+	$(BIN)/reinforge eval $(OUT) --set tool.lookup=none
+
+evidence-models:
+	$(PY) examples/seq2seq/make_tasks.py
+	$(BIN)/reinforge train examples/seq2seq/listings.toml --out $(OUT)/listings
+	$(PY) examples/vision/make_tasks.py
+	$(BIN)/reinforge train examples/vision/count.toml --out $(OUT)/count
+
+evidence-pipeline:
+	$(BIN)/reinforge train examples/rlhf/rlhf.toml --out $(OUT)
+
+evidence-distillation:
+	$(BIN)/reinforge train examples/distill/distill.toml --out $(OUT)
+
+evidence-exploration:
+	for task in lock reverse; do \
+		$(PY) examples/exploration/$$task.py && \
+		$(BIN)/reinforge study examples/exploration/$$task.toml --out $(OUT)/$$task && \
+		$(PY) examples/exploration/costs.py $(OUT)/$$task || exit; \
+	done
+
+evidence-trees:
+	$(PY) benchmarks/reuse.py exactness drafts partial
+	$(SHOW) tests/strategies/test_forking.py -k values_converge
+
+evidence-scaling: .venv-vllm/installed
+	taskset -c 0 $(PY) benchmarks/cluster.py
+	$(SHOW) tests/cluster/test_learners.py
+	$(PY) benchmarks/asynchrony.py
+	$(PY) benchmarks/demo_through_vllm.py --vllm .venv-vllm/bin/vllm
+
+evidence-control:
+	for part in learn constraint speed; do $(PY) benchmarks/control_on_policy.py $$part || exit; done
+	for part in online offline rlpd speed; do \
+		$(PY) benchmarks/control_replay.py $$part --out $(OUT) || exit; \
+	done
+	$(PY) benchmarks/control_preferences.py
+	$(PY) benchmarks/control_estimates.py
