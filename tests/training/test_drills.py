@@ -1,8 +1,11 @@
 """Faults that a long run meets. test_resume.py has those of a single stop."""
 
+import cProfile
 import gc
 import json
+import logging
 import multiprocessing
+import pstats
 import random
 import resource
 import shutil
@@ -76,21 +79,31 @@ def test_running_out_of_memory_names_the_setting_and_the_run_goes_on_with_it(job
 
 
 @pytest.mark.slow
-def test_two_thousand_steps_hold_no_more_memory_objects_or_files(job):
-    process, seen = psutil.Process(), {}
+def test_two_thousand_steps_take_no_more_memory_objects_files_or_calls(job):
+    process, held, profiles = psutil.Process(), [], [cProfile.Profile(), cProfile.Profile()]
 
     def look(row):
+        if row["step"] in (460, 1960):  # calls stand for time, which is too noisy to test
+            profiles[len(held)].enable()
         if row["step"] in (500, 2000):
+            profiles[len(held)].disable()
             gc.collect()
             counts = process.num_fds(), process.num_threads(), len(process.children(recursive=True))
-            seen[row["step"]] = process.memory_info().rss, len(gc.get_objects()), counts
+            held.append((process.memory_info().rss, len(gc.get_objects()), counts))
 
     small = "rollout.prompts=1", "rollout.max_tokens=3", "optim.lr=1e-5", "eval.holdout=2"
-    reinforge.train(**changed(job, *small, "grading.in_process=false", steps=2000), on_step=look)
-    (memory, objects, counts), (memory_later, objects_later, counts_later) = seen.values()
+    job = changed(job, *small, "grading.in_process=false", steps=2000)
+    logging.disable(logging.INFO)  # pytest would keep every line
+    try:
+        reinforge.train(**job, on_step=look)
+    finally:
+        logging.disable(logging.NOTSET)
+    (memory, objects, counts), (memory_later, objects_later, counts_later) = held
     assert memory_later - memory < 16e6
-    assert objects_later - objects < 1500  # one leaked in each step would reach this
+    assert objects_later - objects < 750  # one kept in each step would be twice this
     assert all(later <= earlier for earlier, later in zip(counts, counts_later, strict=True))
+    calls, calls_later = (pstats.Stats(profile).total_calls for profile in profiles)
+    assert calls_later < 1.2 * calls
 
 
 class Planted:
