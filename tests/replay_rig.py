@@ -23,6 +23,8 @@ def make_agent(recipe, spaces=CONTINUOUS, data=None, reward=None, seed=0, **sett
     """Settings are written as in replay__n_step=3."""
     small = {"recipe": recipe, "env": "Any-v0", "network.hidden": [8, 8], "control.minibatch": 16}
     chosen = {key.replace("__", "."): value for key, value in settings.items()}
+    if data is not None:
+        small["data"] = "in memory"
     torch.manual_seed(seed)
     generator = torch.Generator().manual_seed(seed)
     resolved = resolve_control([expand(small), expand(chosen)])

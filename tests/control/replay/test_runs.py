@@ -43,7 +43,9 @@ def recorded(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pretrained(recorded, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "cql"
-    return train(recipe="cql", env="Pendulum-v1", data=recorded, steps=10, set=SMALL | SHORT, out=out)
+    return train(
+        recipe="cql", env="Pendulum-v1", data=recorded, steps=10, set=SMALL | SHORT, out=out
+    )
 
 
 @pytest.mark.parametrize("recipe", ["sac", "td3", "dqn", "iql", "rlpd", "jsrl"])
@@ -156,6 +158,16 @@ def test_fine_tuning_keeps_the_critics_and_acts_with_the_policy(pretrained, keep
     torch.testing.assert_close(after["agent.buffer.action"][:1], first)
     assert (run.info["data_fingerprint"] is not None) == keeps_data
     assert train(steps=30, out=run.path, resume=True).metrics[-1]["updates"] == 10
+
+
+def test_fine_tuning_may_change_to_an_online_recipe(pretrained, tmp_path):
+    settings = SMALL | {"replay.warmup": 10}
+    run = train(start_from=pretrained, recipe="sac", steps=10, set=settings, out=tmp_path / "a")
+    name = "agent.networks.critics.q.mlp.weight1"
+    assert saved(run)[name].equal(saved(pretrained)[name])
+    last = train(steps=20, out=run.path, resume=True).metrics[-1]
+    assert "critic/error" in last
+    assert "critic/conservative" not in last
 
 
 def test_a_users_term_has_settings_metrics_and_a_memory(recorded, tmp_path):

@@ -18,7 +18,7 @@ class TemperatureSettings(Table):
 
 class GuideSettings(Table):
     run: str | None = None
-    """The run whose policy begins each episode. Default: that of `--from`."""
+    """The run whose policy leads. Default: that of `--from`. A resume reads it again."""
     horizon: Count | None = None
     """The most steps that it takes. Default: the mean length of its own episodes."""
     stages: Count = 5
@@ -40,7 +40,7 @@ class ReplaySettings(Table):
     capacity: Count = 1_000_000
     """Online: the observations kept. The oldest leave first."""
     warmup: Annotated[int, Field(ge=0, strict=True)] = 100
-    """Online: steps before updates begin. Their actions are uniform, except after `--from`."""
+    """Online: steps before updates begin. Actions are uniform, or after `--from` as usual."""
     updates: Positive = 1.0
     """Online: updates for each step."""
     data_share: Annotated[float, Field(gt=0, lt=1)] | None = None

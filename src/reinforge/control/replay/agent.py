@@ -1,26 +1,27 @@
 """An agent that learns from replay. It may have an environment, a data set, or both."""
 
-from pathlib import Path
+import logging
 
 import torch
 from torch import Generator, Tensor
 
 from reinforge.config.parts import Part
 from reinforge.config.settings.control import ControlSettings
-from reinforge.config.settings.control_replay import GuideSettings, ReplaySettings
-from reinforge.control.policy import Policy, read_policy
+from reinforge.control.policy import Policy
 from reinforge.control.records import LearnedReward, Transitions
+from reinforge.control.replay.checks import check_method, check_sources
 from reinforge.control.replay.experience import Experience
-from reinforge.control.replay.guide import Guide
+from reinforge.control.replay.guide import load_guide
 from reinforge.control.replay.inputs import Choice
-from reinforge.control.replay.method import load_method, refuse_changed
+from reinforge.control.replay.method import load_method
 from reinforge.control.replay.networks import Networks
 from reinforge.control.replay.update import Updater
-from reinforge.control.saved import load_policy
 from reinforge.control.spaces import ContinuousActions, DiscreteActions, Spaces
 from reinforge.control.state import State, Stateful, from_json, gather, scatter, to_json, under
 from reinforge.core.errors import UserError
 from reinforge.runs.files import Row
+
+log = logging.getLogger("reinforge")
 
 
 class ReplayAgent:
@@ -35,17 +36,21 @@ class ReplayAgent:
         assert settings.replay
         self._settings, self._replay, self._generator = settings, settings.replay, generator
         self._method = load_method(self._replay, spaces)
-        _check_sources(settings, self._replay, has_data=data is not None)
+        check_method(self._method, self._replay)
+        check_sources(settings, self._replay, self._method)
         self.policy = Policy(spaces, settings.network, self._method.head).to(generator.device)
         self._networks = Networks(self.policy, self._method.named, self._replay, settings.optim)
         self._updater = Updater(
             self._method, self._networks, self._replay, settings.optim.lr, generator
         )
         self._experience = Experience(settings, self._replay, spaces, generator, data, reward)
-        self._guide = self._replay.guide and self._load_guide(self._replay.guide)
+        self._guide = self._replay.guide and load_guide(
+            settings, self._replay.guide, spaces, generator.device
+        )
         self._seen = 0  # environment steps
         # A data set fixes the normaliser, so that what was learned from it keeps its meaning.
         self._tracks_observations = data is None and self.policy.normalizer.enabled
+        self._uncounted: list[Transitions] = []
         if data is not None:
             for rows in data.observation.split(65_536):
                 self.policy.normalizer.update(rows.to(generator.device))
@@ -71,15 +76,27 @@ class ReplayAgent:
         self._seen += len(transitions.reward)
         self._experience.own.add(transitions)
         if self._tracks_observations:
-            self.policy.normalizer.update(transitions.observation[transitions.valid])
+            self._uncounted.append(transitions)
         if self._guide:
             self._guide.observe(transitions)
 
     def learn(self, step: int) -> Row:
+        if steps := self._uncounted:
+            rows, valid = [s.observation for s in steps], [s.valid for s in steps]
+            self.policy.normalizer.update(torch.cat(rows)[torch.cat(valid)])
+            self._uncounted = []
         for _ in range(self._updates_due()):
             self._updater.update(self._experience.sample(), step)
         row: Row = {**self._updater.take_metrics(), "updates": self._updater.count}
-        return row | {"guide_share": self._guide.share} if self._guide else row
+        if self._guide:
+            row["guide_share"] = self._guide.share
+            if self._guide.share and step >= self._settings.steps:
+                log.warning(
+                    "The guide has not withdrawn, so the policy has not practised the start of an "
+                    "episode. Resume with more --steps, or start again with a higher "
+                    "replay.guide.tolerance."
+                )
+        return row
 
     def state_dict(self) -> State:
         counts = [self._seen, self._updater.count, self._updater.memories]
@@ -135,36 +152,3 @@ class ReplayAgent:
             )
         empty = torch.empty(count, actions.size, device=generator.device)
         return empty.uniform_(-1, 1, generator=generator)
-
-    def _load_guide(self, guide: GuideSettings) -> Guide:
-        if guide.run:
-            policy = load_policy(Path(guide.run))
-        elif start := self._settings.network.checkpoint:
-            policy = read_policy(Path(start))
-        else:
-            raise UserError(
-                f"{self._settings.recipe} needs a guide: a run that has learned the task in part. "
-                "Name it with --set replay.guide=RUN."
-            )
-        if policy.spaces != self.policy.spaces:
-            raise UserError(
-                f"The guide {guide.run} has {policy.spaces}, and the environment has "
-                f"{self.policy.spaces}. Choose a run on the same environment."
-            )
-        return Guide(policy.to(self._generator.device), guide, self._settings.control.envs)
-
-
-def _check_sources(settings: ControlSettings, replay: ReplaySettings, has_data: bool) -> None:
-    if not has_data and not settings.control.envs:
-        raise UserError(
-            f"{settings.recipe} learns from recorded episodes. Give it --data, or let it act with "
-            "--set control.envs=1."
-        )
-    if not has_data and replay.data_share:
-        raise UserError(
-            f"{settings.recipe} takes a share of each minibatch from recorded episodes. Give it "
-            "--data, or do without by --set replay.data_share=none."
-        )
-    if not settings.control.envs:
-        online = ["guide", "capacity", "warmup", "updates", "data_share"]
-        refuse_changed(replay, dict.fromkeys(online, "with control.envs = 0 the agent never acts"))

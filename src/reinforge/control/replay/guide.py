@@ -1,15 +1,21 @@
 """A guide policy that begins each episode, and withdraws as the learner keeps up its return."""
 
+import math
 import statistics
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import GuideSettings
-from reinforge.control.policy import Policy
+from reinforge.control.policy import Policy, read_policy
 from reinforge.control.records import Transitions
+from reinforge.control.saved import load_policy
+from reinforge.control.spaces import Spaces
 from reinforge.control.state import State, from_json, to_json, under
+from reinforge.core.errors import UserError
 
 
 @dataclass
@@ -21,8 +27,8 @@ class _Episode:
 
 @dataclass
 class _Curriculum:
-    stage: int = 0  # in the first, the guide plays whole episodes and is measured
-    horizon: float = 0.0
+    horizon: float  # endless until it is measured, unless it is set
+    stage: int = 0  # in the first, the guide has all of its horizon, and sets the bar
     bar: float = 0.0  # the mean return that passes a stage
     recent: list[tuple[int, float]] = field(default_factory=list)  # lengths and returns
 
@@ -30,7 +36,7 @@ class _Curriculum:
 class Guide:
     def __init__(self, policy: Policy, settings: GuideSettings, envs: int) -> None:
         self._policy, self._settings = policy, settings
-        self._curriculum = _Curriculum()
+        self._curriculum = _Curriculum(settings.horizon or math.inf)
         self._episodes = [_Episode(0) for _ in range(envs)]
 
     @property
@@ -41,9 +47,7 @@ class Guide:
     def lead(self, observation: Tensor, action: Tensor) -> Tensor:
         """`action`, with the guide's in its place early in each episode."""
         stages, horizon = self._settings.stages, self._curriculum.horizon
-        leads = [
-            not e.stage or e.length * stages < horizon * (stages - e.stage) for e in self._episodes
-        ]
+        leads = [e.length * stages < horizon * (stages - e.stage) for e in self._episodes]
         if not any(leads):
             return action
         mask = torch.tensor(leads, device=action.device).view((-1, 1)[: action.ndim])
@@ -87,3 +91,26 @@ class Guide:
             now.bar = reward - settings.tolerance * abs(reward)
         if reward >= now.bar:
             now.stage, now.recent = now.stage + 1, []
+
+
+def load_guide(
+    settings: ControlSettings, guide: GuideSettings, spaces: Spaces, device: torch.device
+) -> Guide:
+    if guide.run:
+        try:
+            policy = load_policy(guide.run)
+        except UserError as error:
+            raise UserError(f"replay.guide.run: {error}") from None
+    elif settings.network.checkpoint:
+        policy = read_policy(Path(settings.network.checkpoint))
+    else:
+        raise UserError(
+            f"{settings.recipe} needs a guide: a run that has learned the task in part. Name it "
+            "with --set replay.guide=RUN."
+        )
+    if policy.spaces != spaces:
+        raise UserError(
+            f"The guide has {policy.spaces}, and the environment has {spaces}. Choose a run on "
+            "the same environment."
+        )
+    return Guide(policy.to(device), guide, settings.control.envs)

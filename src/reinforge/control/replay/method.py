@@ -1,4 +1,4 @@
-"""The parts that a replay recipe names, loaded, and checked against one another."""
+"""The parts that a replay recipe names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,10 +12,9 @@ from reinforge.config.parts import Part, checked, load_part
 from reinforge.config.schedules import Schedule
 from reinforge.config.settings.base import PartSpec
 from reinforge.config.settings.control_replay import ReplaySettings
-from reinforge.control.heads import HEADS, Greedy
+from reinforge.control.heads import HEADS
 from reinforge.control.replay import actor_terms, bootstraps, critic_terms, exploration
 from reinforge.control.replay.inputs import OFFERED
-from reinforge.control.replay.networks import READS_Q, READS_VALUE
 from reinforge.control.spaces import DiscreteActions, Spaces
 from reinforge.core.errors import UserError, suggest
 
@@ -47,16 +46,15 @@ class Method:
 
 
 def load_method(replay: ReplaySettings, spaces: Spaces) -> Method:
-    method = Method(
+    return Method(
         _fitting_head(replay.policy, spaces),
         load_part("replay.explore", replay.explore, built_in(exploration), exploration.OFFERED),
-        replay.bootstrap
-        and load_part("replay.bootstrap", replay.bootstrap, built_in(bootstraps), OFFERED),
+        load_part("replay.bootstrap", replay.bootstrap, built_in(bootstraps), OFFERED)
+        if replay.bootstrap
+        else None,
         _terms("critic", replay.critic_terms, critic_terms),
         _terms("actor", replay.actor_terms, actor_terms),
     )
-    _check(method, replay)
-    return method
 
 
 def _fitting_head(names: list[str], spaces: Spaces) -> str:
@@ -79,40 +77,3 @@ def _terms(role: str, specs: Mapping[str, PartSpec], home: ModuleType) -> tuple[
         weight = checked(f"{key}.weight", spec.options.get("weight", 1.0), kind)
         terms.append(Term(f"{role}/{label}", part, weight))
     return tuple(terms)
-
-
-def _check(method: Method, replay: ReplaySettings) -> None:
-    head, named = HEADS[method.head], method.named
-    if "target" in named and not method.bootstrap:
-        raise UserError("A term reads `target`, which needs a part in replay.bootstrap. Name one.")
-    if method.bootstrap and "target" not in named:
-        raise UserError("No term reads the `target` that replay.bootstrap makes. Remove it.")
-    if (head is Greedy or named & (READS_Q | READS_VALUE)) and not method.critic_terms:
-        raise UserError("Nothing trains the critics. Add a part to replay.critic_terms.")
-    if head is not Greedy and not method.actor_terms:
-        raise UserError("Nothing trains the policy. Add a part to replay.actor_terms.")
-    if "temperature" in named and (head.is_discrete or not head.is_stochastic):
-        raise UserError(
-            f"A part reads `temperature`, which needs a Gaussian policy, and this one is "
-            f"{method.head}. Change replay.policy, or choose another recipe."
-        )
-    unused = {}
-    if "temperature" not in named:
-        unused["temperature"] = "no part reads the temperature"
-    if "target" not in named:
-        unused["n_step"] = "no term reads a target"
-    if not named & {"target_policy", "target_critic", "trailing_q"}:
-        unused |= dict.fromkeys(["target_rate", "target_every"], "there is no target network")
-    of_critics = ["critics", "critic_layer_norm", "critic_lr", "actor_every"]
-    if head is Greedy:
-        unused |= dict.fromkeys([*of_critics, "actor_terms"], "a greedy policy is its own critic")
-    elif not named & (READS_Q | READS_VALUE):
-        unused |= dict.fromkeys([*of_critics, "critic_terms"], "no part reads a critic")
-    refuse_changed(replay, unused)
-
-
-def refuse_changed(replay: ReplaySettings, unused: Mapping[str, str]) -> None:
-    """`unused` gives the reason for each setting that could have no effect."""
-    for key, reason in unused.items():
-        if getattr(replay, key) != ReplaySettings.model_fields[key].default:
-            raise UserError(f"replay.{key} has no use here: {reason}. Remove it.")
