@@ -183,3 +183,15 @@ def test_the_command_prints_only_json_and_needs_no_torch(table):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["methods"]["a"]["iqm"] == 2.5
     assert "warning: With fewer than 10 seeds" in done.stderr
+
+
+def test_where_a_run_was_placed_makes_no_other_method_but_staleness_does(folder):
+    placed = {"address": "head:1", "learners": 2, "max_staleness": 0, "engine": "builtin"}
+    runs = [
+        folder("grpo", 0, [0, 0.5]),
+        folder("grpo", 1, [0, 0.6], cluster=placed),
+        folder("grpo", 0, [0, 0.1], cluster=placed | {"max_staleness": 2}),
+    ]
+    comparison = compare(runs)
+    assert [summary.seeds for summary in comparison.methods.values()] == [2, 1]
+    assert list(comparison.differences) == ["cluster.max_staleness"]

@@ -108,3 +108,29 @@ def test_commands_without_a_model_do_not_import_torch(job, arguments):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "typer" in result.stderr
     assert not re.search(r"\| +(torch|transformers)\b", result.stderr)
+    assert "--help" not in arguments or not re.search(r"\| +(pydantic|numpy)\b", result.stderr)
+
+
+@pytest.mark.parametrize("family", ["language", "control"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "eval ~/run",
+        "export ~/run new.onnx",
+        "train --out ~/run --resume",
+        "train --from ~/run --out new",
+        "train ~/run/config.toml --out new",
+    ],
+)
+def test_a_run_of_the_other_family_names_its_own_commands(
+    cli, tmp_path, monkeypatch, family, arguments
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (run := tmp_path / "run").mkdir()
+    (run / "run.json").write_text(json.dumps({"family": family, "status": "finished"}))
+    (run / "config.toml").write_text("")
+    wrong, right = (["control"], "") if family == "language" else ([], "control ")
+    code, _, err = cli(*wrong, *arguments.split())
+    assert code == 2 and f"`reinforge {right}{arguments.split()[0]}`" in err
+    assert not list(tmp_path.glob("new*"))

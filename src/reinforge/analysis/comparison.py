@@ -18,8 +18,8 @@ from reinforge.analysis.score_table import read_scores
 from reinforge.analysis.statistics import ENOUGH_SEEDS, Estimate, Scores
 from reinforge.analysis.verdicts import Pair, has_few_seeds, judge_pairs, verdict
 from reinforge.core.errors import UserError, suggest
+from reinforge.runs.files import PathLike
 
-PathLike = str | os.PathLike[str]
 Grid = dict[str, dict[str, list[RunScore]]]  # by method, then task
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reinforge.analysis.diagnosis import Diagnosis
-from reinforge.analysis.history import History, column, level
+from reinforge.analysis.history import History, column, comparable, level
 from reinforge.analysis.statistics import t_quantile
 from reinforge.config.tables import read_toml
 from reinforge.runs.files import Row
@@ -39,9 +39,7 @@ class ControlRecords:
 
     @property
     def evaluations(self) -> list[Row]:
-        """Those that compare with the last one."""
-        scored = [row for row in self.evals if row.get(MEASURE) is not None]
-        return [row for row in scored if row.get("setup") == scored[-1].get("setup")]
+        return comparable(self.evals, MEASURE)
 
     @property
     def diagnoses(self) -> list[Diagnosis]:

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from reinforge.config.settings import ClusterSettings
 from reinforge.config.tables import leaves, read_toml
 from reinforge.runs.run import Run
 
+# The settings of a cluster that bear on the result, as they are without one.
+_IN_ONE_PROCESS = {"max_staleness": 0, "engine": "builtin"}
 # These say where or how safely a run is computed, and change its result only by rounding.
 INCIDENTAL = (
     "resolved",
@@ -20,6 +23,7 @@ INCIDENTAL = (
     "eval.every",
     "control.device",
     "control.threads",
+    *(f"cluster.{key}" for key in ClusterSettings.model_fields if key not in _IN_ONE_PROCESS),
 )
 _OPTIONAL = ("objective", "replay", "preferences")  # a control run may lack these whole tables
 UNSET = "unset"
@@ -49,6 +53,7 @@ def settings_of(run: Run) -> dict[str, str]:
         key: str(value)
         for key, value in leaves(read_toml(run.config))
         if not under(key, (*INCIDENTAL, "seed"))
+        and (key.removeprefix("cluster."), value) not in _IN_ONE_PROCESS.items()
     }
     for key, code in run.info.get("code", {}).items():
         if not under(key, INCIDENTAL):

@@ -31,6 +31,12 @@ def rose(before: Sequence[Row], after: Sequence[Row], name: str) -> bool:
     return fmean(new) - fmean(old) > 2 * math.hypot(_error(old), _error(new)) + 1e-9
 
 
+def comparable(evals: Sequence[Row], name: str) -> list[Row]:
+    """The evaluations with this number that were set up as the last of them was."""
+    scored = [row for row in evals if row.get(name) is not None]
+    return [row for row in scored if row.get("setup") == scored[-1].get("setup")]
+
+
 def _error(values: list[float]) -> float:
     mean, count = fmean(values), len(values)
     return math.hypot(*(value - mean for value in values)) / math.sqrt(count * (count - 1))
@@ -62,7 +68,7 @@ class History:
     @property
     def held_out(self) -> list[Row]:
         """The evaluations with a reward that compare with the last one."""
-        return self._having("mean_reward")
+        return comparable(self.evals, "mean_reward")
 
     @property
     def measure(self) -> str:
@@ -73,11 +79,7 @@ class History:
     @property
     def evaluations(self) -> list[Row]:
         """Those with that measure that compare with the last one."""
-        return self._having(self.measure)
-
-    def _having(self, name: str) -> list[Row]:
-        scored = [row for row in self.evals if row.get(name) is not None]
-        return [row for row in scored if row.get("setup") == scored[-1].get("setup")]
+        return comparable(self.evals, self.measure)
 
     @cached_property
     def top(self) -> float:

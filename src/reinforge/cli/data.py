@@ -1,15 +1,15 @@
 from __future__ import annotations
 
 import json
-import math
 import textwrap
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from reinforge.cli.options import Json, Reward, Set
 from reinforge.core.records import Role, Task
+from reinforge.runs.files import strict_json
 from reinforge.runs.progress import printable, show_messages
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Show how a file is read."""
+    from reinforge.config.settings import OfflineSettings
     from reinforge.data.examples import holds_pairs
     from reinforge.data.tasks import open_sources
     from reinforge.training.inputs import reading_settings, template_offers
@@ -40,7 +41,7 @@ def command(
     show_messages()
     settings = reading_settings(file, overrides, reward or None, recipe)
     if not (recipe or settings.offline.examples) and holds_pairs(settings.data):
-        settings = reading_settings(file, overrides, reward or None, "dpo")
+        settings = settings.model_copy(update={"offline": OfflineSettings(examples="pairs")})
     if settings.offline.examples:
         return _show_examples(settings, as_json)
     with template_offers(settings) as offers:
@@ -82,16 +83,7 @@ def _as_json(task: Task) -> str:
     try:
         return json.dumps(row, default=str, allow_nan=False)
     except (ValueError, TypeError):
-        return json.dumps(_plain(row), default=str)
-
-
-def _plain(value: Any) -> Any:
-    """Without what JSON has no spelling for: NaN, infinities, and keys that are not text."""
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return json.dumps(strict_json(row), default=str)
 
 
 def _summarise(source: OpenSource) -> None:

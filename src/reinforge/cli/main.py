@@ -23,6 +23,7 @@ from reinforge.cli import (
     study,
     train,
 )
+from reinforge.core.credentials import masked
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.runs.progress import printable
 
@@ -71,12 +72,12 @@ def main(arguments: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if "--debug" in arguments:
-            traceback.print_exc()
+            print(masked(traceback.format_exc()), end="", file=sys.stderr)
         message = str(error)
         if not isinstance(error, ReinforgeError):
             message = f"{type(error).__name__}: {error} (--debug shows where)"
         label = "" if isinstance(error.__cause__, KeyboardInterrupt) else "error: "
-        print(label + printable(message), file=sys.stderr)
+        print(label + printable(masked(message)), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 

@@ -1,10 +1,12 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from reinforge.runs.progress import printable
-from reinforge.runs.run import Run
+
+if TYPE_CHECKING:
+    from reinforge.runs.run import Run
 
 
 def command(
@@ -18,6 +20,7 @@ def command(
     ] = False,
 ) -> None:
     """Write one self-contained HTML page on a run, finished or not, or on a study."""
+    from reinforge.runs.run import Run
     from reinforge.training.report import report
 
     path = report(source, out, divergence=divergence)
@@ -26,7 +29,7 @@ def command(
     print(printable(f"The report is in {path}"))
 
 
-def print_diagnoses(run: Run) -> None:
+def print_diagnoses(run: "Run") -> None:
     from reinforge.analysis.control_runs import ControlRecords
     from reinforge.analysis.diagnoses import diagnose
 

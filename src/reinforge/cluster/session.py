@@ -38,9 +38,8 @@ class Cluster:
         self.layout = helpers_layout(settings, self.nodes)
         self.preparations: list[Factory] = []  # run in each worker, before its factory is unpickled
         self._workers: dict[tuple[Role, int], Worker] = {}
-        self._group: Any = (
-            None  # holds the learners' GPUs, a bundle for each sampler that shares them
-        )
+        # Holds the learners' GPUs, with a bundle for each sampler that shares them.
+        self._group: Any = None
 
     @property
     def nodes(self) -> list[Node]:

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from reinforge.config.lookup import find, label_of
 from reinforge.config.schedules import Schedule, WholeSchedule, is_schedule, value_at
 from reinforge.config.settings import PartSpec
+from reinforge.core.credentials import is_credential
 from reinforge.core.errors import ReinforgeError, UserError, suggest
 
 
@@ -131,7 +132,8 @@ def checked(key: str, value: Any, kind: Any) -> Any:
             raise UserError(f"{key} = {value!r}: it is not a number.")
         return adapter.validate_python(value)
     except ValidationError as error:
-        raise UserError(f"{key} = {value!r}: {error.errors()[0]['msg']}.") from None
+        shown = "" if is_credential(key, value) else f" = {value!r}"
+        raise UserError(f"{key}{shown}: {error.errors()[0]['msg']}.") from None
 
 
 def _type_hints(function: Callable[..., Any]) -> dict[str, Any]:

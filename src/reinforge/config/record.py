@@ -14,6 +14,8 @@ from reinforge.config.lookup import IN_MEMORY, file_of, label_of
 from reinforge.config.parts import Part
 from reinforge.config.resolve import RESOLVED
 from reinforge.config.tables import Tables, leaves, part_tables
+from reinforge.core.credentials import is_credential
+from reinforge.core.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,25 @@ class UserCode:
 
 
 def as_tables(settings: BaseModel, parts: Iterable[Part] = ()) -> Tables:
-    """Every setting as TOML values, with the defaults of `parts` filled in."""
+    """Every setting as TOML values, with the defaults of `parts` filled in.
+
+    A default that is a key is left out: the part's own code gives it again.
+    """
     tables = {RESOLVED: True} | _plain(settings)
+    refuse_credentials(tables)
     defaults = {part.key: _plain(dict(part.settings)) for part in parts}
     for key, table in part_tables(tables):
-        table.update(defaults.get(key, {}))
+        table.update({k: v for k, v in defaults.get(key, {}).items() if not is_credential(k, v)})
     return tables
+
+
+def refuse_credentials(tables: Tables) -> None:
+    for key, value in leaves(tables):
+        if is_credential(key, value):
+            raise UserError(
+                f"{key} holds a key or a password, and settings are saved in the run folder and "
+                "sent to trackers. Remove it, and have it read from an environment variable."
+            )
 
 
 def defaults_in(config: Tables, settings: BaseModel) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from reinforge.config.paths import anchor
-from reinforge.config.recipes import load_recipe
+from reinforge.config.recipes import Family, load_recipe
 from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import Tables, expand, leaves, merge, parse_override, read_toml
+from reinforge.core.credentials import is_credential
 from reinforge.core.errors import UserError, suggest
 
 T = TypeVar("T", bound=BaseModel)
@@ -50,10 +51,7 @@ def flag_layers(flags: Mapping[str, Any], overrides: Overrides) -> list[Tables]:
 
 
 def resolve(layers: Sequence[Tables]) -> Settings:
-    named = [layer["recipe"] for layer in layers if layer.get("recipe")]
-    recipe = named[-1] if named else Settings.model_fields["recipe"].default
-    whole = any(layer.get(RESOLVED) and layer.get("recipe") == recipe for layer in layers)
-    tables = {} if whole else load_recipe(recipe).tables
+    tables, whole = _foundation(layers, Settings, "language")
     for layer in map(dict, layers):
         if layer.pop(RESOLVED, False):
             if whole:
@@ -74,10 +72,7 @@ def resolve(layers: Sequence[Tables]) -> Settings:
 
 
 def resolve_control(layers: Sequence[Tables]) -> ControlSettings:
-    named = [layer["recipe"] for layer in layers if layer.get("recipe")]
-    recipe = named[-1] if named else ControlSettings.model_fields["recipe"].default
-    whole = any(layer.get(RESOLVED) and layer.get("recipe") == recipe for layer in layers)
-    tables = {} if whole else load_recipe(recipe, "control").tables
+    tables, whole = _foundation(layers, ControlSettings, "control")
     for layer in map(dict, layers):
         if layer.pop(RESOLVED, False):
             if whole:
@@ -87,6 +82,16 @@ def resolve_control(layers: Sequence[Tables]) -> ControlSettings:
                 layer = expand({k: v for k, v in leaves(layer) if k.startswith(kept)})
         tables = merge(tables, layer)
     return validate(ControlSettings, tables)
+
+
+def _foundation(
+    layers: Sequence[Tables], kind: type[BaseModel], family: Family
+) -> tuple[Tables, bool]:
+    """The tables of the last recipe named; or none, and true, if a layer has applied it already."""
+    named = [layer["recipe"] for layer in layers if layer.get("recipe")]
+    recipe = named[-1] if named else kind.model_fields["recipe"].default
+    whole = any(layer.get(RESOLVED) and layer.get("recipe") == recipe for layer in layers)
+    return {} if whole else load_recipe(recipe, family).tables, whole
 
 
 def _examples_of(tables: Tables) -> str | None:
@@ -127,7 +132,8 @@ def validate(kind: type[T], tables: Tables, prefix: tuple[str, ...] = ()) -> T:
     if problem["type"] == "missing":
         raise UserError(f"{key} is not set. Give it with {_FLAGS.get(key, f'--set {key}=VALUE')}.")
     reason = problem["msg"].removeprefix("Value error, ")
-    raise UserError(f"{key} = {problem['input']!r:.200}: {reason}.")
+    shown = "" if is_credential(key, problem["input"]) else f" = {problem['input']!r:.200}"
+    raise UserError(f"{key}{shown}: {reason}.")
 
 
 def setting_keys(kind: type[BaseModel], prefix: str = "") -> dict[str, Any]:

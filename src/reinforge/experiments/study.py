@@ -18,10 +18,9 @@ from reinforge.experiments.study_file import Search, Variant, read_study
 from reinforge.experiments.study_plan import StudyPlan
 from reinforge.experiments.study_runs import Failure, Planned, Runner
 from reinforge.experiments.study_search import Trial, holds, propose, require_optuna
-from reinforge.runs.files import read_json, write_json
+from reinforge.runs.files import PathLike, read_json, write_json
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import number, show_messages
-from reinforge.training.request import PathLike
 
 log = logging.getLogger("reinforge")
 

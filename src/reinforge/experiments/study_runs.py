@@ -24,7 +24,7 @@ from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import leaves, part_tables
 from reinforge.core.errors import UserError
-from reinforge.runs.claim import claim
+from reinforge.runs.claim import LOCK, claim
 from reinforge.runs.files import read_json, remove_folder, write_json, write_text
 from reinforge.runs.run import Run
 
@@ -145,7 +145,7 @@ async def _until_free(planned: Planned) -> None:
     for waited in itertools.count():
         if not planned.run.path.is_dir():
             return
-        with contextlib.suppress(Timeout), FileLock(planned.run.path / ".lock", timeout=0):
+        with contextlib.suppress(Timeout), FileLock(planned.run.path / LOCK, timeout=0):
             return
         if not waited:
             log.info("Waiting for the process that is already training %s.", planned)

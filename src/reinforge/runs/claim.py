@@ -15,11 +15,12 @@ from filelock import FileLock, Timeout
 
 from reinforge.config.record import UserCode
 from reinforge.config.tables import Tables, leaves, read_toml
+from reinforge.core.credentials import masked
 from reinforge.core.errors import UserError
 from reinforge.runs.files import write_json, write_text
 from reinforge.runs.run import FORMAT_VERSION, Run
 
-_LOCK = ".lock"
+LOCK = ".lock"
 _PACKAGES = ("reinforge", "torch", "transformers", "peft")
 log = logging.getLogger("reinforge")
 
@@ -28,7 +29,7 @@ log = logging.getLogger("reinforge")
 def claim(path: Path, resume: bool, quiet: bool = False) -> Iterator[Run]:
     """Hold the folder's lock. If no run comes of it, leave nothing behind."""
     run, is_new = Run(path), not path.exists()
-    lock = FileLock(path / _LOCK, timeout=0)
+    lock = FileLock(path / LOCK, timeout=0)
     try:
         path.mkdir(parents=True, exist_ok=True)
         _refuse_foreign(run)
@@ -90,12 +91,7 @@ def refuse_changes(
     for key in code.keys() & info["code"].keys():  # judged by its text, wherever it now lives
         name = key if key in before else f"{key}.name"
         now[name] = before[name]
-    changes = [
-        f"{key} (was {before.get(key, 'unset')}, now {now.get(key, 'unset')})"
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key)
-        and not any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in free)
-    ]
+    changes = changed_settings(before, now, free)
     changes += [
         f"the {name}" for name, mark in identity.items() if info["identity"].get(name) != mark
     ]
@@ -110,6 +106,18 @@ def refuse_changes(
             f"Cannot resume {run.path}, because this has changed: {'; '.join(changes)}. Undo the "
             f"change, or start a new run from its weights with --from {run.path} --out NEW."
         )
+
+
+def changed_settings(
+    before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str]
+) -> list[str]:
+    """Each change in words, but for those in or under the patterns `free`."""
+    return [
+        f"{key} (was {before.get(key, 'unset')}, now {now.get(key, 'unset')})"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+        and not any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in free)
+    ]
 
 
 def describe(
@@ -146,8 +154,8 @@ def describe(
     write_text(run.config, tomli_w.dumps(config))
 
 
-def set_status(run: Run, status: str, **details: Any) -> None:
-    amend(run, status=status, **details)
+def set_status(run: Run, status: str, error: str | None = None) -> None:
+    amend(run, status=status, **({} if error is None else {"error": masked(error)}))
 
 
 def amend(run: Run, **details: Any) -> None:

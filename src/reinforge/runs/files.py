@@ -11,6 +11,7 @@ from typing import Any
 
 from reinforge.core.errors import UserError
 
+PathLike = str | os.PathLike[str]
 Row = dict[str, Any]
 
 
@@ -30,6 +31,15 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise UserError(f"{path} is missing or damaged ({error}). Restore it.") from None
+
+
+def strict_json(value: Any) -> Any:
+    """Without what JSON has no spelling for: NaN, infinities, and keys that are not text."""
+    if isinstance(value, dict):
+        return {str(key): strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(strict_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def json_line(row: Row, compact: bool = False) -> str:

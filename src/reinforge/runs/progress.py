@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from rich.console import Console
-from rich.progress import BarColumn, TaskID, TextColumn
-from rich.progress import Progress as Bar
-
+from reinforge.core.credentials import masked
 from reinforge.runs.files import Row
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
 
 log = logging.getLogger("reinforge")
 
@@ -88,6 +88,10 @@ class Progress:
         if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
             yield
             return
+        from rich.console import Console  # every command imports this module, and few show a bar
+        from rich.progress import BarColumn, TextColumn
+        from rich.progress import Progress as Bar
+
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
         with Bar(*columns, console=Console(stderr=True), refresh_per_second=2) as self._bar:
             self._bar.add_task(f"step {start}/{steps}", total=steps, completed=start)
@@ -98,7 +102,7 @@ class Progress:
         left = statistics.fmean(self._recent_seconds) * (self._steps - row["step"])
         line = f"{self._wording.step(row, self._steps)}  {duration(left)} left"
         if self._bar:
-            self._bar.update(TaskID(0), completed=row["step"], description=line)
+            self._bar.update(self._bar.task_ids[0], completed=row["step"], description=line)
         elif time.monotonic() >= self._quiet_until or row["step"] == self._steps:
             self._quiet_until = time.monotonic() + self._wording.pause
             log.info("%s", line)
@@ -127,7 +131,7 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+        print(label + printable(masked(record.getMessage())), file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:

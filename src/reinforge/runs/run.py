@@ -9,7 +9,7 @@ from reinforge.config.recipes import COMMANDS, Family
 from reinforge.core.errors import UserError
 from reinforge.runs.checkpoints import Checkpoints
 from reinforge.runs.episodes import EpisodeLog
-from reinforge.runs.files import Row, read_json, read_rows
+from reinforge.runs.files import PathLike, Row, read_json, read_rows
 
 FORMAT_VERSION = 1
 
@@ -32,9 +32,7 @@ def weights_of(name: str) -> str:
     return str(run.model.resolve())
 
 
-def folder_for(
-    out: str | os.PathLike[str] | None, config: str | os.PathLike[str] | None, resume: bool
-) -> Path:
+def folder_for(out: PathLike | None, config: PathLike | None, resume: bool) -> Path:
     """Where to train: `out`, the run whose config is resumed, or a new folder."""
     if out is None and resume:
         if config is None or not Run(Path(config).parent).exists:
@@ -49,8 +47,8 @@ class Run:
     A run of several stages has its own status, and reads otherwise as its latest stage does.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (unlike Path's, it never raises)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -112,7 +110,8 @@ class Run:
             command = COMMANDS[self.family]
             raise UserError(
                 f"{self.path} is a run of `{command} train`, which this cannot use. "
-                f"`{command} --help` lists the commands for it."
+                f"Score it with `{command} eval`, export it with `{command} export`, or go on from "
+                f"it with `{command} train`."
             )
 
     @property

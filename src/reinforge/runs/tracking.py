@@ -9,6 +9,7 @@ from typing import Any
 
 from reinforge.config.settings import TrackingSettings
 from reinforge.config.tables import leaves, read_toml
+from reinforge.core.credentials import masked
 from reinforge.core.extras import missing_extra
 from reinforge.runs.files import Row, write_text
 from reinforge.runs.run import Run
@@ -105,7 +106,7 @@ class Feed:
             log.warning(
                 "tracking.%s failed (%s). Training is not affected, and metrics.jsonl has it all.",
                 self._name,
-                cause,
+                masked(cause),  # a client may quote its server's address
             )
 
 

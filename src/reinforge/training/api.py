@@ -14,13 +14,14 @@ from reinforge.config.settings import Settings
 from reinforge.config.stages import stages_of
 from reinforge.envs.harness import Harness
 from reinforge.runs.claim import claim
+from reinforge.runs.files import PathLike
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress, show_messages
 from reinforge.runs.run import Run, folder_for
 from reinforge.runs.tracking import feeds
 from reinforge.training.connecting import connected, require_ray, restarting
 from reinforge.training.inputs import load_rewards, load_task_sets, tasks_to_grade
-from reinforge.training.request import PathLike, requested_settings, settings_from
+from reinforge.training.request import requested_settings, settings_from
 from reinforge.training.stages import train_stages, vet_stages
 
 if TYPE_CHECKING:

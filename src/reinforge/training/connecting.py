@@ -50,7 +50,8 @@ def restarting(attempt: Callable[[bool], None], run: Run) -> None:
         except Interrupted as stop:
             if not isinstance(stop.__cause__, StateLost):
                 raise
-            set_status(run, "interrupted")
+            if run.exists:
+                set_status(run, "interrupted")
             message = f"Stopped, and could not save. {stop.__cause__} {_how_to_go_on(run)}"
             raise Interrupted(message) from None
         losses.append(step := _last_saved(run))

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from reinforge.config.resolve import Overrides
+from reinforge.runs.files import PathLike
 from reinforge.runs.progress import printable
 from reinforge.runs.run import Run
 from reinforge.training import demo_task
 from reinforge.training.api import train
 from reinforge.training.report import report
-from reinforge.training.request import PathLike
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 60

@@ -17,7 +17,7 @@ from reinforge.data.tasks import fingerprint
 from reinforge.envs.harness import Harness
 from reinforge.evaluation.overlap import warn_of_overlap
 from reinforge.rewards.grader import Rewards
-from reinforge.runs.files import write_rows
+from reinforge.runs.files import PathLike, write_rows
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.progress import show_messages
@@ -31,7 +31,6 @@ from reinforge.training.inputs import (
 )
 from reinforge.training.lineage import weights_layer
 from reinforge.training.measuring import Measurement, measure_run
-from reinforge.training.request import PathLike
 
 if TYPE_CHECKING:
     from reinforge.evaluation.results import Evaluation
@@ -86,10 +85,9 @@ def evaluate(
     export = None if unsolved is None else _new_file(Path(unsolved).expanduser())
     run = Run(model)
     if run.exists and _is_measured(run, own := resolve([run_layer(run), *given]), given):
-        if idle := "--samples" * bool(samples and own.offline.examples) or "--unsolved" * bool(
-            export
-        ):
-            raise UserError(f"{idle} is for replies that a reward scores. Pass --reward.")
+        if export or (samples and own.offline.examples):
+            flag = "--unsolved" if export else "--samples"
+            raise UserError(f"{flag} is for replies that a reward scores. Pass --reward.")
         tasks = _tasks(own, given, run)
         _check_overlap(run, tasks)
         return measure_run(run, "last" if checkpoint is None else checkpoint, given, tasks, against)

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from reinforge.config.resolve import resolve
 from reinforge.core.errors import UserError
-from reinforge.runs.files import folder_aside
+from reinforge.runs.files import PathLike, folder_aside
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run, weights_of
 from reinforge.training.lineage import weights_layer
-from reinforge.training.request import PathLike
 
 
 def export(

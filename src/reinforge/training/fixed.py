@@ -204,12 +204,7 @@ def _refuse_bad_combinations(settings: Settings, objective: Objective, policy: P
             raise UserError(f"{part} reads {min(drawn)}, which fixed replies lack. Remove it.")
     if label := offline.reward_head:
         head = objective.roster.heads.get(label)
-        if not head or (head.model, head.at, head.hidden, head.bias) != (
-            "policy",
-            "end",
-            None,
-            False,
-        ):
+        if not head or (head.model, head.at) != ("policy", "end") or head.hidden or head.bias:
             raise UserError(
                 f"offline.reward_head = {label} must name a head that the objective trains, on "
                 'the policy, with at = "end", bias = false and no hidden layer.'

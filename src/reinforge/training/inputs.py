@@ -1,5 +1,7 @@
 """The tasks and rewards of a run. Loading them needs no torch, so mistakes in them show at once."""
 
+from __future__ import annotations
+
 import functools
 import logging
 import os
@@ -8,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reinforge.config.recipes import load_recipe
 from reinforge.config.resolve import Overrides, file_layer, flag_layers, validate
@@ -26,8 +28,10 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Task
 from reinforge.data.examples import Example, load_examples
 from reinforge.data.tasks import Offers, load_tasks, split_holdout
-from reinforge.rewards.grader import Rewards
 from reinforge.runs.run import Run
+
+if TYPE_CHECKING:  # `reinforge data` seldom needs a reward, and starts faster without
+    from reinforge.rewards.grader import Rewards
 
 log = logging.getLogger("reinforge")
 
@@ -49,6 +53,8 @@ class Reading(Table):
 
 def load_rewards(settings: Settings) -> Rewards:
     """The top-level rewards, and those of each source in a mix."""
+    from reinforge.rewards.grader import Rewards
+
     specs, keys = dict(settings.reward), {}
     for name, source in settings.data.mix.items():
         for label, spec in source.reward.items():
@@ -153,6 +159,8 @@ def template_offers(settings: Settings | Reading) -> Iterator[Offers]:
             }
             if not (specs or own):
                 return None
+            from reinforge.rewards.grader import Rewards
+
             keys = {f"{source}_{label}": f"data.mix.{source}.reward.{label}" for label in own}
             specs |= {f"{source}_{label}": spec for label, spec in own.items()}
             return stack.enter_context(Rewards(specs, {}, GradingSettings(), 1, keys=keys))

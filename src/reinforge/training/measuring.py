@@ -20,7 +20,7 @@ from reinforge.runs.run import Run
 from reinforge.training.inputs import Tasks, load_rewards, replies_file
 
 if TYPE_CHECKING:
-    from reinforge.training.request import PathLike
+    from reinforge.runs.files import PathLike
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,8 @@ class OnCluster:
         first = learners() if self._layout.colocated else None
         with _starting_samplers(cluster, build, settings) as self.sampler:
             self.learner = first or learners()
-        if (
-            self._layout.colocated and settings.offline.examples
-        ):  # no rollout will put them to sleep
+        if self._layout.colocated and settings.offline.examples:
+            # No rollout will put them to sleep.
             sleeping = [worker.call("release") for worker in self.sampler.workers]
             results(sleeping, cluster.settings.timeout, "free its memory")
 

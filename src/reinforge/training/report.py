@@ -1,21 +1,20 @@
 """`report`: one page on a run or a study."""
 
 import logging
-import os
 from pathlib import Path
 
 from reinforge.analysis.report.control_page import control_page
 from reinforge.analysis.report.run_page import run_page
 from reinforge.analysis.results import is_study
 from reinforge.core.errors import UserError
-from reinforge.runs.files import write_text
+from reinforge.runs.files import PathLike, write_text
 from reinforge.runs.progress import show_messages
 from reinforge.runs.run import Run
 
 
 def report(
-    source: str | os.PathLike[str],
-    out: str | os.PathLike[str] | None = None,
+    source: PathLike,
+    out: PathLike | None = None,
     *,
     divergence: bool = False,
 ) -> Path:
@@ -24,7 +23,7 @@ def report(
     `divergence` first scores the replies on the page with the starting model, which it loads.
     """
     show_messages()
-    run = Run(Path(source).expanduser())
+    run = Run(source)
     if not (run.exists or is_study(run.path)):
         raise UserError(
             f"{run.path} is not the folder of a run or of a study. Check the path; "

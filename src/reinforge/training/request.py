@@ -1,6 +1,5 @@
 """From the arguments of `train` to its settings."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,11 @@ from reinforge.config.resolve import Overrides, file_layer, flag_layers, resolve
 from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.config.stages import staged_tables
 from reinforge.config.tables import Tables
+from reinforge.runs.files import PathLike
 from reinforge.runs.lineage import config_layer, resumed_layers, run_layer
 from reinforge.runs.run import Run
 from reinforge.training.lineage import weights_layer
 
-PathLike = str | os.PathLike[str]
 # What may change on resume. The model and the data may move: their fingerprints must not change.
 FREE_ON_RESUME = (
     "steps",

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -26,16 +26,11 @@ from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
 from reinforge.training.policy import PolicyPlan
-from reinforge.training.self_verdicts import self_verdicts
+from reinforge.training.self_verdicts import Scoring, self_verdicts
 
-Scoring = Callable[[Sequence[Episode]], Awaitable[list[float | None]]]
 Scorer = Callable[[PolicyPlan, Network], Scoring]  # once the policy has loaded
-_OWN = {
-    "likelihood": (),
-    "oracle": (),
-    "self_verdict": (),
-    "value": ("head",),
-}  # with their settings
+# The scorers that are not rewards, with their settings.
+_OWN = {"likelihood": (), "oracle": (), "self_verdict": (), "value": ("head",)}
 _CURE = "Use another scorer. For the best that a search could do, set eval.scorer=oracle."
 log = logging.getLogger("reinforge")
 

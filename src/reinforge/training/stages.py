@@ -6,19 +6,18 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import tomli_w
 
-from reinforge.config.record import as_written
+from reinforge.config.record import as_written, refuse_credentials
 from reinforge.config.resolve import laid_over
 from reinforge.config.settings import Settings
 from reinforge.config.stages import Stage, stages_of
 from reinforge.config.tables import Tables, leaves
 from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.data.tasks import fingerprint
-from reinforge.runs.claim import claim, set_status
+from reinforge.runs.claim import changed_settings, claim, set_status
 from reinforge.runs.files import folder_aside, write_json, write_text
 from reinforge.runs.lineage import changed_code
 from reinforge.runs.run import FORMAT_VERSION, Run
@@ -38,6 +37,7 @@ def train_stages(
     """`train` runs one stage. `vet` refuses what can be refused of one before any has begun."""
     if run.exists and not run.stages and (run.metrics or run.checkpoints.steps()):
         raise UserError(f"{run.path} is a run without stages. Choose another --out.")
+    refuse_credentials(written := as_written(tables))
     folder = run.path.resolve() / "stages"
     planned = stages_of(tables, folder)
     asked = {stage.name: _asked(stage, tables) for stage, _ in planned}
@@ -54,7 +54,7 @@ def train_stages(
     was, config = run.exists and run.own_info, run.path / "config.toml"
     saved = config.read_text("utf-8") if config.exists() else None
     write_json(run.path / "run.json", info)
-    write_text(config, tomli_w.dumps(as_written(tables)))
+    write_text(config, tomli_w.dumps(written))
     progressed = False
     try:
         for number, (stage, values) in enumerate(planned, 1):
@@ -125,13 +125,7 @@ def _finished(run: Run, asked: dict[str, dict[str, str]]) -> set[str]:
     done, free = set(), [key for key in FREE_ON_RESUME if not key.startswith(("model.", "data."))]
     free = [key for key in free if key not in ("steps", "epochs")] + ["model.device"]
     for name, own in begun.items():
-        before, now = run.own_info["stages"][name], asked[name]
-        changes = [
-            f"{key} (was {before.get(key, 'unset')}, now {now.get(key, 'unset')})"
-            for key in sorted(before.keys() | now.keys())
-            if before.get(key) != now.get(key)
-            and not any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in free)
-        ]
+        changes = changed_settings(run.own_info["stages"][name], asked[name], free)
         if changes and name != list(begun)[-1]:
             raise UserError(
                 f"Cannot resume {run.path}: the stage {name} is finished and later ones build on "

@@ -3,11 +3,10 @@
 import functools
 import itertools
 import json
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from reinforge.runs.files import Row
+from reinforge.runs.files import Row, strict_json
 from reinforge.runs.run import Run
 
 START = "start_logprob"  # of each token under the starting model, once it has been scored
@@ -21,7 +20,7 @@ def script_data(value: Any) -> str:
     try:
         text = json.dumps(value, separators=(",", ":"), allow_nan=False)
     except ValueError:
-        text = json.dumps(_finite(value), separators=(",", ":"))
+        text = json.dumps(strict_json(value), separators=(",", ":"))
     return text.replace("<", "\\u003c")
 
 
@@ -91,12 +90,3 @@ def _evenly(steps: list[int]) -> list[int]:
     shares = (int(f"{index:010b}"[::-1], 2) / 1024 for index in range(1024))
     nearest = (min(steps, key=lambda s: abs(s - first - (last - first) * at)) for at in shares)
     return list(dict.fromkeys([last, *nearest]))[:_STEPS]
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

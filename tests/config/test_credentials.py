@@ -1,0 +1,66 @@
+import pytest
+from rig import changed, settings
+
+import reinforge
+from reinforge import UserError
+from reinforge.config.record import as_tables
+from reinforge.core.credentials import is_credential, masked
+
+KEY = "made-up-for-this-test"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"cluster.vllm.url": f"http://me:{KEY}@localhost"},
+        {"cluster.vllm.args": ["--api-key", KEY]},
+        {"cluster.vllm.args": ["--hf-token", KEY]},
+        {"cluster.vllm.args": [f"--hf_token={KEY}"], "cluster.vllm.url": "http://localhost"},
+        {"cluster.vllm.command": ["env", f"VLLM_API_KEY={KEY}", "vllm"]},
+        {"tool.mcp.command": f"server --api-key {KEY}"},
+        {"tool.search.url": f"http://localhost/find?api_key={KEY}"},
+        {"reward.own.request.headers.Authorization": f"Bearer {KEY}"},
+        {"model.processor.token": "hf_" + "x" * 34},
+    ],
+)
+def test_a_key_in_the_settings_is_refused_and_not_quoted(overrides):
+    with pytest.raises(UserError, match=next(iter(overrides)).rpartition(".")[0]) as error:
+        as_tables(settings(**overrides))
+    assert KEY not in str(error.value) and "xxx" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("reward.judge.api_key_env", "MY_API_KEY"),
+        ("data.system", "Log in with --password swordfish, at db://me:swordfish@host."),
+        ("data.source", "/data/sk-learn-questions-and-answers-of-last-year.csv"),
+        ("model.template_args.eos_token", "</s>"),
+        ("reward.password.weight", 1.0),
+        ("env.url", "http://localhost:8000/a@b"),
+    ],
+)
+def test_what_only_looks_like_a_key_is_allowed(key, value):
+    assert not is_credential(key, value)
+
+
+def test_a_message_keeps_all_but_the_key():
+    text = f"no answer from https://me:{KEY}@host:1/a?api_key={KEY}&b=2"
+    assert masked(text) == "no answer from https://***@host:1/a?api_key=***&b=2"
+
+
+def test_a_key_that_is_a_default_stays_out_of_the_run_folder(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_KEY", KEY)
+    (tmp_path / "my_reward.py").write_text(
+        "import os\n"
+        "def digits(completion, *, api_key=os.environ['MY_KEY'], scale=2):\n"
+        "    return len(api_key) * scale\n"
+    )
+    reinforge.train(**job | {"steps": 1})
+    run = reinforge.train(out=job["out"], resume=True, steps=2)
+    assert [row["reward"] for row in run.metrics] == [2 * len(KEY)] * 2
+    assert "scale = 2" in run.config.read_text()
+    assert not any(KEY.encode() in f.read_bytes() for f in run.path.rglob("*") if f.is_file())
+    with pytest.raises(UserError, match=r"reward\.digits\.api_key holds a key"):
+        reinforge.train(**changed(job, f"reward.digits.api_key={KEY}", out=tmp_path / "other"))
+    assert not (tmp_path / "other").exists()
