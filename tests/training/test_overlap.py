@@ -142,6 +142,25 @@ def test_what_a_rollout_starts_as_it_is_cancelled_ends_with_the_run():
     assert [task.cancelled() for task in started] == [True, True]
 
 
+def test_a_cancelled_rollout_finishes_cleaning_up_before_the_run_ends():
+    closed = []
+
+    async def rollout():
+        try:
+            await asyncio.Future()
+        finally:
+            await asyncio.sleep(0.01)
+            closed.append(True)
+
+    async def run():
+        task = asyncio.create_task(rollout())
+        await asyncio.sleep(0)
+        task.cancel()
+
+    run_to_end(run())
+    assert closed
+
+
 def test_a_failed_update_ends_the_rollouts(tiny_model):
     loop, _ = loop_of(tiny_model(), cache=300)
     loop.learner.during = lambda: 1 / 0

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from reinforge.core.errors import Interrupted, StateLost
 
 T = TypeVar("T")
+_GRACE = 5.0  # seconds for tasks that are already cancelled to clean up
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
@@ -50,6 +51,8 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 
 def _end_tasks(loop: asyncio.AbstractEventLoop) -> None:
     """Those too that others start as they are cancelled, which `asyncio.Runner` would miss."""
+    if ending := [task for task in asyncio.all_tasks(loop) if task.cancelling()]:
+        loop.run_until_complete(asyncio.wait(ending, timeout=_GRACE))
     while tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()

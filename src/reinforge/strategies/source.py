@@ -218,7 +218,10 @@ class _Step:
         part = self.strategy.tasks
         rollouts = replace(self.rollouts, step=step).under(part.key, step, first)
         chosen = await self._run(part, count=count, step=step, rollouts=rollouts)
-        return [Job(*pair, ("train", step, index)) for index, pair in enumerate(chosen, first)]
+        return [
+            Job(task, replies, ("train", step, index))
+            for index, (task, replies) in enumerate(chosen, first)
+        ]
 
     async def _explore(self, job: Job, rollouts: Rollouts) -> _Explored:
         part = self._explorer
