@@ -6,7 +6,7 @@ import math
 import pytest
 from strategies.scripted import Steps, is_right, names, task, trained
 
-from reinforge import Author, Score, Task, UserError
+from reinforge import Author, Place, Score, Task, UserError
 from reinforge.strategies.guided import framed
 from reinforge.strategies.prefixes import share_for
 
@@ -99,6 +99,20 @@ def test_length_shaping_counts_a_prefix_that_is_not_trained_on():
     settings = {"strategy__explore": "prefixed_replies", "strategy__batch__refill": "none"}
     batch = Steps([task(solution="x" * 40)], lambda *_: "y" * 99, "dapo", **settings)()
     assert {(e.length, e.shaped) for e in batch.groups[0].episodes} == {(20, -1)}
+
+
+def test_a_shaper_finds_placed_scores_after_a_prefix_that_is_not_trained_on():
+    def steps(completion):
+        marks = {1: -8.0, 4: -4.0, 6: -1.0, 8: -2.0}  # by character of "0123right"
+        return Score(
+            1.0, placed=tuple(Score(v, place=Place.span(i, i + 1)) for i, v in marks.items())
+        )
+
+    shaper = {"name": "clip_and_delta", "threshold": 0}
+    settings = {"strategy__explore": "prefixed_replies", "shaping__steps": shaper}
+    batch = Steps([task(solution="01234567")], right_if_helped, reward=steps, **settings)()
+    # The steps of "right|" are -4, -1 and -2. They get -4 + 1, then -1, and the last nothing.
+    assert batch.groups[0].episodes[0].token_rewards == (-3, 0, -1, 0, 0, 0)
 
 
 def test_prefixrl_guides_three_groups_in_four_with_40_to_80_percent():

@@ -119,7 +119,7 @@ class SharingDecoder:
 
     def retire(self, key: Hashable) -> None:
         path = self._paths.pop(key)
-        if any(slots[-1] == path.slots[-1] for slots, _, _ in self._decode):
+        if self._prefill or any(slots[-1] == path.slots[-1] for slots, _, _ in self._decode):
             self._compute_pending()  # a slot is never left in the cache uncomputed
         self._promised -= len(path.buffer) - path.length
         self._cache.finish(path.slots)

@@ -21,7 +21,6 @@ class ShiftedDecoder:
         for count, decoder in enumerate(self._decoders):
             if not decoder.admit(key, ids, room):
                 for earlier in self._decoders[:count]:
-                    earlier.logits([key])  # a slot is never left in the cache uncomputed
                     earlier.retire(key)
                 return False
         return True

@@ -10,13 +10,14 @@ from pydantic import AfterValidator
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Author, Episode, Group, Segment, Task
+from reinforge.core.scores import Place, Score
 from reinforge.data.cells import cell_at
 from reinforge.envs.episode import read_episode
 from reinforge.models.demonstrations import demonstration
 from reinforge.rewards.metrics import mean
+from reinforge.rewards.places import on_tokens
 from reinforge.strategies.rollouts import Rollouts
-
-_PER_TOKEN = "logprobs", "entropies", "versions", "support", "temperatures"
+from reinforge.strategies.splicing import part_of
 
 
 def holding(*names: str) -> AfterValidator:
@@ -128,12 +129,28 @@ def with_untrained_start(episode: Episode, length: int) -> Episode:
     first = episode.turns[0]
     ids = tuple(token for segment in episode.turns for token in segment.ids)
     context = Segment(ids[:length], Author.START, first.parent)
-    tails = {name: (old := getattr(turn.draw, name)) and old[skipped:] for name in _PER_TOKEN}
-    if turn.parent and turn.draw.context == hash(turn.parent.path_ids):
-        tails["context"] = hash(context.path_ids)
-    rest = Segment(ids[length:], turn.author, context, replace(turn.draw, **tails))
-    placed = episode.token_rewards and episode.token_rewards[length:]
-    return replace(episode, paths=(rest,), pieces=episode.pieces[length:], token_rewards=placed)
+    draw = part_of(turn.draw, skipped, len(turn.ids))
+    if turn.parent and draw.context == hash(turn.parent.path_ids):
+        draw = replace(draw, context=hash(context.path_ids))
+    return replace(
+        episode,
+        paths=(Segment(ids[length:], turn.author, context, draw),),
+        pieces=episode.pieces[length:],
+        scores={label: _after(score, episode, length) for label, score in episode.scores.items()},
+        token_rewards=episode.token_rewards and episode.token_rewards[length:],
+    )
+
+
+def _after(score: Score, episode: Episode, length: int) -> Score:
+    """With its places as tokens, counted from the end of the start. Those in the start are gone."""
+    if episode.token_rewards is None:
+        return score
+    placed = [
+        Score(value, place=Place.token(index - length))
+        for index, value in on_tokens(episode, score.placed)
+        if index >= length
+    ]
+    return replace(score, placed=tuple(placed))
 
 
 def reported(episodes: Iterable[Episode], **more: float | None) -> Result:
