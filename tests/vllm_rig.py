@@ -10,7 +10,8 @@ import psutil
 from reinforge.config.settings import Settings
 from reinforge.models.devices import choose_hardware
 from reinforge.models.loading import skeleton
-from reinforge.models.memory import measure_shape, plan_memory
+from reinforge.models.memory import plan_memory
+from reinforge.models.shape import measure_shape
 from reinforge.models.source import open_model
 from reinforge.sampling.vllm import open_sampler
 

@@ -8,7 +8,7 @@ from reinforge.cluster.layout import Size, choose_layout, shortfall
 from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
-from reinforge.models.memory import measure_shape
+from reinforge.models.shape import measure_shape
 from reinforge.training.companions import Companions
 from reinforge.training.sizing import Workload, plan_roles
 

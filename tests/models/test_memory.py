@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import rig
 import tiny
@@ -6,7 +8,8 @@ import transformers
 
 from reinforge.models.devices import Hardware
 from reinforge.models.loading import skeleton
-from reinforge.models.memory import GB, measure_shape, plan_memory
+from reinforge.models.memory import GB, plan_memory
+from reinforge.models.shape import measure_shape
 from reinforge.models.source import open_model
 
 GPU = Hardware(torch.device("cuda"), torch.bfloat16)  # a plan needs no device
@@ -62,6 +65,14 @@ def test_explicit_settings_are_kept(four_billion):
     found = plan(four_billion, GPU, learner=chosen)
     assert (found.micro_batch_tokens, found.activation_checkpointing) == (5000, False)
     assert found.peak > 24 * GB
+
+
+def test_a_plan_is_printed_without_the_phases_that_it_lacks(four_billion):
+    both = plan(four_billion, GPU, learner={"memory_gb": 80})
+    assert "while sampling" in str(both) and "while updating" in str(both)
+    assert "while updating" not in str(replace(both, trains=False))
+    for learner in (replace(both, samples=False), replace(both, cache_tokens=0)):
+        assert "while sampling" not in str(learner) and "cache" not in str(learner)
 
 
 def test_a_sharded_learner_plans_for_its_share_and_for_no_sampling(four_billion):

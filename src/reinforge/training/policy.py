@@ -19,8 +19,9 @@ from reinforge.models.chat import Chat
 from reinforge.models.devices import Hardware, choose_hardware
 from reinforge.models.dialogue import Dialogue
 from reinforge.models.loading import load_network, skeleton
-from reinforge.models.memory import MemoryPlan, measure_shape
+from reinforge.models.memory import MemoryPlan
 from reinforge.models.network import Network
+from reinforge.models.shape import measure_shape
 from reinforge.models.source import ModelSource, open_model
 from reinforge.rewards.grader import Rewards
 from reinforge.runs.interrupts import run_to_end

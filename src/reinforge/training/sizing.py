@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from reinforge.cluster.layout import Layout, Size, choose_layout
 from reinforge.config.settings import Settings
 from reinforge.models.devices import Hardware
-from reinforge.models.memory import GB, MemoryPlan, Shape, plan_memory
+from reinforge.models.memory import GB, MemoryPlan, plan_memory
+from reinforge.models.shape import Shape
 from reinforge.training.companions import Companions
 
 if TYPE_CHECKING:
