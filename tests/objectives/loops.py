@@ -354,8 +354,8 @@ def standardized_over_update(x):
     return standardized(x.advantage, [reply_advantage(y) for y in x.replies])
 
 
-def importance_weighted_baseline(x, cap=2.0):
-    return x.reward - mean(min(exp(bound(sum(map(d, y.reply)))), cap) * y.reward for y in x.group)
+def importance_weighted_baseline(x, most=2.0):
+    return x.reward - mean(min(exp(bound(sum(map(d, y.reply)))), most) * y.reward for y in x.group)
 
 
 def all_correct(x):
@@ -409,10 +409,10 @@ def bounds_by_entropy_level(x, low=0.2, high=0.2):
     return 1 - low * (1 - x.level), 1 + high
 
 
-def bounds_by_probability(x, low=0.16, high=0.2, cap=10.0):
+def bounds_by_probability(x, low=0.16, high=0.2, most=10.0):
     p = exp(x.old_logprob)
     upper = (1 + math.sqrt(1 + 4 * high / p)) / 2
-    return (1 + math.sqrt(max(1 - 4 * low / p, 0))) / 2, min(upper, cap)
+    return (1 + math.sqrt(max(1 - 4 * low / p, 0))) / 2, min(upper, most)
 
 
 def bounds_by_position(x, low=0.025, high=0.05, power=0.5):

@@ -11,8 +11,8 @@ import torch
 
 from reinforge.core.records import Role
 from reinforge.objectives import fixed_statistics
+from reinforge.objectives.contexts import asked_to_rewrite
 from reinforge.objectives.groups import Groups
-from reinforge.objectives.rewriting import asked_to_rewrite
 from reinforge.objectives.views import Text
 
 COLUMNS = "logprob ref_logprob ref_entropy dpo_logprob better_logprob worse_logprob divergence"

@@ -17,7 +17,7 @@ RECIPES = {
         [
             "strategy.explore.width=2",
             "strategy.explore.depth=3",
-            "strategy.batch.solutions.solved_at=0.1",
+            "strategy.batch.solutions.pass_mark=0.1",
         ],
         "solutions_used",
     ),

@@ -1,9 +1,9 @@
 """Advantages that a critic or a teacher gives. These see the whole batch, without gradients."""
 
-import torch
 from torch import Tensor
 
 from reinforge.config.parts import Result
+from reinforge.objectives import masked
 from reinforge.objectives.gae import gae
 from reinforge.objectives.ranges import Positive
 from reinforge.objectives.turns import Turns
@@ -27,8 +27,7 @@ def length_adaptive_gae(
 ) -> Tensor:
     """Undiscounted GAE with lambda = 1 - 1 / (reach T), for T trained tokens. arXiv:2607.07508"""
     values, decay = old_value * mask, (1 - 1 / (reach * length)).clamp(min=0)
-    following = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    return gae(dense_reward * mask, values, following, 1.0, decay)
+    return gae(dense_reward * mask, values, masked.following(values), 1.0, decay)
 
 
 def return_minus_span_value(returns: Tensor, span_value: Tensor) -> Tensor:

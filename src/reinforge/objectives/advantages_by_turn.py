@@ -6,7 +6,8 @@ r_k is `Turns.rewards`: with no discount and no gate, the r_k add up to the epis
 from torch import Tensor
 
 from reinforge.objectives import masked
-from reinforge.objectives.groups import Groups, per_spread
+from reinforge.objectives.advantages import group_standardized
+from reinforge.objectives.groups import Groups
 from reinforge.objectives.ranges import Share
 from reinforge.objectives.turns import Turns
 
@@ -55,7 +56,7 @@ def discounted_standardized(
     number of turns. arXiv:2509.19736
     """
     score = turn_returns(reward, turn_reward, token_reward, turns, discount=discount)[:, :1]
-    return _standardized(score / turns.count if per_turn else score, group)
+    return group_standardized(score / turns.count if per_turn else score, group)
 
 
 def gated_standardized(
@@ -74,8 +75,4 @@ def gated_standardized(
     outcome = turns.total(earned * turns.is_last)
     is_open = outcome >= threshold - 1e-9  # the outcome is found by subtraction
     score = turns.total(earned).where(is_open, outcome)
-    return _standardized(score, group), {"gate_open": is_open}
-
-
-def _standardized(score: Tensor, group: Groups) -> Tensor:
-    return per_spread(group.center(score), group.std(score))
+    return group_standardized(score, group), {"gate_open": is_open}

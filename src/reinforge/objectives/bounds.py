@@ -38,15 +38,15 @@ def bounds_by_entropy_level(level: Tensor, *, low: Margin = 0.2, high: Margin = 
 
 
 def bounds_by_probability(
-    old_logprob: Tensor, *, low: Margin = 0.16, high: Margin = 0.2, cap: Positive = 10.0
+    old_logprob: Tensor, *, low: Margin = 0.16, high: Margin = 0.2, most: Positive = 10.0
 ) -> Tensor:
-    """(1 + sqrt(max(1 - 4 low / p_old, 0))) / 2 and min((1 + sqrt(1 + 4 high / p_old)) / 2, cap).
+    """(1 + sqrt(max(1 - 4 low / p_old, 0))) / 2 and min((1 + sqrt(1 + 4 high / p_old)) / 2, most).
 
     arXiv:2509.02333
     """
     inverse = bounded_exp(-old_logprob)
     lower = (1 + (1 - 4 * low * inverse).clamp(min=0).sqrt()) / 2
-    return _pair(lower, ((1 + (1 + 4 * high * inverse).sqrt()) / 2).clamp(max=cap))
+    return _pair(lower, ((1 + (1 + 4 * high * inverse).sqrt()) / 2).clamp(max=most))
 
 
 def bounds_by_position(

@@ -7,7 +7,7 @@ from typing import Any
 from reinforge.config.needs import needs
 from reinforge.core.records import Author, Episode, Prompt, Segment, Task
 
-__all__ = ["with_column", "with_correct_peer", "with_question_after"]
+__all__ = ["asked_to_rewrite", "with_column", "with_correct_peer", "with_question_after"]
 
 
 def _with_its_column(task: Task, _: int, **settings: Any) -> Task:
@@ -51,6 +51,14 @@ def with_question_after(
     ids = tuple(tokenizer(question, add_special_tokens=False)["input_ids"])
     asked = Segment(ids, Author.ENVIRONMENT, episode.paths[-1])
     return replace(episode, paths=(*episode.paths[:-1], asked))
+
+
+def asked_to_rewrite(
+    episode: Episode, *, quality: str = "better: more helpful, correct, coherent and concise"
+) -> Prompt:
+    """The prompt, the reply, and a request to rewrite it to be `quality`. arXiv:2412.02685"""
+    request = f"\n\nA reply:\n{episode.completion}\n\nKeep close to it, and make it {quality}."
+    return followed_by(episode.task.prompt, request)
 
 
 def followed_by(prompt: Prompt, text: str) -> Prompt:

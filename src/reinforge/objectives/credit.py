@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from reinforge.objectives import masked
+from reinforge.objectives.advantages import group_standardized
 from reinforge.objectives.groups import SPREAD_FLOOR, Groups, per_spread, spread
 from reinforge.objectives.ranges import Margin, Share
 
@@ -74,7 +75,7 @@ def favour_low_perplexity(
 ) -> Tensor:
     """A (1 - strength z); z is the log-perplexity, standardised in the group. arXiv:2508.02260"""
     log_perplexity = -masked.row_mean(old_logprob, mask)
-    z = per_spread(group.center(log_perplexity), group.std(log_perplexity))
+    z = group_standardized(log_perplexity, group)
     return advantage * (1 - strength * z)
 
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from reinforge.objectives.advantages import group_standardized
 from reinforge.objectives.frame import bounded_exp
-from reinforge.objectives.groups import Groups, per_spread
+from reinforge.objectives.groups import Groups
 from reinforge.objectives.ranges import Margin, Share
 
 __all__ = ["favour_own_choices", "mix_in_self_scores", "newest_only"]
@@ -52,5 +53,5 @@ def mix_in_self_scores(
     A group whose self-scores have a std of at most `least_spread` keeps A. arXiv:2510.14943
     """
     score = (old_self_score - ref_self_score).clamp(0, 1)
-    mixed = (1 - mix) * advantage + mix * per_spread(group.center(score), group.std(score))
+    mixed = (1 - mix) * advantage + mix * group_standardized(score, group)
     return torch.where(group.std(score) > least_spread, mixed, advantage)

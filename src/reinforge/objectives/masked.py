@@ -38,6 +38,11 @@ def largest(x: Tensor, mask: Tensor, count: int) -> Tensor:
     return mask & (x >= x[mask].topk(min(count, int(mask.sum()))).values[-1])
 
 
+def following(x: Tensor) -> Tensor:
+    """x at the next token, and 0 after the last. `x` must be 0 at padding."""
+    return torch.nn.functional.pad(x[:, 1:], (0, 1))
+
+
 def to_go(x: Tensor, discount: float = 1.0) -> Tensor:
     """The sum over this and later tokens. `x` must be 0 at padding."""
     if discount == 1:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from reinforge.config.parts import Result
 from reinforge.core.records import Episode
+from reinforge.objectives import masked
 from reinforge.objectives.gae import gae
 from reinforge.objectives.groups import SPREAD_FLOOR, spread
 from reinforge.objectives.ranges import Count, Share
@@ -108,8 +109,7 @@ def newest_replies(episodes: Sequence[Episode]) -> Tensor:
 
 def _returns(rewards: Tensor, values: Tensor, discounts: Tensor | float, decay: float) -> Tensor:
     """Rewards and values must be 0 at padding."""
-    following = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    return values + gae(rewards, values, following, discounts, decay)
+    return values + gae(rewards, values, masked.following(values), discounts, decay)
 
 
 def _numbered(starts: Tensor) -> Tensor:

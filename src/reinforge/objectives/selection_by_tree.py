@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from reinforge.core.records import Episode, Role, Segment
-from reinforge.objectives.ranges import Share
+from reinforge.objectives.ranges import PositiveShare
 
 __all__ = ["each_segment_once", "unsure_tokens"]
 
@@ -24,6 +24,6 @@ def each_segment_once(episodes: Sequence[Episode], mask: Tensor) -> Tensor:
     return kept
 
 
-def unsure_tokens(sampler_logprob: Tensor, *, below: Share = 0.9) -> Tensor:
+def unsure_tokens(sampler_logprob: Tensor, *, below: PositiveShare = 0.9) -> Tensor:
     """The tokens that were drawn with p < `below`. arXiv:2505.23564"""
     return sampler_logprob < math.log(below)

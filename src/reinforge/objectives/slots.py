@@ -24,7 +24,6 @@ from reinforge.objectives import (
     preferences,
     ratios,
     returns,
-    rewriting,
     selection,
     selection_by_tree,
     signals,
@@ -38,12 +37,9 @@ from reinforge.objectives import (
 )
 
 BUILT_IN = {
-    "contexts": built_in(contexts, rewriting),
+    "contexts": built_in(contexts),
     "signals": built_in(signals, divergences, verdicts),
-    "targets": built_in(
-        returns,
-        balancing,
-    ),
+    "targets": built_in(returns, balancing),
     "advantage": built_in(advantages, advantages_by_model, advantages_by_tree, advantages_by_turn),
     "credit": built_in(
         credit, credit_by_model, credit_by_text, credit_by_internals, credit_by_turn

@@ -7,7 +7,6 @@ from typing import Any, Literal
 from reinforge.config.parts import Part
 from reinforge.objectives.frame import DERIVED
 from reinforge.objectives.naming import Names
-from reinforge.objectives.slots import BUILT_IN as BUILT_IN
 
 Placement = Literal["loss", "reward", "advantage"]
 

@@ -31,13 +31,13 @@ def standardized_over_update(advantage: Tensor, mask: Tensor) -> Tensor:
 
 
 def importance_weighted_baseline(
-    reward: Tensor, log_ratio: Tensor, mask: Tensor, group: Groups, *, cap: Positive = 2.0
+    reward: Tensor, log_ratio: Tensor, mask: Tensor, group: Groups, *, most: Positive = 2.0
 ) -> Tensor:
-    """A = R - the group's mean of w R, with w = min(p(reply) / p_old(reply), cap).
+    """A = R - the group's mean of w R, with w = min(p(reply) / p_old(reply), most).
 
     arXiv:2510.03515
     """
-    weight = bounded_exp(masked.row_sum(log_ratio, mask)).clamp(max=cap)
+    weight = bounded_exp(masked.row_sum(log_ratio, mask)).clamp(max=most)
     return group.center(reward) + group.mean((1 - weight) * reward)
 
 

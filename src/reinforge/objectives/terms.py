@@ -118,8 +118,7 @@ def random_policy_bellman(
     arXiv:2509.24981
     """
     values = beta * (mean_logprob - old_mean_logprob).detach() * mask
-    following = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    return (beta * log_ratio - advantage - following) ** 2
+    return (beta * log_ratio - advantage - masked.following(values)) ** 2
 
 
 def shifted_bellman(

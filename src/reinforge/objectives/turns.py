@@ -25,7 +25,7 @@ class Turns:
     @cached_property
     def end(self) -> Tensor:
         """True at each turn's last token."""
-        goes_on = torch.nn.functional.pad((self.mask & ~self.start)[:, 1:], (0, 1))
+        goes_on = masked.following(self.mask & ~self.start)
         return self.mask & ~goes_on
 
     @property
@@ -50,7 +50,7 @@ class Turns:
     def next(self, x: Tensor) -> Tensor:
         """x at the first token of the next turn, and 0 after the last."""
         firsts = self.table(x.where(self.start, 0.0))
-        return self.at_tokens(torch.nn.functional.pad(firsts[:, 1:], (0, 1)))
+        return self.at_tokens(masked.following(firsts))
 
     def to_go(self, x: Tensor, discount: float = 1.0) -> Tensor:
         """Of one value per turn: the sum over this and later turns, discounted once a turn."""

@@ -1,13 +1,10 @@
 """Factors on each token's gain. These see one update's episodes, without gradients."""
 
-from typing import Annotated
-
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from reinforge.objectives import masked
-from reinforge.objectives.ranges import Margin, Share
+from reinforge.objectives.ranges import Margin, PositiveShare, Share
 from reinforge.objectives.statistics import covariance
 
 __all__ = [
@@ -26,7 +23,7 @@ def entropy_gate(entropy: Tensor, selected: Tensor, *, quantile: Share = 0.8) ->
     return entropy >= masked.row_quantile(entropy, selected, quantile)
 
 
-def random_tokens(noise: Tensor, *, keep: Annotated[float, Field(gt=0, le=1)] = 0.5) -> Tensor:
+def random_tokens(noise: Tensor, *, keep: PositiveShare = 0.5) -> Tensor:
     """1 / keep with probability `keep`, else 0: unbiased. arXiv:2603.06619"""
     return (noise < keep).double() / keep
 

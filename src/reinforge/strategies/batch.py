@@ -1,12 +1,10 @@
 """Parts for `strategy.batch`: from the groups drawn to the groups trained on."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated
-
-from pydantic import Field
 
 from reinforge.config.parts import Result
 from reinforge.core.records import Group
+from reinforge.objectives.ranges import Count
 
 __all__ = ["drop_flat_groups", "refill_flat_groups"]
 
@@ -20,7 +18,7 @@ async def refill_flat_groups(
     groups: list[Group],
     draw: Callable[[int], Awaitable[list[Group]]],
     *,
-    max_rounds: Annotated[int, Field(gt=0)] = 10,
+    max_rounds: Count = 10,
 ) -> Result:
     """Replace groups with equal raw rewards by new tasks until the batch is full. arXiv:2503.14476
 

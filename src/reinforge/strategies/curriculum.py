@@ -2,15 +2,13 @@
 
 import heapq
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated
 
 import numpy as np
-from pydantic import Field
 
 from reinforge.config.parts import Result
 from reinforge.core.records import Task
 from reinforge.core.seeds import derive_seed
-from reinforge.objectives.ranges import Count
+from reinforge.objectives.ranges import Count, PositiveShare
 from reinforge.strategies.memory import Memory
 
 __all__ = ["by_answer_entropy", "hardest_tasks"]
@@ -52,7 +50,7 @@ def hardest_tasks(
     pass_rate: Mapping[str, float],
     memory: Memory,
     *,
-    keep: Annotated[float, Field(gt=0, le=1)] = 0.5,
+    keep: PositiveShare = 0.5,
     fewest: Count = 25,
 ) -> Result:
     """The first pass has every task. Each later one has `keep` times as many, down to `fewest`:

@@ -4,15 +4,14 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, NamedTuple
-
-from pydantic import Field
+from typing import Any, NamedTuple
 
 from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.protocols import Reply, Request, Sampler
 from reinforge.core.records import Finish
 from reinforge.core.seeds import derive_seed
+from reinforge.objectives.ranges import Count, Positive
 from reinforge.strategies.draws import Choose, Explore, side_by_side
 from reinforge.strategies.memory import Memory
 from reinforge.strategies.notices import warns
@@ -86,8 +85,8 @@ async def from_drafts(
     step: int,
     state: int | None,
     *,
-    lenience: Annotated[float, Field(gt=0)] = 1.6487,
-    capacity: Annotated[int, Field(gt=0)] = 20_000_000,
+    lenience: Positive = 1.6487,
+    capacity: Count = 20_000_000,
 ) -> Result:
     """Each token of a task's last reply is kept with probability min(1, lenience p / p_then), and
     sampling goes on from the first that is not. It is not exact sampling. arXiv:2509.23232

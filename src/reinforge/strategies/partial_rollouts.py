@@ -8,14 +8,13 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.protocols import Reply, Request, Sampler
 from reinforge.core.records import Group, Task
+from reinforge.objectives.ranges import AboveOne, Count
 from reinforge.strategies import stored
 from reinforge.strategies.draws import Choose, Explore, Job, Rounds
 from reinforge.strategies.memory import Memory
@@ -138,8 +137,8 @@ async def first_to_finish(
     memory: Memory,
     step: int,
     *,
-    launch: Annotated[float, Field(gt=1)] = 2.0,
-    max_age: Annotated[int, Field(gt=0)] = 4,
+    launch: AboveOne = 2.0,
+    max_age: Count = 4,
 ) -> Result:
     """Explore `launch` times as many tasks as are wanted, and take the first groups to finish. The
     others go on in a later step, under its weights. arXiv:2509.18521

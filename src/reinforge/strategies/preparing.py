@@ -16,6 +16,7 @@ from reinforge.config.settings.base import Count, Positive
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Group, Role, Task
 from reinforge.objectives.contexts import followed_by
+from reinforge.objectives.ranges import Margin
 
 if TYPE_CHECKING:
     from reinforge.models.chat import Chat
@@ -99,7 +100,7 @@ def above_prompt_value(
 def length_harmonized(
     groups: list[Group],
     *,
-    accuracy: Annotated[float, Field(ge=0)] = 5.0,
+    accuracy: Margin = 5.0,
     low: float = -2.0,
     high: float = 4.0,
 ) -> list[Group]:

@@ -7,16 +7,15 @@ import math
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Annotated
-
-from pydantic import Field
 
 from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.protocols import Signal
 from reinforge.core.records import Author, Episode, Group, Role, Segment, Task
 from reinforge.core.seeds import derive_seed
+from reinforge.objectives.ranges import Count, Positive, PositiveShare, Share
 from reinforge.rewards.metrics import mean
+from reinforge.strategies.guided import passes
 from reinforge.strategies.memory import Memory
 from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
@@ -24,9 +23,7 @@ from reinforge.strategies.stored import Pool, group_from_json, group_to_json, po
 
 __all__ = ["cache_solutions", "recompose_by_length", "replay"]
 
-Count = Annotated[int, Field(gt=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
-Batches = Annotated[float, Field(gt=0)]  # a number of groups, as a multiple of rollout.prompts
+Batches = Positive  # a number of groups, as a multiple of rollout.prompts
 
 
 class _Buffer:
@@ -66,7 +63,7 @@ async def replay(
     seed: int,
     rollouts: Rollouts,
     *,
-    fresh: Share = 0.5,
+    fresh: PositiveShare = 0.5,
     capacity: Batches = 1.0,
     max_age: Count = 8,
     head: str | None = None,
@@ -118,10 +115,10 @@ def recompose_by_length(
     step: int,
     seed: int,
     *,
-    share: Share = 0.8,
-    chance: Annotated[float, Field(ge=0, le=1)] = 1.0,
+    share: PositiveShare = 0.8,
+    chance: Share = 1.0,
     capacity: Batches = 4.0,
-    solved_at: float = 1.0,
+    pass_mark: float = 1.0,
 ) -> Result:
     """In each group, the shortest `share` of the right replies and the longest `share` of the
     wrong ones are trained on. The rest wait in a buffer. arXiv:2509.25958
@@ -132,7 +129,7 @@ def recompose_by_length(
     buffer, priority, rest = _Buffer(memory, tasks, step), [], []
     for group in groups:
         graded = [e for e in group.episodes if e.role is Role.TRAINED and e.reward is not None]
-        right = sorted((e for e in graded if _solves(e, solved_at)), key=lambda e: e.length)
+        right = sorted((e for e in graded if passes(e, pass_mark)), key=lambda e: e.length)
         wrong = sorted((e for e in graded if e not in right), key=lambda e: -e.length)
         later = {e for side in (right, wrong) for e in side[max(round(share * len(side)), 1) :]}
         priority.append(_without(group, later))
@@ -154,10 +151,6 @@ def _without(group: Group, untrained: set[Episode]) -> Group:
     )
 
 
-def _solves(episode: Episode, solved_at: float) -> bool:
-    return episode.reward is not None and episode.reward >= solved_at
-
-
 @needs(single_replies=True)
 @warns(solutions_refused="has no room for another solution. Raise its `capacity`.")
 def cache_solutions(
@@ -165,7 +158,7 @@ def cache_solutions(
     tasks: Sequence[Task],
     memory: Memory,
     *,
-    solved_at: float = 1.0,
+    pass_mark: float = 1.0,
     capacity: Count = 50_000,
 ) -> Result:
     """A task's first right reply is kept, and joins each of its later groups as a demonstration.
@@ -176,7 +169,7 @@ def cache_solutions(
     result, found, used = [], dict[str, Episode](), 0
     for group in groups:
         for episode in group.episodes:
-            if _solves(episode, solved_at) and episode.task.id not in memory:
+            if passes(episode, pass_mark) and episode.task.id not in memory:
                 found.setdefault(episode.task.id, episode)
         if group.episodes and (stored := memory.get(group.episodes[0].task.id)):
             group, used = Group(group.episodes + group_from_json(stored, pool).episodes), used + 1

@@ -7,12 +7,12 @@ from reinforge.core.protocols import Reply, Request
 from reinforge.core.records import Draw, Finish, Segment
 from reinforge.core.seeds import derive_seed
 
-PER_TOKEN = "logprobs", "entropies", "versions", "support", "temperatures"
+_PER_TOKEN = "logprobs", "entropies", "versions", "support", "temperatures"
 Decode = Callable[[Sequence[int]], str]
 
 
 def part_of(draw: Draw, start: int, end: int) -> Draw:
-    columns = {name: getattr(draw, name) for name in PER_TOKEN}
+    columns = {name: getattr(draw, name) for name in _PER_TOKEN}
     return replace(draw, **{name: v and v[start:end] for name, v in columns.items()})
 
 

@@ -1,20 +1,16 @@
 """A part for `strategy.batch` that keeps the tasks on which the policy is least settled."""
 
 from statistics import stdev
-from typing import Annotated
-
-from pydantic import Field
 
 from reinforge.config.parts import Result
 from reinforge.core.records import Group
+from reinforge.objectives.ranges import PositiveShare
 from reinforge.rewards.metrics import mean
 
 __all__ = ["most_varied_groups"]
 
 
-def most_varied_groups(
-    groups: list[Group], *, share: Annotated[float, Field(gt=0, le=1)] = 0.25
-) -> Result:
+def most_varied_groups(groups: list[Group], *, share: PositiveShare = 0.25) -> Result:
     """The `share` of the groups, and at least one, whose raw rewards have the largest standard
     deviation. Ties go to those drawn first. arXiv:2504.20073
     """

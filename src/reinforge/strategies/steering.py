@@ -1,14 +1,11 @@
 """Parts for `strategy.batch` that steer the temperature, or the strength of guidance."""
 
 import math
-from typing import Annotated
-
-from pydantic import Field
 
 from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.records import Group
-from reinforge.objectives.ranges import AboveOne, Count, Positive, Share
+from reinforge.objectives.ranges import AboveOne, Count, Positive, PositiveShare, Share
 from reinforge.rewards.metrics import mean
 from reinforge.strategies.memory import Memory
 from reinforge.strategies.notices import warns
@@ -24,7 +21,7 @@ def hold_entropy(
     state: dict[str, float] | None,
     *,
     target: Positive | None = None,
-    rate: Annotated[float, Field(gt=0, le=1)] = 0.07,
+    rate: PositiveShare = 0.07,
     reach: AboveOne = 2.0,
 ) -> Result:
     """T <- T (1 + rate T log(target / H)), with H the step's mean entropy. arXiv:2505.18573

@@ -1,16 +1,15 @@
 """Groups token by token, as the run folder keeps them for the report."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from reinforge.core.records import Author, Batch, Episode, Group, Segment, Trace
 from reinforge.strategies.exchanges import fair_limit, shortened, turn_fields
+from reinforge.strategies.splicing import Decode
 from reinforge.strategies.summary import task_fields, verdict_fields
 
 GROUP_TOKENS = 32_768  # of a larger group, the start of each reply is kept
-
-Decode = Callable[[Sequence[int]], str]
 
 
 def token_rows(batch: Batch, trace: Trace, decode: Decode) -> Iterator[dict[str, Any]]:

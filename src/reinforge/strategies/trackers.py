@@ -11,6 +11,7 @@ from pydantic import Field
 from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.records import Group, Role
+from reinforge.objectives.ranges import Share
 from reinforge.rewards.metrics import mean
 from reinforge.strategies.composition import COMPOSED
 from reinforge.strategies.memory import Memory
@@ -20,9 +21,7 @@ __all__ = ["track_answer_entropy", "track_entropy", "track_pass_rate"]
 
 
 @needs(sampler=["entropies"])
-def track_entropy(
-    groups: list[Group], *, quantile: Annotated[float, Field(ge=0, le=1)] = 0.8
-) -> Result:
+def track_entropy(groups: list[Group], *, quantile: Share = 0.8) -> Result:
     """The least, the `quantile` and the greatest of log H over the last batch's tokens."""
     draws = [turn.draw for group in groups for e in group.episodes for turn in e.turns if turn.draw]
     entropies = [entropy for draw in draws for entropy in draw.entropies]
@@ -34,7 +33,7 @@ def track_entropy(
 
 def track_answer_entropy(groups: list[Group], memory: Memory) -> list[Group]:
     """For each task, the entropy of its replies' final answers: the last number, or last line."""
-    for group in groups:
+    for group in (group for group in groups if group.episodes):
         counts = Counter(_final_answer(episode.completion) for episode in group.episodes)
         shares = [count / len(group.episodes) for count in counts.values()]
         memory[group.episodes[0].task.id] = -sum(share * math.log(share) for share in shares)

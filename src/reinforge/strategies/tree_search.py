@@ -14,14 +14,14 @@ from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Group, Segment, Task
+from reinforge.objectives.ranges import Count, PositiveShare
 from reinforge.strategies.explore import independent_replies
 from reinforge.strategies.forks import extend
+from reinforge.strategies.guided import passes
 from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 
 __all__ = ["search_the_frontier"]
-
-Count = Annotated[int, Field(gt=0)]
 
 
 @dataclass(eq=False)
@@ -56,8 +56,8 @@ async def search_the_frontier(
     quality: float = 0.4,
     doubt: float = 0.4,
     deepening: float = 0.01,
-    least: Annotated[float, Field(gt=0, le=1)] = 0.1,
-    solved_at: float = 1.0,
+    least: PositiveShare = 0.1,
+    pass_mark: float = 1.0,
 ) -> Result:
     """Search until `replies` are found. A node gets `width` children, each of rollout.max_tokens /
     `depth` tokens. Of those that end, a right one is kept, or else the most confident wrong one.
@@ -73,15 +73,15 @@ async def search_the_frontier(
     node, frontier = _Node(rollouts.prompt(task)), list[_Node]()
     found, spare, expansions = list[Episode](), list[_Node](), 0
 
-    def is_right(episode: Episode) -> bool:
-        return episode.reward is not None and episode.reward >= solved_at
+    def rank(end: Episode) -> tuple[bool, bool, float]:
+        return not passes(end, pass_mark), end.reward is None, _doubt(*end.turns)
 
     def keep_one(parent: _Node) -> None:
-        best = min(parent.ends, key=lambda e: (not is_right(e), e.reward is None, _doubt(*e.turns)))
+        best = min(parent.ends, key=rank)
         parent.ends.remove(best)
         found.append(best)
         if best.reward is not None:
-            parent.back_up(1.0 if is_right(best) else -1.0, parent.depth + 1, least)
+            parent.back_up(1.0 if passes(best, pass_mark) else -1.0, parent.depth + 1, least)
 
     def priority(node: _Node) -> float:
         assert node.parent is not None

@@ -12,6 +12,7 @@ from reinforge.config.needs import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Group, Role, Segment, Task
+from reinforge.objectives.ranges import Count, PositiveShare
 from reinforge.strategies.forks import Branch, episodes_of, extend, fork, sprout
 from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
@@ -22,9 +23,6 @@ __all__ = [
     "probe_cutpoints",
     "probe_prefixes",
 ]
-
-Count = Annotated[int, Field(gt=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
 
 
 @needs(single_replies=True, sampler=lambda by, **_: ["entropies"] if by == "entropy" else [])
@@ -73,7 +71,7 @@ async def branch_at_segment_ends(
     replies: int,
     rollouts: Rollouts,
     *,
-    segment: Share = 0.125,
+    segment: PositiveShare = 0.125,
     branches: Count = 6,
     depth: Annotated[int, Field(gt=1, le=8)] = 3,
 ) -> Group:
@@ -102,7 +100,7 @@ async def probe_cutpoints(
     replies: int,
     rollouts: Rollouts,
     *,
-    below: Share = 0.9,
+    below: PositiveShare = 0.9,
     every: Count = 5,
     probes: Count = 9,
     max_segments: Count = 16,
@@ -134,7 +132,7 @@ async def probe_cutpoints(
 
 @needs(single_replies=True)
 async def probe_prefixes(
-    task: Task, replies: int, rollouts: Rollouts, *, share: Share = 0.15, probes: Count = 8
+    task: Task, replies: int, rollouts: Rollouts, *, share: PositiveShare = 0.15, probes: Count = 8
 ) -> Group:
     """The first `share` of each reply is a segment of its own, from which `probes` more replies
     are finished and graded, but not trained on. arXiv:2512.15274
