@@ -1,0 +1,2 @@
+def digits(completion):
+    return sum(map(str.isdigit, completion)) / 6
