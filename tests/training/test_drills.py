@@ -65,6 +65,18 @@ def test_a_write_that_the_system_refuses_leaves_the_last_checkpoint_whole(job, t
     assert final_weights(reinforge.train(**job, resume=True)) == final_weights(whole)
 
 
+def test_a_final_model_that_cannot_be_written_is_written_by_a_resume(job, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(ReinforgeError, match="the final model"):
+        patch.setattr("reinforge.training.job.TrainingJob.export", full_disk)
+        reinforge.train(**job)
+    assert Run(job["out"]).status == "failed"
+    run = reinforge.train(**job, resume=True)
+    assert (run.status, len(run.metrics)) == ("finished", 4) and final_weights(run)
+
+
 def test_running_out_of_memory_names_the_setting_and_the_run_goes_on_with_it(job, monkeypatch):
     def exhaust(row):
         if row["step"] == 2:

@@ -1,5 +1,6 @@
 """Recipes: settings files that name a method, and may extend one another."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -35,8 +36,9 @@ class Recipe:
     tables: Tables  # with those of the recipes that it extends
 
 
-def recipe_names(family: Family = "language") -> list[str]:
-    return sorted(path.stem for path in _FOLDERS[family].glob("*.toml"))
+@functools.cache
+def recipe_names(family: Family = "language") -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in _FOLDERS[family].glob("*.toml")))
 
 
 def load_recipe(

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from safetensors import SafetensorError
+
 from reinforge.config.recipes import COMMANDS
 from reinforge.core.errors import Interrupted, ReinforgeError, StateLost, UserError
 from reinforge.runs.claim import set_status
@@ -16,6 +18,7 @@ from reinforge.runs.files import Row, append_row, flush, folder_aside, write_row
 from reinforge.runs.progress import Progress
 from reinforge.runs.run import Run
 
+_DISK = (OSError, SafetensorError)
 log = logging.getLogger("reinforge")
 
 
@@ -90,6 +93,8 @@ class Driver:
         try:
             with self._progress.showing(self._step, self._cadence.steps):
                 await self._run_steps()
+            with _writing("the final model"), folder_aside(self._run.model) as aside:
+                self._job.export(aside)
         except asyncio.CancelledError:
             self._save_if_possible()
             set_status(self._run, "interrupted")
@@ -100,12 +105,10 @@ class Driver:
         except StateLost:  # there is nothing to save, and the caller may resume at once
             raise
         except Exception as error:
-            if not isinstance(error, ReinforgeError) or not isinstance(error.__cause__, OSError):
+            if not isinstance(error, ReinforgeError) or not isinstance(error.__cause__, _DISK):
                 self._save_if_possible()
             set_status(self._run, "failed", error=str(error))
             raise
-        with folder_aside(self._run.model) as aside:
-            self._job.export(aside)
         set_status(self._run, "finished")
 
     async def _run_steps(self) -> None:
@@ -150,15 +153,10 @@ class Driver:
     def _save(self) -> None:
         checkpoints = self._run.checkpoints
         if self._step not in checkpoints.steps():
-            try:
+            with _writing(f"the checkpoint of step {self._step}"):
                 for name in ("metrics", "evals"):  # a checkpoint must never be ahead of them
                     flush(self._run.path / f"{name}.jsonl")
                 checkpoints.save(self._step, self._job.save)
-            except OSError as error:
-                raise ReinforgeError(
-                    f"Could not write the checkpoint of step {self._step}: {error}. The earlier "
-                    "checkpoints are whole. Free some disk space, then add --resume."
-                ) from error
         keep = checkpoints.steps()[-self._cadence.checkpoints_kept :]
         best = self._run.best_step()
         checkpoints.prune(keep if best is None else [*keep, best])
@@ -172,3 +170,14 @@ class Driver:
         for name, rows in (("metrics", run.metrics), ("evals", run.evals), ("pauses", run.pauses)):
             write_rows(run.path / f"{name}.jsonl", [row for row in rows if row["step"] <= last])
         run.episodes.cut_after(last)
+
+
+@contextmanager
+def _writing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except _DISK as error:
+        raise ReinforgeError(
+            f"Could not write {what}: {error}. The earlier checkpoints are whole. Free some disk "
+            "space, then add --resume."
+        ) from error
