@@ -9,9 +9,11 @@ import reinforge.control
 from reinforge.cli import control_data, control_eval, control_export
 from reinforge.cli.options import Json, Seed, Set
 from reinforge.cli.recipes import show
+from reinforge.core.collector import own_process
 
 app = Typer(
     help="Train and score agents in Gymnasium environments.",
+    callback=own_process,
     no_args_is_help=True,
     rich_markup_mode=None,
 )

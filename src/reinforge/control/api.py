@@ -7,11 +7,12 @@ from typing import Any
 from reinforge.config.resolve import Overrides, flag_layers, resolve_control
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import Tables, leaves
-from reinforge.control.saved import PathLike, folder_of, load_policy, settings_of
+from reinforge.control.saved import folder_of, load_policy, settings_of
+from reinforge.core.collector import importing_torch
 from reinforge.core.errors import UserError
 from reinforge.core.seeds import derive_seed
 from reinforge.runs.claim import claim
-from reinforge.runs.files import Row
+from reinforge.runs.files import PathLike, Row
 from reinforge.runs.lineage import config_layer, resumed_layers, run_layer
 from reinforge.runs.progress import show_messages
 from reinforge.runs.run import Run, folder_for
@@ -66,7 +67,8 @@ def train_settings(
     settings: ControlSettings, run: Run, on_step: Callable[[Row], object] | None = None
 ) -> None:
     """Start or resume `run`, which the caller has claimed."""
-    from reinforge.control.launch import launch  # imports torch, which takes seconds
+    with importing_torch():
+        from reinforge.control.launch import launch
 
     launch(settings, run, on_step)
 
@@ -89,17 +91,21 @@ def evaluate(
     """
     show_messages()
     settings = evaluation_settings(run, {"env": env, "seed": seed, "eval.episodes": episodes}, set)
-    from reinforge.control.episodes import summary
-    from reinforge.control.evaluation.further import further
-    from reinforge.control.examiner import Examiner
-    from reinforge.control.tuning import device_of, tuned
+    with importing_torch():
+        from reinforge.control.episodes import summary
+        from reinforge.control.examiner import Examiner
+        from reinforge.control.tuning import device_of, tuned
 
     policy = load_policy(run, checkpoint).to(device_of(settings.control))
     seed = derive_seed(settings.seed, "test")
     with tuned(settings.control, policy.spaces):
         with Examiner(settings) as examiner:
             played = examiner.play(policy, seed)
-        more = further(settings, policy, seed, vary, video)
+        more: Row = {}
+        if vary or video is not None or settings.data:
+            from reinforge.control.evaluation.further import further  # imports SciPy
+
+            more = further(settings, policy, seed, vary, video)
     returns = [episode.reward for episode in played]
     return summary(played, settings.cost_key) | {"returns": returns} | more
 

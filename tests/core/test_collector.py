@@ -1,0 +1,18 @@
+import gc
+import sys
+
+import pytest
+
+from reinforge.core import collector
+
+
+@pytest.mark.parametrize("is_command", [False, True])
+def test_only_a_command_keeps_its_imports_from_the_collector(is_command, monkeypatch):
+    monkeypatch.setattr(collector, "_owns_process", is_command)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    frozen = []
+    monkeypatch.setattr(gc, "freeze", lambda: frozen.append(True))
+    with pytest.raises(ImportError), collector.importing_torch():
+        assert gc.isenabled() != is_command
+        raise ImportError
+    assert gc.isenabled() and bool(frozen) == is_command
