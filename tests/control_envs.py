@@ -84,6 +84,26 @@ class Target(gymnasium.Env):
         return 0, -abs(np.sum(action) - self.aim), True, False, {}
 
 
+class Dials(gymnasium.Env):
+    """One step, which pays for each dial that is set as the observation, 1 or 2, asks."""
+
+    observation_space = spaces.Discrete(2, start=1)
+
+    def __init__(self, binary=False):
+        dials = spaces.MultiDiscrete([3, 2], start=[-1, 5])
+        self.action_space = spaces.MultiBinary((2, 1)) if binary else dials
+        self.asked = {1: [[0], [1]], 2: [[1], [1]]} if binary else {1: [-1, 6], 2: [1, 5]}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seen = int(self.np_random.integers(1, 3))
+        return self.seen, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.seen, float((action == self.asked[self.seen]).sum()), True, False, {}
+
+
 class Lamp(gymnasium.Env):
     """One step. A picture shows the lit side, and a large number says whether to choose it."""
 
@@ -124,5 +144,5 @@ def odd_spaces(observation=False):
     if observation:
         env.observation_space = spaces.Dict({"note": spaces.Text(5)})
     else:
-        env.action_space = spaces.MultiBinary(3)
+        env.action_space = spaces.Box(0, 3, (2,), int)
     return env

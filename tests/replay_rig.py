@@ -4,15 +4,10 @@ import torch
 
 from reinforge.config.resolve import resolve_control
 from reinforge.config.tables import expand
+from reinforge.control.observations import Field, ObservationSpace
 from reinforge.control.records import Transitions
 from reinforge.control.replay.agent import ReplayAgent
-from reinforge.control.spaces import (
-    ContinuousActions,
-    DiscreteActions,
-    Field,
-    ObservationSpace,
-    Spaces,
-)
+from reinforge.control.spaces import ContinuousActions, DiscreteActions, Spaces
 
 VECTOR = ObservationSpace((Field((), "vector", (3,)),))
 CONTINUOUS = Spaces(VECTOR, ContinuousActions((2,), (-1.0, -1.0), (1.0, 1.0)))

@@ -132,6 +132,45 @@ def test_nested_observations_become_one_row():
     assert rows.tolist() == [[4, 5, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0]]
 
 
+@pytest.mark.parametrize(
+    ("space", "observation", "message"),
+    [
+        (spaces.Discrete(3), 3, "The observation is 3, and its space has 0 to 2"),
+        (spaces.Discrete(3, start=1), 0, "is 0, and its space has 1 to 3"),
+        (spaces.Discrete(3), 0.5, "is 0.5"),
+        (
+            spaces.Dict(a=spaces.MultiDiscrete([2, 4])),
+            {"a": [1, -1]},
+            r"^Element 1 of the observation\['a'\] is -1, and its space has 0 to 3",
+        ),
+    ],
+)
+def test_a_discrete_observation_outside_its_space_is_named(space, observation, message):
+    described = describe_spaces(space, spaces.Discrete(2)).observation
+    with pytest.raises(UserError, match=message):
+        described.stack([space.sample(), observation])
+
+
+def test_the_padding_among_last_observations_may_be_outside_the_space():
+    class Padded(own.TensorCounters):
+        single_observation_space = spaces.Discrete(4)
+
+        def step(self, action):
+            seen, reward, over, cut, info = super().step(action)
+            return (
+                seen,
+                reward,
+                over,
+                cut,
+                {"final_obs": info["final_obs"].where(over[:, None], -1)},
+            )
+
+    last = stepped(open_envs(PartSpec(name=Padded, lengths=[2, 3]), 2), 2)[-1]
+    assert last.next_observation.argmax(1).tolist() == [2, 2]
+    with pytest.raises(UserError, match="observation is 4"):
+        stepped(open_envs(PartSpec(name=Padded, lengths=[3, 4]), 2), 4)
+
+
 @pytest.mark.parametrize("mode", ["loop", "SAME_STEP"])
 def test_dictionaries_with_images_keep_their_last_observation(mode):
     def lamps(num_envs):
@@ -149,7 +188,7 @@ def test_dictionaries_with_images_keep_their_last_observation(mode):
         ({"name": "CartPol-v1"}, "no environment 'CartPol-v1'. Did you mean 'CartPole-v1'"),
         ({"name": "CartPole-v1", "wind": 3}, "Could not make .*'wind'"),
         ({"name": "missing.py:make"}, "there is no file missing.py"),
-        ({"name": own.odd_spaces}, r"action space is MultiBinary\(3\), which is not supported"),
+        ({"name": own.odd_spaces}, r"action space is Box\(0, 3, .*, which is not supported"),
         ({"name": own.odd_spaces, "observation": True}, "observation space at note is Text"),
         ({"name": lambda: SHARED}, "the same environment each time"),
         ({"name": lambda: 3}, "returned int"),

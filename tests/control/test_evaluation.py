@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import control_envs as own
 import gymnasium as gym
 import minari
 import numpy as np
@@ -201,3 +202,20 @@ def test_onnx_has_an_input_for_each_array_of_an_observation(room, tmp_path):
             None, {f"observation.{k}": np.array([v]) for k, v in arrays.items()}
         )
         assert actions.tolist() == [policy.predict(seen)]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("recipe", "env"),
+    [("sac", "Pendulum-v1"), ("td3", "Pendulum-v1"), ("dqn", "Acrobot-v1"), ("ppo", own.Dials)],
+)
+def test_onnx_holds_every_kind_of_policy(recipe, env, tmp_path):
+    changes = {"network.hidden": [8], "control.rollout_steps": 16, "eval.episodes": 0}
+    changes |= {} if recipe == "ppo" else {"replay.warmup": 8}
+    run = control.train(recipe=recipe, env=env, steps=16, out=tmp_path / "run", set=changes)
+    session = onnxruntime.InferenceSession(control.export(run, tmp_path / "policy.onnx"))
+    space = (gym.make(env) if isinstance(env, str) else env()).observation_space
+    space.seed(0)
+    seen, policy = np.array([space.sample() for _ in range(7)]), control.load_policy(run)
+    (actions,) = session.run(None, {"observation": seen})
+    assert actions == pytest.approx(np.array([policy.predict(row) for row in seen]), abs=1e-4)

@@ -10,11 +10,13 @@ from reinforge.config.resolve import flag_layers, resolve_control
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ConstraintSettings, ControlOptimSettings
 from reinforge.control.envs.opening import open_envs
+from reinforge.control.heads import Factored
 from reinforge.control.networks import MLP
 from reinforge.control.on_policy.acting import RolloutActor
 from reinforge.control.on_policy.agent import OnPolicyAgent
 from reinforge.control.on_policy.constraint import Constraint, dual_ascent
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
+from reinforge.control.on_policy.slopes import scored
 from reinforge.control.on_policy.towers import Towers
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.records import Transitions
@@ -72,6 +74,37 @@ def test_it_learns_actions_far_from_zero(discrete, best, tmp_path):
     changes = QUICK | {"env.discrete": discrete, "control.rollout_steps": 16}
     run = reinforge.control.train(env=own.Target, out=tmp_path, steps=3200, set=changes)
     assert reinforge.control.load_policy(run).predict(0) == pytest.approx(best, abs=0.9)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_it_learns_several_choices_at_once(binary, tmp_path):
+    changes = QUICK | {"env.binary": binary}
+    run = reinforge.control.train(env=own.Dials, out=tmp_path / "run", steps=640, set=changes)
+    policy = reinforge.control.load_policy(run)
+    assert {seen: policy.predict(seen).tolist() for seen in (1, 2)} == own.Dials(binary).asked
+    (recorded,) = reinforge.control.record(run, tmp_path / "set", episodes=10)
+    (found,) = reinforge.control.estimate(run, tmp_path / "set").policies.values()
+    assert (recorded.mean_return, found.fitted_q.value) == pytest.approx((2, 2))
+    with pytest.raises(UserError, match="need Discrete or Box actions"):
+        reinforge.control.record(run, tmp_path / "noisy", noise=0.1)
+    with pytest.raises(UserError, match="dqn learns from replay, which does not take Multi"):
+        reinforge.control.train(env=own.Dials, recipe="dqn", out=tmp_path / "replay")
+
+
+def test_several_choices_are_independent_categoricals():
+    torch.manual_seed(0)
+    head, logits = Factored([3, 2]), torch.randn(5, 7, requires_grad=True)
+    action, pulls = head.sample(logits.T, None), torch.randn(2, 7)
+    first, second = (torch.distributions.Categorical(logits=z.T) for z in logits.split([3, 2]))
+    logprob = first.log_prob(action[:, 0]) + second.log_prob(action[:, 1])
+    entropy = first.entropy() + second.entropy()
+    written = scored(head, logits.detach(), action)
+    torch.testing.assert_close(
+        [head.log_prob(logits.T, action), written.logprob, head.entropy(logits.T)],
+        [logprob, logprob, entropy],
+    )
+    expected = torch.autograd.grad([logprob, entropy], logits, list(pulls))
+    torch.testing.assert_close(written.backward(*pulls), list(expected))
 
 
 @pytest.mark.parametrize("with_rule", [False, True])

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from control_envs import Dials
 from gymnasium import spaces
 
 from reinforge import UserError, control
@@ -219,3 +220,18 @@ def test_settings_that_cannot_teach_are_explained(tmp_path, preferences, message
     settings = SMALL | {"control.envs": 1, "control.epochs": 1, "preferences": ASKING | preferences}
     with pytest.raises(UserError, match=message):
         control.train(env=Copy, steps=128, out=tmp_path / "run", set=settings)
+
+
+def test_a_recipe_that_reads_no_rewards_refuses_preferences(tmp_path):
+    control.record("random", tmp_path / "set", env="CartPole-v1", episodes=2)
+    with pytest.raises(UserError, match="bc reads no rewards"):
+        changes = {"preferences.budget": 2, "preferences.updates": 1}
+        control.train(recipe="bc", data=tmp_path / "set", out=tmp_path / "run", set=changes)
+
+
+def test_a_reward_is_learned_for_several_choices_at_once(tmp_path):
+    asking = {"every": 64, "per_round": 99, "budget": 297, "segment_steps": 1, "candidates": 1}
+    changes = {"preferences": asking, "control.rollout_steps": 8, "control.epochs": 2}
+    changes |= {"optim.lr": 0.003, "eval.episodes": 0}
+    run = control.train(recipe="preference_ppo", env=Dials, steps=1280, out=tmp_path, set=changes)
+    assert control.evaluate(run)["mean_return"] == 2

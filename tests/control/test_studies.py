@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import tomllib
@@ -24,14 +25,29 @@ dqn = { control = { rollout_steps = 8 } }
 """
 
 
+SEARCH = """
+env = "CartPole-v1"
+steps = 64
+seeds = 1
+eval = { episodes = 4, every = 64 }
+control = { envs = 2, rollout_steps = 16 }
+[search]
+trials = 3
+seeds = [100]
+space.optim.lr = { low = 1e-4, high = 1e-1, log = true }
+space.control.epochs = [1, 2]
+"""
+
+
+async def in_this_process(arguments, output, environment):
+    *command, config, _, out, _ = arguments
+    assert command == ["control", "train"]
+    control.train(config, out=out, resume=True)
+    return 0
+
+
 @pytest.fixture(scope="module")
 def studied(tmp_path_factory):
-    async def in_this_process(arguments, output, environment):
-        *command, config, _, out, _ = arguments
-        assert command == ["control", "train"]
-        control.train(config, out=out, resume=True)
-        return 0
-
     file = tmp_path_factory.mktemp("study") / "study.toml"
     file.write_text(STUDY)
     with pytest.MonkeyPatch.context() as patch:
@@ -49,6 +65,18 @@ def test_a_study_compares_schemes_by_environment_steps(studied):
     assert [run.score for run in found.scores if run.task == "Acrobot-v1"] == [-12] * 4
     assert not [key for key in found.differences if key.startswith(("replay", "objective"))]
     assert not [warning for warning in found.warnings if "runs differ" in warning]
+
+
+def test_a_search_trains_the_settings_of_its_best_return_afresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "run_command", in_this_process)
+    (tmp_path / "study.toml").write_text(SEARCH)
+    found = reinforge.study(tmp_path / "study.toml", out=tmp_path / "out")
+    trials = [json.loads(path.read_text()) for path in sorted(found.path.rglob("trial.json"))]
+    best = max(trials, key=lambda trial: trial["score"])
+    assert len(trials) == 3 and found.tuned == {"ppo": best["settings"]}
+    (entry,) = study_runs(found)
+    config = tomllib.loads(entry.run.config.read_text())
+    assert (config["seed"], config["optim"]["lr"]) == (0, best["settings"]["optim.lr"])
 
 
 def test_loose_runs_are_grouped_by_environment_and_recipe(studied, tmp_path):

@@ -1,6 +1,7 @@
 """What a policy's outputs [n, width] mean. Actions are in the agent's units."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -55,8 +56,7 @@ class Categorical(Greedy):
     is_stochastic = True
 
     def sample(self, outputs: Tensor, generator: Generator | None) -> Tensor:
-        waits = torch.empty_like(outputs).exponential_(generator=generator)
-        return (outputs - waits.log_()).argmax(-1)  # the Gumbel-max trick
+        return self.mode(_with_gumbel_noise(outputs, generator))
 
     def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
         return outputs.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
@@ -64,6 +64,37 @@ class Categorical(Greedy):
     def entropy(self, outputs: Tensor) -> Tensor:
         logs = outputs.log_softmax(-1)
         return -(logs.exp() * logs).sum(-1)
+
+
+class Factored(Head):
+    """Independent choices, whose logits stand side by side. Actions are [n, choices]."""
+
+    is_discrete = True
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        super().__init__(sum(counts))
+        self.counts, self._each = list(counts), Categorical(0)
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return torch.stack([self._each.mode(own) for own in self._split(outputs)], -1)
+
+    def sample(self, outputs: Tensor, generator: Generator | None) -> Tensor:
+        return self.mode(_with_gumbel_noise(outputs, generator))
+
+    def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
+        each = map(self._each.log_prob, self._split(outputs), action.unbind(-1))
+        return torch.stack(list(each)).sum(0)
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        return torch.stack([self._each.entropy(own) for own in self._split(outputs)]).sum(0)
+
+    def _split(self, outputs: Tensor) -> Sequence[Tensor]:
+        return outputs.split(self.counts, -1)
+
+
+def _with_gumbel_noise(logits: Tensor, generator: Generator | None) -> Tensor:
+    """The largest of these is a sample."""
+    return logits - torch.empty_like(logits).exponential_(generator=generator).log_()
 
 
 class Gaussian(Head):

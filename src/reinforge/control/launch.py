@@ -23,7 +23,7 @@ from reinforge.control.job import STATE, ControlJob
 from reinforge.control.on_policy.agent import OnPolicyAgent
 from reinforge.control.policy import read_policy
 from reinforge.control.records import Agent, Envs, LearnedReward, Transitions
-from reinforge.control.spaces import Spaces
+from reinforge.control.spaces import FactoredActions, Spaces
 from reinforge.control.state import read_state, under
 from reinforge.control.tuning import device_of, tuned
 from reinforge.control.wording import wording
@@ -124,6 +124,11 @@ def _opened(
 def _built(
     settings: ControlSettings, spaces: Spaces, generator: Generator, data: Transitions | None
 ) -> tuple[Agent, LearnedReward | None]:
+    if settings.replay and isinstance(spaces.action, FactoredActions):
+        raise UserError(
+            f"{settings.recipe} learns from replay, which does not take MultiDiscrete or "
+            "MultiBinary actions. Choose ppo, or wrap the environment so that it takes Discrete."
+        )
     reward: LearnedReward | None = None
     with torch.random.fork_rng([]):  # the first weights are drawn on the CPU
         torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))

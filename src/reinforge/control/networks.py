@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reinforge.control.spaces import ObservationSpace
+from reinforge.control.observations import ObservationSpace
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh_,
@@ -108,7 +108,7 @@ class Encoder(nn.Module):
 
     def __init__(self, space: ObservationSpace, image_features: int) -> None:
         super().__init__()
-        self.has_images = any(field.kind == "image" for field in space.fields)
+        self.has_images = space.has_images
         self.size = sum(image_features if f.kind == "image" else f.size for f in space.fields)
         self._sizes = [field.size for field in space.fields]
         self.fields = nn.ModuleList(

@@ -9,9 +9,9 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Generator, Tensor, nn
 
 from reinforge.config.settings.control import NetworkSettings
-from reinforge.control.heads import HEADS
+from reinforge.control.heads import HEADS, Factored, Head
 from reinforge.control.networks import MLP, Encoder, Normalizer
-from reinforge.control.spaces import ContinuousActions, DiscreteActions, Spaces
+from reinforge.control.spaces import Actions, ContinuousActions, FactoredActions, Spaces
 from reinforge.control.state import read_state, write_state
 from reinforge.core.errors import UserError
 from reinforge.runs.files import read_json, write_json
@@ -29,12 +29,11 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: Spaces, network: NetworkSettings, head: str) -> None:
         super().__init__()
-        _check_fit(spaces, head)
         self.spaces = spaces
         self.blueprint = Blueprint(spaces, network.model_copy(update={"checkpoint": None}), head)
         self.normalizer = Normalizer(spaces.observation, network.normalize)
         self.encoder = Encoder(spaces.observation, network.image_features)
-        self.head = HEADS[head](spaces.action.size)
+        self.head = _head_for(spaces.action, head)
         self.mlp = MLP(
             self.encoder.size,
             network.hidden,
@@ -71,7 +70,9 @@ class Policy(nn.Module):
     def predict(self, observation: Any) -> Any:
         """The same, from one observation as Gymnasium gives it, to what `env.step` takes."""
         action = self(self.spaces.observation.stack([observation]).to(self.device))[0]
-        return action.numpy(force=True) if action.is_floating_point() else int(action)
+        return (
+            action.numpy(force=True) if action.ndim or action.is_floating_point() else int(action)
+        )
 
     def save(self, folder: Path) -> None:
         write_json(folder / "policy.json", TypeAdapter(Blueprint).dump_python(self.blueprint))
@@ -88,13 +89,18 @@ def read_policy(folder: Path) -> Policy:
         ) from None
     with torch.random.fork_rng([]):
         policy = Policy(plan.spaces, plan.network, plan.head)
-    policy.load_state_dict(read_state(folder / "policy.safetensors"))
+    try:
+        policy.load_state_dict(read_state(folder / "policy.safetensors"))
+    except RuntimeError:
+        raise UserError(
+            f"In {folder}, policy.safetensors does not fit policy.json. Restore both from one run."
+        ) from None
     return policy
 
 
-def _check_fit(spaces: Spaces, head: str) -> None:
-    kind, actions = HEADS[head], spaces.action
-    if kind.is_discrete != isinstance(actions, DiscreteActions):
+def _head_for(actions: Actions, head: str) -> Head:
+    kind = HEADS[head]
+    if kind.is_discrete == isinstance(actions, ContinuousActions):
         needed = "discrete" if kind.is_discrete else "continuous"
         raise UserError(
             f"This recipe's policy ({head}) needs {needed} actions, and the environment takes "
@@ -105,3 +111,4 @@ def _check_fit(spaces: Spaces, head: str) -> None:
             f"This recipe's policy ({head}) needs bounded actions, and the environment takes "
             f"{actions}. Give its Box finite bounds."
         )
+    return Factored(actions.counts) if isinstance(actions, FactoredActions) else kind(actions.size)

@@ -18,7 +18,7 @@ class Transitions:
     """A row for each environment, or for each recorded step. No tensor is written to again."""
 
     observation: Tensor  # [n, size]: packed, and not normalised
-    action: Tensor  # [n] indices or [n, size], in the agent's units, as sampled
+    action: Tensor  # [n] or [n, factors] indices, or [n, size], in the agent's units, as sampled
     reward: Tensor  # [n]
     next_observation: Tensor  # where an episode ends, its last, and never the next one's first
     terminated: Tensor  # [n]: there is no future

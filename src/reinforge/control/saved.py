@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reinforge.config.resolve import resolve_control
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import Tables
+from reinforge.runs.files import PathLike
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
 
 if TYPE_CHECKING:
     from reinforge.control.policy import Policy
-
-PathLike = str | os.PathLike[str]
 
 
 def settings_of(run: PathLike, *layers: Tables) -> ControlSettings:

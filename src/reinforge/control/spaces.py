@@ -1,92 +1,22 @@
-"""What an agent sees and does, and the conversions at the boundary with an environment.
+"""What an agent sees and does, described from Gymnasium's spaces, and back again.
 
-Inside, an observation is one flat row, whatever its structure. A discrete action is an index from
-0. A continuous one is a flat row in which the bounds are -1 and 1.
+Inside, a discrete action is an index from 0, or a row of them if it has several factors. A
+continuous one is a flat row in which the bounds are -1 and 1.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from gymnasium import Space, spaces
 from torch import Tensor
 
+from reinforge.control.observations import Field, ObservationSpace
 from reinforge.core.errors import UserError
-
-
-@dataclass(frozen=True)
-class Field:
-    """One array of an observation."""
-
-    path: tuple[str | int, ...]  # the keys that lead to it in dictionaries and tuples
-    kind: Literal["vector", "image", "category"]
-    shape: tuple[int, ...]  # as the environment gives it
-    starts: tuple[int, ...] = ()  # of a category: each element's least value,
-    counts: tuple[int, ...] = ()  # and how many it has
-
-    @property
-    def size(self) -> int:
-        return sum(self.counts) or math.prod(self.shape)
-
-    def columns(self, batch: Any) -> Tensor:
-        try:
-            for key in self.path:
-                batch = batch[key]
-            values = batch if isinstance(batch, Tensor) else torch.from_numpy(np.array(batch))
-            values = values.reshape(values.shape[0], math.prod(self.shape))
-        except (LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise _misfit(error) from error
-        if self.kind != "category":
-            return values
-        ranges = enumerate(zip(self.starts, self.counts, strict=True))
-        hot = [
-            values[:, [i]] == torch.arange(a, a + n, device=values.device) for i, (a, n) in ranges
-        ]
-        return torch.cat(hot, 1)
-
-
-@dataclass(frozen=True)
-class ObservationSpace:
-    fields: tuple[Field, ...]
-
-    @cached_property
-    def size(self) -> int:
-        return sum(field.size for field in self.fields)
-
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        """Images alone stay bytes, which take a quarter of the room."""
-        return torch.uint8 if all(f.kind == "image" for f in self.fields) else torch.float32
-
-    @cached_property
-    def _plain_type(self) -> type | None:
-        """If an observation is one array that is already its row."""
-        if self.fields[0].path or self.fields[0].kind == "category":
-            return None
-        return np.uint8 if self.dtype == torch.uint8 else np.float32
-
-    def pack(self, batch: Any) -> Tensor:
-        """A batch as a vector environment gives it, in arrays or tensors, as new rows [n, size]."""
-        return torch.cat([field.columns(batch).to(self.dtype) for field in self.fields], 1)
-
-    def stack(self, observations: list[Any]) -> Tensor:
-        """The same, from single observations."""
-        try:
-            if self._plain_type:
-                rows: np.ndarray = np.array(observations, self._plain_type)
-                return torch.from_numpy(rows.reshape(len(observations), self.size))
-            return self.pack(_stacked(observations, [f.path for f in self.fields]))
-        except (LookupError, TypeError, ValueError) as error:
-            raise _misfit(error) from error
-
-    def __str__(self) -> str:
-        return ", ".join(
-            f"{'.'.join(map(str, f.path))} {f.kind} {list(f.counts or f.shape)}".lstrip()
-            for f in self.fields
-        )
 
 
 @dataclass(frozen=True)
@@ -102,6 +32,32 @@ class DiscreteActions:
 
     def __str__(self) -> str:
         return f"one of {self.size}" + (f" from {self.start}" if self.start else "")
+
+
+@dataclass(frozen=True)
+class FactoredActions:
+    """Several discrete choices at once."""
+
+    shape: tuple[int, ...]
+    starts: tuple[int, ...]
+    counts: tuple[int, ...]
+
+    is_bounded: ClassVar[bool] = True
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts)
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return (action + torch.tensor(self.starts, device=action.device)).reshape(-1, *self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        starts = torch.tensor(self.starts, device=action.device)
+        return action.reshape(-1, len(starts)).long() - starts
+
+    def __str__(self) -> str:
+        starts = f" from {list(self.starts)}" if any(self.starts) else ""
+        return f"one each of {list(self.counts)}{starts}"
 
 
 @dataclass(frozen=True)
@@ -139,10 +95,13 @@ class ContinuousActions:
         return f"{list(self.shape)} numbers from {min(self.low):g} to {max(self.high):g}"
 
 
+Actions = DiscreteActions | FactoredActions | ContinuousActions
+
+
 @dataclass(frozen=True)
 class Spaces:
     observation: ObservationSpace
-    action: DiscreteActions | ContinuousActions
+    action: Actions
 
     def __str__(self) -> str:
         return f"observations: {self.observation}; actions: {self.action}"
@@ -155,6 +114,17 @@ def describe_spaces(observation: Any, action: Any) -> Spaces:
     return Spaces(ObservationSpace(fields), _actions(action))
 
 
+def as_gymnasium(described: Spaces) -> tuple[Space, Space]:
+    """The observation and action spaces that it describes. Observations have lost their bounds."""
+    observation, action = _nested(described.observation.fields), described.action
+    if isinstance(action, DiscreteActions):
+        return observation, spaces.Discrete(action.size, start=action.start)
+    if isinstance(action, FactoredActions):
+        return observation, _multi_discrete(action)
+    low, high = (np.array(e, np.float32).reshape(action.shape) for e in (action.low, action.high))
+    return observation, spaces.Box(low, high)
+
+
 def within(space: Any, actions: Tensor) -> np.ndarray:
     """Actions in the environment's units as a new array, of its space's type and within bounds."""
     array = actions.numpy(force=True).astype(space.dtype)
@@ -163,16 +133,7 @@ def within(space: Any, actions: Tensor) -> np.ndarray:
     return array
 
 
-def _misfit(error: Exception) -> UserError:
-    return UserError(
-        f"An observation does not fit its space ({type(error).__name__}: {error}). Make the "
-        "environment's observation_space describe what it returns."
-    )
-
-
 def _fields(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:
-    from gymnasium import spaces
-
     if isinstance(space, spaces.Dict | spaces.Tuple):
         keys: Any = sorted(space.spaces) if isinstance(space, spaces.Dict) else range(len(space))
         for key in keys:
@@ -194,16 +155,18 @@ def _fields(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:
         )
 
 
-def _actions(space: Any) -> DiscreteActions | ContinuousActions:
-    from gymnasium import spaces
-
+def _actions(space: Any) -> Actions:
     if isinstance(space, spaces.Discrete):
         return DiscreteActions(int(space.n), int(space.start))
+    if isinstance(space, spaces.MultiBinary):
+        space = spaces.MultiDiscrete(np.full(space.shape, 2))
+    if isinstance(space, spaces.MultiDiscrete):
+        return FactoredActions(tuple(map(int, space.shape)), _flat(space.start), _flat(space.nvec))
     if isinstance(space, spaces.Box) and np.issubdtype(space.low.dtype, np.floating):
         return ContinuousActions(tuple(map(int, space.shape)), _flat(space.low), _flat(space.high))
     raise UserError(
         f"The action space is {space}, which is not supported. Wrap the environment so that it "
-        "takes Discrete, or a Box of floats."
+        "takes Discrete, MultiDiscrete, MultiBinary, or a Box of floats."
     )
 
 
@@ -211,10 +174,27 @@ def _flat(values: Any) -> tuple[Any, ...]:
     return tuple(np.ravel(values).tolist())
 
 
-def _stacked(items: list[Any], paths: list[tuple[str | int, ...]]) -> Any:
-    if not paths[0]:
-        return np.array(items)
-    return {
-        key: _stacked([item[key] for item in items], [p[1:] for p in paths if p[0] == key])
-        for key in {path[0] for path in paths}
+def _nested(fields: tuple[Field, ...], depth: int = 0) -> Space:
+    if len(fields[0].path) == depth:
+        return _space(fields[0])
+    parts: dict[Any, Space] = {
+        key: _nested(tuple(field for field in fields if field.path[depth] == key), depth + 1)
+        for key in dict.fromkeys(field.path[depth] for field in fields)
     }
+    is_tuple = isinstance(fields[0].path[depth], int)
+    return spaces.Tuple(parts.values()) if is_tuple else spaces.Dict(parts)
+
+
+def _space(field: Field) -> Space:
+    if field.kind == "image":
+        return spaces.Box(0, 255, field.shape, np.uint8)
+    if field.kind == "vector":
+        return spaces.Box(-np.inf, np.inf, field.shape)
+    if not field.shape:
+        return spaces.Discrete(field.counts[0], start=field.starts[0])
+    return _multi_discrete(field)
+
+
+def _multi_discrete(own: Field | FactoredActions) -> Space:
+    counts, starts = (np.reshape(values, own.shape) for values in (own.counts, own.starts))
+    return spaces.MultiDiscrete(counts, start=starts)

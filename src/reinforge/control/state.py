@@ -45,13 +45,7 @@ def to_json(tensor: Tensor) -> Any:
 
 
 def write_state(path: Path, state: State) -> None:
-    # The format refuses tensors that share memory, as the views of a flat buffer do.
-    own = {
-        name: t.detach().cpu().contiguous()
-        if _is_whole(t)
-        else t.detach().cpu().clone().contiguous()
-        for name, t in state.items()
-    }
+    own = {name: _apart(tensor.detach().cpu()) for name, tensor in state.items()}
     try:
         safetensors.torch.save_file(own, path)
     except SafetensorError as error:
@@ -65,5 +59,7 @@ def read_state(path: Path) -> State:
         raise UserError(f"{path} is missing or damaged ({error}). Restore it.") from None
 
 
-def _is_whole(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes()
+def _apart(tensor: Tensor) -> Tensor:
+    """The format refuses tensors that share memory, as the views of a flat buffer do."""
+    is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
+    return (tensor if is_whole else tensor.clone()).contiguous()

@@ -26,8 +26,7 @@ def device_of(settings: LoopSettings) -> torch.device:
 def tuned(settings: LoopSettings, spaces: Spaces) -> Iterator[None]:
     """For the calling thread. Adam's moments decay into denormal numbers, which are slow."""
     before = torch.get_num_threads()
-    has_images = any(field.kind == "image" for field in spaces.observation.fields)
-    torch.set_num_threads(settings.threads or (before if has_images else 1))
+    torch.set_num_threads(settings.threads or (before if spaces.observation.has_images else 1))
     torch.set_flush_denormal(True)
     try:
         yield

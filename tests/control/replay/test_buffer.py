@@ -4,8 +4,9 @@ import pytest
 import torch
 from replay_rig import CONTINUOUS, DISCRETE, make_agent, random_episodes, steps
 
+from reinforge.control.observations import Field, ObservationSpace
 from reinforge.control.replay.buffer import Buffer
-from reinforge.control.spaces import DiscreteActions, Field, ObservationSpace, Spaces
+from reinforge.control.spaces import DiscreteActions, Spaces
 from reinforge.core.errors import UserError
 
 COUNTER = Spaces(ObservationSpace((Field((), "vector", (1,)),)), DiscreteActions(1000))

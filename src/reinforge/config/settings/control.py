@@ -75,7 +75,7 @@ class OnPolicySettings(Table):
     standardize: bool = True
     """Standardise the advantages of each minibatch."""
     scale_rewards: bool = False
-    """Divide rewards by the running deviation of their discounted sums."""
+    """Divide rewards by the running root mean square of their discounted sums."""
     value_weight: Rate = 0.5
     """The weight of the critics' mean squared error."""
     entropy_weight: Rate = 0.0

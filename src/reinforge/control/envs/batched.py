@@ -112,7 +112,7 @@ class Batched:
         if isinstance(final, np.ndarray) and final.dtype == object:
             own = self.spaces.observation.stack(list(final[ended.cpu().numpy()]))
             return rows.index_put((ended,), own.to(self._device))
-        return self._rows(final).where(ended[:, None], rows)
+        return self._rows(final, ended).where(ended[:, None], rows)
 
     def _numbers(self, info: Any, reads: Collection[str]) -> dict[str, Tensor]:
         return {
@@ -121,8 +121,8 @@ class Batched:
             if key in info and _is_numeric(info[key], self.count)
         }
 
-    def _rows(self, batch: Any) -> Tensor:
-        return self.spaces.observation.pack(batch).detach().to(self._device)
+    def _rows(self, batch: Any, meant: Tensor | None = None) -> Tensor:
+        return self.spaces.observation.pack(batch, meant).detach().to(self._device)
 
     def _column(self, values: Any, dtype: torch.dtype) -> Tensor:
         values = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))

@@ -24,8 +24,7 @@ def check_observation(rows: Tensor, spaces: Spaces) -> None:
         value = rows[env, column].item()
         for field in spaces.observation.fields:
             if column < field.size:
-                keys = "".join(f"[{key!r}]" for key in field.path)
-                raise _not_finite(env, f"element {column} of the observation{keys}", value)
+                raise _not_finite(env, f"element {column} of the {field.label}", value)
             column -= field.size
 
 

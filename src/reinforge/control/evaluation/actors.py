@@ -35,13 +35,36 @@ def actor_for(choose: Choose | None, space: Any, noise: float) -> Actor:
     """Without `choose`, every action is as likely as any other."""
     if not 0 <= noise <= 1:
         raise UserError(f"--noise {noise}: give a number from 0 to 1.")
-    if isinstance(space, spaces.Box):
-        if choose is None and not space.is_bounded():
-            raise UserError(f"There is no uniform policy in {space}. Give a run, with --noise.")
-        return Gaussian(choose, space, noise) if choose else Uniform(space)
-    if choose is None:
-        return EpsilonGreedy(lambda seen: _repeated(space.start, seen), space, 1.0)
-    return EpsilonGreedy(choose, space, noise)
+    if isinstance(space, spaces.Discrete):
+        if choose is None:
+            return EpsilonGreedy(lambda seen: _repeated(space.start, seen), space, 1.0)
+        return EpsilonGreedy(choose, space, noise)
+    if choose and not noise:
+        return Noiseless(choose)
+    if not isinstance(space, spaces.Box):
+        raise UserError(
+            f"--noise and `random` need Discrete or Box actions, and these are {space}. Give a "
+            "run, without --noise."
+        )
+    if choose is None and not space.is_bounded():
+        raise UserError(f"There is no uniform policy in {space}. Give a run, with --noise.")
+    return Gaussian(choose, space, noise) if choose else Uniform(space)
+
+
+@dataclass(frozen=True)
+class Noiseless:
+    choose: Choose
+
+    def act(self, observations: Arrays, generator: np.random.Generator) -> np.ndarray:
+        return self.choose(observations)
+
+    def log_probs(self, observations: Arrays, actions: np.ndarray) -> None:
+        return None
+
+    def choices(
+        self, observations: Arrays, generator: np.random.Generator
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        yield (actions := self.choose(observations)), np.ones(len(actions))
 
 
 @dataclass(frozen=True)
@@ -83,9 +106,7 @@ class Gaussian:
     def act(self, observations: Arrays, generator: np.random.Generator) -> np.ndarray:
         return self._around(self.choose(observations), generator)
 
-    def log_probs(self, observations: Arrays, actions: np.ndarray) -> np.ndarray | None:
-        if not self.noise:
-            return None
+    def log_probs(self, observations: Arrays, actions: np.ndarray) -> np.ndarray:
         deviation, _, inside = self._shape(means := self.choose(observations))
         scale = deviation * inside * np.sqrt(2 * np.pi)
         each = -(((actions - means) / deviation) ** 2) / 2 - np.log(scale)
@@ -94,13 +115,11 @@ class Gaussian:
     def choices(
         self, observations: Arrays, generator: np.random.Generator
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        means, draws = self.choose(observations), _DRAWS if self.noise else 1
-        for _ in range(draws):
-            yield self._around(means, generator), np.full(len(means), 1 / draws)
+        means = self.choose(observations)
+        for _ in range(_DRAWS):
+            yield self._around(means, generator), np.full(len(means), 1 / _DRAWS)
 
     def _around(self, means: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        if not self.noise:
-            return means
         deviation, below, inside = self._shape(means)
         drawn = means + deviation * ndtri(below + inside * generator.random(means.shape))
         return drawn.clip(self.space.low, self.space.high).astype(self.space.dtype)

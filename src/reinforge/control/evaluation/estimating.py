@@ -11,13 +11,12 @@ import numpy as np
 from reinforge.analysis.statistics import Estimate, t_interval
 from reinforge.control.datasets import Dataset, read_dataset
 from reinforge.control.datasets.dataset import arrays_in
-from reinforge.control.datasets.loading import as_gymnasium
 from reinforge.control.datasets.reading import metadata_of, spaces_of
 from reinforge.control.evaluation.actors import Actor, actor_for
 from reinforge.control.evaluation.candidates import RANDOM, Checkpoints, Names, candidates
 from reinforge.control.evaluation.fitted_q import WIDEST, Features, fit_q
 from reinforge.control.evaluation.importance import Weights
-from reinforge.control.spaces import describe_spaces
+from reinforge.control.spaces import as_gymnasium, describe_spaces
 from reinforge.core.errors import UserError
 
 ESTIMATORS = ("importance_sampling", "weighted", "doubly_robust", "fitted_q")

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reinforge.control.observations import Field
 from reinforge.control.policy import Policy
 from reinforge.control.saved import load_policy
-from reinforge.control.spaces import DiscreteActions, Field
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.extras import require_extra
 
@@ -48,7 +48,7 @@ def export(
     for node in proto.graph.node:  # stack traces, with this machine's paths
         del node.metadata_props[:]
     content = proto.SerializeToString()
-    _check(content, dict(zip(names, probes, strict=True)), expected, model.policy)
+    _check(content, dict(zip(names, probes, strict=True)), expected)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         aside = path.with_name(f".{path.name}.partial")
@@ -65,12 +65,10 @@ class _Deployed(nn.Module):
         self.policy, self.fields = policy, policy.spaces.observation.fields
 
     def forward(self, *arrays: Tensor) -> Tensor:
-        columns = []
-        for field, array in zip(self.fields, arrays, strict=True):
-            nested: Any = array
-            for key in reversed(field.path):
-                nested = {key: nested}
-            columns.append(field.columns(nested).float())
+        pairs = zip(self.fields, arrays, strict=True)
+        columns = [
+            field.columns(array.reshape(array.shape[0], -1)).float() for field, array in pairs
+        ]
         return self.policy(torch.cat(columns, 1))
 
 
@@ -96,7 +94,7 @@ def _probes(policy: Policy) -> list[Tensor]:
     return probes
 
 
-def _check(content: bytes, inputs: dict[str, Tensor], expected: np.ndarray, policy: Policy) -> None:
+def _check(content: bytes, inputs: dict[str, Tensor], expected: np.ndarray) -> None:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -105,7 +103,7 @@ def _check(content: bytes, inputs: dict[str, Tensor], expected: np.ndarray, poli
     (actions,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     agrees = np.isclose(actions, expected, rtol=1e-3, atol=1e-4 * max(np.abs(expected).max(), 1))
     # Rounding may break a near tie between discrete actions the other way.
-    if agrees.mean() < (0.98 if isinstance(policy.spaces.action, DiscreteActions) else 1):
+    if agrees.mean() < (1 if expected.dtype.kind == "f" else 0.98):
         raise ReinforgeError(
             f"In ONNX Runtime, {1 - agrees.mean():.0%} of the actions differ from the policy's, so "
             "nothing was written. Try other versions of onnxscript and onnxruntime."

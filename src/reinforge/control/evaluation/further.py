@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import fmean
 
 from reinforge.config.settings.control import ControlSettings
-from reinforge.control.datasets.loading import as_gymnasium
 from reinforge.control.datasets.reading import metadata_of, read_dataset
 from reinforge.control.episodes import summary
 from reinforge.control.evaluation.actors import actor_for
@@ -17,6 +16,7 @@ from reinforge.control.evaluation.recording import BEHAVIOURS, Behaviour
 from reinforge.control.evaluation.variation import Point, Vary, grid_of, varied
 from reinforge.control.examiner import Examiner
 from reinforge.control.policy import Policy
+from reinforge.control.spaces import as_gymnasium
 from reinforge.core.errors import UserError
 from reinforge.runs.files import Row
 

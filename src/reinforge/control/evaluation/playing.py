@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from reinforge.config.settings import PartSpec
 from reinforge.control.datasets.dataset import Dataset, concatenate, map_arrays
@@ -36,7 +37,9 @@ def play_episode(
             if watch:
                 watch()
             actions.append(action := actor.act(seen[-1], generator).astype(env.action_space.dtype))
-            given = np.array(action[0]) if action.dtype.kind == "f" else int(action[0])
+            given = (
+                int(action[0]) if isinstance(env.action_space, Discrete) else np.array(action[0])
+            )
             observation, reward, terminated, truncated, _ = env.step(given)
             seen.append(batch_of(observation))
             rewards.append(np.asarray(reward, float).item())

@@ -102,9 +102,7 @@ class _WithAttributes(gymnasium.Wrapper):
             else:
                 holder[key] = value
         inner: Any = self.env.unwrapped
-        if (
-            type(inner).__name__ == "CartPoleEnv"
-        ):  # it works these out once, and then uses only them
+        if type(inner).__name__ == "CartPoleEnv":  # it works these out only once
             inner.total_mass = inner.masspole + inner.masscart
             inner.polemass_length = inner.masspole * inner.length
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from reinforge.control.heads import Gaussian
+from reinforge.control.heads import Factored, Gaussian
 from reinforge.control.policy import Policy
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -20,6 +20,7 @@ def is_small(policy: Policy, envs: int) -> bool:
     network, size = policy.blueprint.network, sum(own.numel() for own in policy.parameters())
     is_plain = network.activation in _ACTIVATIONS and not network.layer_norm
     is_plain &= policy.device.type == "cpu" and not policy.encoder.has_images
+    is_plain &= not isinstance(policy.head, Factored)
     return is_plain and size * envs <= _MOST_PRODUCTS
 
 

@@ -17,7 +17,7 @@ from reinforge.control.on_policy.updates import Batch, Updates, load_surrogate
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.policy import Policy
 from reinforge.control.records import Transitions
-from reinforge.control.spaces import DiscreteActions, Spaces
+from reinforge.control.spaces import ContinuousActions, Spaces
 from reinforge.control.state import State, Stateful, gather, scatter, under
 from reinforge.runs.files import Row
 
@@ -48,7 +48,7 @@ class OnPolicyAgent:
             Constraint(limit, control.envs, settings.eval.max_steps) if limit else None
         )
         self.parts = [self._surrogate, *([self._constraint.part] if self._constraint else [])]
-        head = "categorical" if isinstance(spaces.action, DiscreteActions) else "gaussian"
+        head = "gaussian" if isinstance(spaces.action, ContinuousActions) else "categorical"
         self.policy = policy = Policy(spaces, network, head).to(generator.device)
         critics = 2 if limit else 1
         # Member 0 is the policy. A critic's value is its first output.

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from reinforge.control.heads import Gaussian, Head, normal_log_density
+from reinforge.control.heads import Factored, Gaussian, Head, normal_log_density
 
 
 class Scored(Protocol):
@@ -18,6 +18,8 @@ class Scored(Protocol):
 def scored(head: Head, outputs: Tensor, action: Tensor) -> Scored:
     if isinstance(head, Gaussian):
         return _Normal(outputs, action, head.log_std.detach())
+    if isinstance(head, Factored):
+        return _Factors(outputs, action, head.counts)
     return _Categorical(outputs, action)
 
 
@@ -32,6 +34,15 @@ class _Categorical:
         if to_entropy is not None:
             weight = weight + to_entropy * (self._logs - (p * self._logs).sum(0))
         return [p.mul_(weight).neg_().scatter_add_(0, self._action, to_logprob[None])]
+
+
+class _Factors:
+    def __init__(self, logits: Tensor, action: Tensor, counts: list[int]) -> None:
+        self._each = list(map(_Categorical, logits.split(counts), action.T))
+        self.logprob = torch.stack([own.logprob for own in self._each]).sum(0)
+
+    def backward(self, to_logprob: Tensor, to_entropy: Tensor | None) -> list[Tensor]:
+        return [torch.cat([own.backward(to_logprob, to_entropy)[0] for own in self._each])]
 
 
 class _Normal:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from reinforge.config.settings.control_preferences import PreferenceSettings
 from reinforge.control.networks import MLP, Encoder, Normalizer
 from reinforge.control.preferences.segments import Comparisons
-from reinforge.control.spaces import DiscreteActions, Spaces
+from reinforge.control.spaces import DiscreteActions, FactoredActions, Spaces
 
 _GUESSES = 0.1  # the share of answers that are taken to be random
 _PAIRS = 32  # in an update
@@ -26,6 +26,8 @@ class RewardEnsemble(nn.Module):
         """[members, n], from -1 to 1. It is not centred, as 0 is what follows a true ending."""
         if isinstance(self._actions, DiscreteActions):
             action = functional.one_hot(action, self._actions.size)
+        elif isinstance(self._actions, FactoredActions):
+            action = torch.cat(list(map(functional.one_hot, action.T, self._actions.counts)), 1)
         elif self._actions.is_bounded:
             action = action.clamp(-1, 1)  # as the environment took it
         features = self.encoder(self.normalizer(observation))

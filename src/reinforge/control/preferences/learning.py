@@ -140,10 +140,8 @@ class Preferences:
 
     def _round(self, steps: Transitions, step: int) -> Row:
         settings = self._settings
-        count, length = (
-            min(settings.per_round, settings.budget - self._shown),
-            settings.segment_steps,
-        )
+        count = min(settings.per_round, settings.budget - self._shown)
+        length = settings.segment_steps
         drawn = draw_pairs(
             self._with_factors(steps), count * settings.candidates, length, self._generator
         )
