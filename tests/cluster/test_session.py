@@ -9,10 +9,12 @@ import time
 
 import psutil
 import pytest
+import ray
 
 import reinforge
 from reinforge.cluster.errors import LearnerLost
 from reinforge.cluster.session import connect
+from reinforge.cluster.worker import Worker
 from reinforge.config.settings import ClusterSettings
 from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.runs.interrupts import run_to_end
@@ -66,6 +68,20 @@ def test_restarts_without_a_new_checkpoint_are_bounded(tmp_path):
     with pytest.raises(ReinforgeError, match=r"learner 0 died.*restarted 3 times.*from step 5"):
         restarting(attempt, run)
     assert attempts == [False, True, True, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("report", "has_hint"),
+    [
+        ("1 worker(s) were killed due to the node running low on memory.\nRefer to...", True),
+        ("Worker exit type: SYSTEM_ERROR. Some common causes include: the OOM killer.", True),
+        ("The actor is dead because its node has died.", False),
+    ],
+)
+def test_a_death_for_want_of_memory_names_the_setting(report, has_hint):
+    error = Worker("learner", 0, None).error_of(ray.exceptions.RayError(report))
+    assert isinstance(error, LearnerLost)
+    assert ("learner.memory_gb" in str(error)) == has_hint
 
 
 def test_a_stop_signal_that_also_ends_a_learner_starts_nothing_again(tmp_path):

@@ -15,6 +15,12 @@ from reinforge.cluster.layout import Role
 from reinforge.core.errors import ReinforgeError
 
 _CLOSING = 10  # seconds for a worker to tidy up before it is killed
+_LESS_MEMORY = {
+    "learner": "more cluster.learners, or a lower learner.memory_gb or learner.micro_batch_tokens",
+    "sampler": "fewer cluster.samplers, or a lower rollout.cache_gb",
+    "reward_worker": "fewer grading.workers",
+    "env_worker": "a lower rollout.concurrent_episodes",
+}
 
 
 class RemoteTraceback(Exception):
@@ -49,8 +55,13 @@ class Worker:
         lost = LearnerLost if self.role == "learner" else WorkerLost
         if isinstance(error, ray.exceptions.ActorUnavailableError):
             return lost(f"The {self} cannot be reached. Its node may be gone.")
-        reason = str(error).strip().splitlines()[-1].partition(". ")[0].rstrip(".")
-        return lost(f"The {self} died. Ray says: {reason}.")
+        report, cure = str(error).strip(), _LESS_MEMORY[self.role]
+        if "running low on memory" in report:
+            return lost(f"The {self} died. Its node ran out of memory. Try {cure}.")
+        reason = report.splitlines()[-1].partition(". ")[0].rstrip(".")
+        # Ray cannot tell the system's kill from any other, and names it as one cause.
+        hint = f" If the system killed it for memory, try {cure}." * ("OOM killer" in report)
+        return lost(f"The {self} died. Ray says: {reason}.{hint}")
 
     def _raised(self, failure: Failure) -> Exception:
         error: Exception

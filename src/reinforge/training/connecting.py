@@ -59,7 +59,7 @@ def restarting(attempt: Callable[[bool], None], run: Run) -> None:
             message = f"{cause} The run has restarted {RESTARTS} times without a new checkpoint."
             if run.exists:
                 set_status(run, "failed", error=message)
-            raise ReinforgeError(f"{message} If memory ran out, add learners. {_how_to_go_on(run)}")
+            raise ReinforgeError(f"{message} {_how_to_go_on(run)}")
         log.warning("%s Restarting from step %d.", cause, step)
 
 
