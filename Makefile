@@ -16,9 +16,10 @@ install: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) -m "not real and not slow" --dist worksteal
 
-# The tests of one file share their servers and clusters.
+# The tests of one file share their servers and clusters. Two files run at once, and threads that
+# wait for each other on busy cores are many times slower than one.
 test-real: .venv/installed-dev .venv-vllm/installed .venv-openenv/installed
-	$(PYTEST) -m "real or slow" --maxprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(PYTEST) -m "real or slow" --maxprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's own 15, other tests starve its workers
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 NO_GPU, NO_DATA = "needs a CUDA device", "the real data sets are not in ../shared/data"
 

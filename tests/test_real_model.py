@@ -1,7 +1,6 @@
 """SmolLM2-135M-Instruct, through the installed command."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -12,6 +11,12 @@ from reinforge import Run
 pytestmark = pytest.mark.real
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REINFORGE = [sys.executable, "-m", "reinforge"]
+# Linux starts a process's peak at that of its parent, which here may have held a larger model.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def test_the_demo_raises_held_out_accuracy(tmp_path):
@@ -47,10 +52,9 @@ def test_the_memory_plan_predicts_the_peak(tmp_path, overrides):
     settings = ["rollout.prompts=2", "rollout.max_tokens=48", "model.device=cpu", *overrides]
     flags = ["--model", MODEL, "--data", data, "--reward", f"{reward}:length", "--out", out]
     flags += ["--steps", "2", *(word for setting in settings for word in ("--set", setting))]
-    with subprocess.Popen([*REINFORGE, "train", *flags]) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    planned, measured = Run(out).info["memory_plan"]["peak"], usage.ru_maxrss * 1024
+    command = [sys.executable, "-c", PRINT_PEAK, *REINFORGE, "train", *flags]
+    measured = int(subprocess.check_output(command))
+    planned = Run(out).info["memory_plan"]["peak"]
     print(f"planned {planned / 1e9:.2f} GB, measured {measured / 1e9:.2f} GB")
     assert planned == pytest.approx(measured, rel=0.25)
     assert Run(out).metrics[-1]["logprob_gap"] < 1e-4

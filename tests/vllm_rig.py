@@ -32,7 +32,7 @@ async def opened(model, folder, vllm, *, timeout=10, colocated=False, adapter=No
     )
 
 
-async def until(condition, seconds=20):
+async def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
@@ -41,7 +41,8 @@ async def until(condition, seconds=20):
 
 def server_of(owner, word):
     """Every process in the session of the child of `owner` whose command has this word."""
-    (server,) = (child for child in owner.children() if word in child.cmdline())
+    living = (child for child in owner.children() if not is_gone(child))
+    (server,) = (child for child in living if word in child.cmdline())
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError):

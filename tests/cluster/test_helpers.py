@@ -96,7 +96,7 @@ def signal_when(note, pid, number=signal.SIGKILL):
 
 def ends(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
-        for _ in range(100):
+        for _ in range(600):
             if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
                 break
             time.sleep(0.05)

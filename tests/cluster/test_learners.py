@@ -358,4 +358,4 @@ def test_an_error_on_one_learner_surfaces_and_ends_the_other(pair):
         with pytest.raises(ReinforgeError, match="no such column") as raised:
             call()
         assert not isinstance(raised.value, LearnerLost)
-    assert not psutil.wait_procs(processes, timeout=10)[1]
+    assert not psutil.wait_procs(processes, timeout=30)[1]

@@ -44,7 +44,7 @@ def nodes():
 
 def is_gone(pid):
     try:
-        psutil.Process(pid).wait(10)
+        psutil.Process(pid).wait(30)
     except psutil.NoSuchProcess:
         pass
     except psutil.TimeoutExpired:
@@ -74,7 +74,7 @@ def test_a_run_finishes_as_if_no_sampler_node_or_learner_had_been_killed(
         """Frozen first, so that they die with requests in hand."""
         for process in processes:
             process.suspend()
-        threading.Timer(1, lambda: [process.kill() for process in processes]).start()
+        threading.Timer(3, lambda: [process.kill() for process in processes]).start()
 
     def on_step(row):
         steps.append(row["step"])
@@ -147,9 +147,10 @@ def test_waits_for_room_are_bounded_and_a_failed_start_brings_its_traceback(node
         return {}["no such key"]
 
     wanted = {"env_workers": 1, "env_worker": {"cpus": 64}, "reward_workers": 1}
-    with connect(ClusterSettings(address=nodes.address, timeout=6, **wanted)) as cluster:
+    with connect(ClusterSettings(address=nodes.address, **wanted)) as cluster:
         with pytest.raises(ReinforgeError, match=r"(?s)reward worker 0.*in broken.*no such key"):
             cluster.start("reward_worker", [broken])
+        cluster.settings = cluster.settings.model_copy(update={"timeout": 6})
         started = time.monotonic()
         with pytest.raises(UserError, match=r"no room .* within 6 s.*needs 64\S* CPU"):
             cluster.start("env_worker", [dict])

@@ -27,8 +27,11 @@ from reinforge import ReinforgeError, Run, UserError
 def test_fifty_kills_at_random_moments_change_no_bit(job, tmp_path):
     settings = "checkpoint.every=1", "checkpoint.keep=1", "eval.holdout=2", "eval.every=3"
     job = changed(job, *settings, steps=150)
+    started = time.process_time()
     whole = reinforge.train(**job | {"out": tmp_path / "whole"})
-    step = sum(row["seconds"] for row in [*whole.metrics, *whole.pauses]) / 150
+    # If the cores are busy only now, the clock alone would let the run end before the last kill.
+    seconds = sum(row["seconds"] for row in [*whole.metrics, *whole.pauses])
+    step = min(seconds, time.process_time() - started) / 150
     processes, moments = multiprocessing.get_context("forkserver"), random.Random(0)
     processes.set_forkserver_preload(["reinforge.training.launch", "torch._dynamo"])
     for kill in range(50):
