@@ -98,9 +98,7 @@ def play(
         envs.reset(derive_seed(seed, resets))
         resets, tally, is_open = resets + 1, Tally(envs.count), left > 0
         while is_open.any():
-            with torch.inference_mode():
-                action = policy.act(envs.observation, deterministic, generator)
-            step = envs.step(action, reads)
+            step = envs.step(policy.act(envs.observation, deterministic, generator), reads)
             ended = [episode for episode in tally.add([step]) if is_open[episode.env]]
             endless = np.flatnonzero(is_open & (tally.lengths >= max_steps))
             for episode in (*ended, *map(tally.end, endless.tolist())):

@@ -71,11 +71,10 @@ class ReturnScale(nn.Module):
         self.register_buffer("sums", torch.zeros(signals, envs))
 
     def scaled(self, rollout: Rollout) -> Tensor:
-        sums, carried, last = [], (self._discount * ~rollout.ended).unbind(-1), self.sums
+        sums, carried = [], (self._discount * ~rollout.ended).unbind(-1)
         for signals, share in zip(rollout.signals.unbind(-1), carried, strict=True):
-            sums.append(last + signals)
-            last = sums[-1] * share
-        self.sums = last
+            sums.append(self.sums + signals)
+            self.sums = sums[-1] * share
         self.moments.update(torch.stack(sums, -1)[:, rollout.valid].T)
         size = (self.moments.variance + self.moments.mean**2).sqrt().clamp(min=1e-8)
         return rollout.signals / size.float()[:, None, None]

@@ -23,9 +23,9 @@ def _tanh(x: Tensor) -> Tensor:
     return torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
 
 
-# Each function, and the gradient of its input x from g, that of its output y. g may be written to.
+# Each function, and the gradient of its input x from that of its output y.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "tanh": (_tanh, lambda g, x, y: _aten.tanh_backward.grad_input(g, y, grad_input=g)),
+    "tanh": (_tanh, lambda g, x, y: _aten.tanh_backward.default(g, y)),
     "relu": (torch.relu_, lambda g, x, y: _aten.threshold_backward.default(g, y, 0)),
     "elu": (functional.elu_, lambda g, x, y: _aten.elu_backward.default(g, 1, 1, 1, True, y)),
     "silu": (functional.silu, lambda g, x, y: _aten.silu_backward.default(g, x)),

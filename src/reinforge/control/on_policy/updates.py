@@ -48,15 +48,6 @@ class Batch:
         return replace(self, advantage=(self.advantage - mean) / (deviation + 1e-8))
 
 
-class _Slots:
-    """The outputs' gradient, for minibatches of one size. Views and scalars take time to make."""
-
-    def __init__(self, outputs: Tensor, value_weight: float) -> None:
-        self.whole, share = torch.zeros_like(outputs), 1 / outputs.shape[2]
-        self.policy, self.values = self.whole[0], self.whole[1:, 0]
-        self.per_gain, self.per_error = outputs.new_tensor([-share, 2 * value_weight * share])
-
-
 class Updates:
     """Each lowers the mean of value_weight x (V - return)^2 - surrogate - entropy_weight x H."""
 
@@ -80,22 +71,20 @@ class Updates:
         self._is_clip = surrogate.function is surrogates.clip
         self.needs_autograd = bool(self._encoder) or not self._is_clip
         self._noted: dict[str, list[Tensor]] = defaultdict(list)
-        self._slots: dict[int, _Slots] = {}
 
     def apply(self, batch: Batch) -> None:
         features = self._policy.encoder(batch.inputs) if self._encoder else batch.inputs
         outputs = self._towers.forward(features)
-        own, error, size = outputs[0], outputs[1:, 0] - batch.returns, outputs.shape[2]
-        if (slots := self._slots.get(size)) is None:
-            slots = self._slots[size] = _Slots(outputs, self._value_weight)
+        own, share = outputs[0], 1 / outputs.shape[2]
         head = scored(self._policy.head, own, batch.action)
         result, to_logprob, to_entropy = self._gain(own, head.logprob, batch)
         to_own, *rest = head.backward(
-            to_logprob * slots.per_gain, None if to_entropy is None else to_entropy * slots.per_gain
+            to_logprob * -share, None if to_entropy is None else to_entropy * -share
         )
-        slots.policy.copy_(to_own)
-        torch.mul(error, slots.per_error, out=slots.values)
-        to_features = self._towers.backward(slots.whole, bool(self._encoder))
+        gradient, error = torch.zeros_like(outputs), outputs[1:, 0] - batch.returns
+        gradient[0] = to_own
+        torch.mul(error, 2 * self._value_weight * share, out=gradient[1:, 0])
+        to_features = self._towers.backward(gradient, bool(self._encoder))
         if to_features is not None:
             rest += torch.autograd.grad(features, self._encoder, to_features)
         for parameter, found in zip(self._head + self._encoder, rest, strict=True):
@@ -104,7 +93,7 @@ class Updates:
         noted = {"gain": result.value, "error": error, "grad_norm": norm, **result.metrics}
         for name, value in noted.items():
             self._noted[name].append(value)
-        self._last = own, head.logprob, batch.old_logprob
+        self._last = own.T, head.logprob, batch.old_logprob
 
     @torch.no_grad()
     def metrics(self) -> Row:
@@ -116,7 +105,7 @@ class Updates:
         values |= {"loss": self._value_weight * squares - gain, "value_loss": squares}
         values |= {
             "kl": log_ratio.expm1() - log_ratio,
-            "entropy": self._policy.head.entropy(outputs.T),
+            "entropy": self._policy.head.entropy(outputs),
         }
         return {name: own.float().mean().item() for name, own in values.items()} | {"lr": self._lr}
 
