@@ -22,18 +22,21 @@ from control_rig import final_return, trained
 from reinforge import Run
 from reinforge.control import load_policy, record, train
 from reinforge.control.datasets import read_dataset
+from reinforge.control.saved import settings_of
 
 PENDULUM, SOLVED = "Pendulum-v1", -200
-ONLINE = {"dqn": ("CartPole-v1", 20_000, 475), "sac": (PENDULUM, 8000, SOLVED)}
+ONLINE = {"dqn": ("CartPole-v1", 50_000, 475), "sac": (PENDULUM, 8000, SOLVED)}
 ONLINE["td3"] = ONLINE["sac"]
-OFFLINE, UPDATES = ["bc", "td3_bc", "rebrac", "iql", "cql", "crr"], 1500
+OFFLINE = dict.fromkeys(["bc", "td3_bc", "rebrac", "cql", "crr"], 1500) | {"iql": 4000}  # updates
 WATCHED = {"eval.every": 500, "eval.episodes": 20, "checkpoint.every": 2000, "checkpoint.keep": 20}
 
 
 def run_of(out: Path, recipe: str, seed: int, steps: int, **arguments: Any) -> Run:
     run = Run(out / f"{recipe}-{seed}")
-    if run.exists and run.status == "finished" and (run.evals[-1]["env_steps"] or steps) >= steps:
-        return run
+    if run.exists and (asked := settings_of(run).steps) >= steps:
+        if run.status == "finished":
+            return run
+        steps = asked
     return train(recipe=recipe, seed=seed, steps=steps, out=run.path, resume=True, **arguments)
 
 
@@ -76,10 +79,10 @@ def offline(out: Path, recipes: list[str], seeds: list[int]) -> None:
         kind = "expert" if recipe == "bc" else "mixed"
         data, mean = recorded(out, kind)
         for seed in seeds:
-            run = run_of(out, recipe, seed, UPDATES, data=data, set={"eval.every": 500})
+            run = run_of(out, recipe, seed, OFFLINE[recipe], data=data, set={"eval.every": 500})
             print(
-                f"{recipe}, seed {seed}: {final_return(run, 100):.0f} after {UPDATES} updates on "
-                f"the {kind} set, whose mean is {mean:.0f}"
+                f"{recipe}, seed {seed}: {final_return(run, 100):.0f} after {OFFLINE[recipe]} "
+                f"updates on the {kind} set, whose mean is {mean:.0f}"
             )
 
 
