@@ -208,3 +208,13 @@ def test_a_users_term_has_settings_metrics_and_a_memory(recorded, tmp_path):
 def test_a_mistake_is_named(recipe, env, settings, message, tmp_path):
     with pytest.raises(UserError, match=message):
         train(recipe=recipe, env=env, steps=10, set=ACTING | settings, out=tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "idle"),
+    [("td3_bc", {}), ("td3_bc", {"replay.explore.noise": 0.5}), ("bc", {"control.discount": 0.9})],
+)
+def test_a_setting_that_is_idle_offline_is_named(recipe, idle, recorded, tmp_path, caplog):
+    train(recipe=recipe, data=recorded, steps=10, set=SMALL | idle, out=tmp_path / "a")
+    named = [line.split()[0] for line in caplog.messages if "does nothing" in line]
+    assert named == [".".join(key.split(".")[:2]) for key in idle]

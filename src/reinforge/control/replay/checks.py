@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Mapping
 
-from reinforge.config.settings.control import ControlSettings
+from reinforge.config.recipes import load_recipe, recipe_names
+from reinforge.config.settings.control import ControlSettings, LoopSettings
 from reinforge.config.settings.control_replay import ReplaySettings
 from reinforge.control.heads import HEADS, Greedy
 from reinforge.control.replay.method import Method
 from reinforge.control.replay.networks import READS_Q, READS_VALUE
 from reinforge.core.errors import UserError
 
+_DEFAULTS = ReplaySettings.model_fields
 log = logging.getLogger("reinforge")
 
 
@@ -57,7 +59,12 @@ def check_sources(settings: ControlSettings, replay: ReplaySettings, method: Met
         )
     if settings.preferences and not method.named & {"target", "reward"}:
         raise UserError(f"{settings.recipe} reads no rewards. Remove `preferences`.")
+    is_discounted = method.named & {"target", "discount"}
+    if not is_discounted and settings.control.discount != LoopSettings().discount:
+        log.warning("control.discount does nothing here, since no term reads a target.")
     if not acts:
+        if _has_own_exploration(settings.recipe, replay):
+            log.warning("replay.explore does nothing until the agent acts, with control.envs=1.")
         online = ["guide", "capacity", "warmup", "updates", "data_share"]
         _refuse_changed(replay, dict.fromkeys(online, "with control.envs = 0 the agent never acts"))
     elif settings.rollouts * settings.stride <= replay.warmup:
@@ -67,8 +74,15 @@ def check_sources(settings: ControlSettings, replay: ReplaySettings, method: Met
         )
 
 
+def _has_own_exploration(recipe: str, replay: ReplaySettings) -> bool:
+    """An offline recipe may have one too, which is for fine-tuning."""
+    tables = load_recipe(recipe, "control").tables if recipe in recipe_names("control") else {}
+    usual = tables.get("replay", {}).get("explore") or dict(_DEFAULTS["explore"].default)
+    return any(dict(replay.explore).get(key) != value for key, value in usual.items())
+
+
 def _refuse_changed(replay: ReplaySettings, unused: Mapping[str, str]) -> None:
     """`unused` gives the reason for each setting that could have no effect."""
     for key, reason in unused.items():
-        if getattr(replay, key) != ReplaySettings.model_fields[key].default:
+        if getattr(replay, key) != _DEFAULTS[key].default:
             raise UserError(f"replay.{key} has no use here: {reason}. Remove it.")
