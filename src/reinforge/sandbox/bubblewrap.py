@@ -20,6 +20,7 @@ _INSTALL = (
 # Not all of /usr: containers keep their application in /usr/src or /usr/local/share.
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 _NOBODY = "65534"
+HOME = "/tmp/home"  # not /tmp itself, where Python's own folders may have to be mounted
 
 
 def interpreter() -> Path:
@@ -38,7 +39,7 @@ def command(limits: Limits) -> list[str]:
         *(_as_nobody(bwrap) if _is_real_root() else []),
         *(bwrap, "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
         *("--die-with-parent", "--new-session", "--as-pid-1", "--hostname", "sandbox"),
-        *("--size", size, "--tmpfs", "/tmp", "--chdir", "/tmp"),
+        *("--size", size, "--tmpfs", "/tmp", "--dir", HOME, "--chdir", HOME),
         *("--proc", "/proc", "--dev", "/dev", "--size", size, "--tmpfs", "/dev/shm"),
         *_mounts(_visible()),
         *("--remount-ro", "/dev", "--remount-ro", "/", "--"),  # these two have no size limit

@@ -40,14 +40,16 @@ class Sandbox:
         confine = [] if isolation == "off" else bubblewrap.command(self._limits)
         python = [str(bubblewrap.interpreter()), "-S", "-P", "-B", "-X", "utf8", "-c"]
         with contextlib.ExitStack() as stack:
-            home = "/tmp" if confine else stack.enter_context(tempfile.TemporaryDirectory())
+            home = (
+                bubblewrap.HOME if confine else stack.enter_context(tempfile.TemporaryDirectory())
+            )
             self._errors = stack.enter_context(tempfile.TemporaryFile())
             self._process = subprocess.Popen(
                 [*confine, *python, _supervisor(), *bubblewrap.packages()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
-                cwd=home,
+                cwd="/" if confine else home,
                 env={**_ENVIRONMENT, "HOME": home, "TMPDIR": home},
                 start_new_session=True,
             )
