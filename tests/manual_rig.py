@@ -233,7 +233,7 @@ def _write_files():
     exchanges = [[("user", row["prompt"]), ("assistant", row["answer"])] for row in sums]
     files = {
         "tasks train test sums proofs problems prompts with_solutions replies math": sums,
-        "easy_questions solutions": sums,
+        "easy_questions solutions worked": sums,
         "questions": queries,
         "mbpp bugs code": programs,
         "pairs": offline_rig.pairs(8),
