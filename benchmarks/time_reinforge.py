@@ -18,7 +18,7 @@ from workloads import (
 )
 
 import reinforge
-from reinforge.models.products import product
+from reinforge.kernels.products import product
 from reinforge.models.tape import Tape
 from reinforge.training.demo import SETTINGS as DEMO
 

@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from reinforge.core.protocols import REFERENCE, Request, Signal
 from reinforge.core.records import Sampling
+from reinforge.kernels import products
 from reinforge.learner.learner import LocalLearner
-from reinforge.models import products
 from reinforge.objectives.signals import logprob
 from reinforge.sampling.sampler import LocalSampler
 

@@ -56,7 +56,7 @@ def test_4_bits_shrink_the_base_and_ample_memory_needs_no_recomputing(four_billi
 
 
 def test_a_cpu_gives_up_packed_weights_when_they_do_not_fit(four_billion, monkeypatch):
-    monkeypatch.setattr("reinforge.models.products.onednn_instructions", lambda: "AVX512")
+    monkeypatch.setattr("reinforge.kernels.products.onednn_instructions", lambda: "AVX512")
     assert not plan(four_billion, CPU, model__adapter="lora", learner__memory_gb=24).derived_weights
 
 

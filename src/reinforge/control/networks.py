@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from reinforge.control.observations import ObservationSpace
+from reinforge.kernels.ensembles import narrow, wide
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh_,
@@ -123,27 +123,6 @@ class Encoder(nn.Module):
         return torch.cat([encode(columns) for encode, columns in pieces], 1)
 
 
-def _narrow(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """The BLAS is many times faster with the narrow side of a product as its rows."""
-    return torch.baddbmm(bias.mT, weight, x.mT).mT
-
-
-class _Narrow(torch.autograd.Function):
-    """The same, with a gradient that is laid out as `x` is."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        context.save_for_backward(x, weight)
-        return _narrow(x, weight, bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, weight = context.saved_tensors
-        product = torch.mul if weight.shape[1] == 1 else torch.bmm
-        to_x = product(gradient, weight, out=x.new_empty(x.shape))
-        return to_x, gradient.mT.bmm(x), gradient.sum(1, keepdim=True)
-
-
 class MLP(nn.Module):
     """An ensemble, a batched product a layer: [(members,) n, inputs] to [members, n, outputs].
 
@@ -195,12 +174,11 @@ class MLP(nn.Module):
             own = {name: values[members] for name, values in own.items()}
         x = x.expand(own["bias0"].shape[0], -1, -1)
         for weight, bias, norm in self._names[:-1]:
-            x = torch.baddbmm(own[bias], x, own[weight])
+            x = wide(x, own[weight], own[bias])
             if norm:
                 x = torch.addcmul(
                     own[norm[1]], functional.layer_norm(x, x.shape[-1:]), own[norm[0]]
                 )
             x = self._activation(x)
         weight, bias, _ = self._names[-1]
-        last = _Narrow.apply if x.requires_grad else _narrow
-        return last(x, own[weight], own[bias])
+        return narrow(x, own[weight], own[bias])

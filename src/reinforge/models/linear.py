@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reinforge.models import products
+from reinforge.kernels import products
+from reinforge.kernels.products import Packed, add_product, product
 from reinforge.models.devices import Hardware
-from reinforge.models.products import Packed, add_product, product
 
 Derived = Mapping[nn.Module, Tensor | Packed]
 # Given a layer and a way to compute its output, it gives the output. It may know it already.

@@ -1,0 +1,1 @@
+"""Tensor operations that language models and control agents share."""
