@@ -31,11 +31,11 @@ class Factors(gymnasium.Wrapper):
 
 
 RANKED = {"preferences.teacher.factors": ["alive", "-tilt", "-drift"]}
-CASES = {
-    "cartpole": ("preference_ppo", "CartPole-v1", 30_000, {}),
+CASES = {  # None: as many steps as the recipe says
+    "cartpole": ("preference_ppo", "CartPole-v1", None, {}),
     "reversed": ("preference_ppo", "CartPole-v1", 10_000, {"preferences.teacher": lower_return}),
     "factors": ("heron", f"{__file__}:Factors", 30_000, RANKED),
-    "pendulum": ("preference_sac", "Pendulum-v1", 8_000, {}),
+    "pendulum": ("preference_sac", "Pendulum-v1", None, {}),
 }
 
 if __name__ == "__main__":
@@ -45,7 +45,7 @@ if __name__ == "__main__":
             run, seconds = trained(recipe, env, steps, seed, settings)
             print(
                 f"{case}: {recipe}, seed {seed}: return {run.evals[0]['mean_return']:.0f} "
-                f"-> {final_return(run):.0f} after {steps:,} steps and "
+                f"-> {final_return(run):.0f} after {run.metrics[-1]['env_steps']:,} steps and "
                 f"{run.metrics[-1]['comparisons']} comparisons, in {seconds:.0f} s",
                 flush=True,
             )

@@ -25,15 +25,16 @@ from reinforge.control.datasets import read_dataset
 from reinforge.control.saved import settings_of
 
 PENDULUM, SOLVED = "Pendulum-v1", -200
-ONLINE = {"dqn": ("CartPole-v1", 50_000, 475), "sac": (PENDULUM, 8000, SOLVED)}
-ONLINE["td3"] = ONLINE["sac"]
-OFFLINE = dict.fromkeys(["bc", "td3_bc", "rebrac", "cql", "crr"], 1500) | {"iql": 4000}  # updates
+ONLINE = {"dqn": ("CartPole-v1", 475), "sac": (PENDULUM, SOLVED), "td3": (PENDULUM, SOLVED)}
+OFFLINE = ["bc", "td3_bc", "rebrac", "cql", "crr", "iql"]
+YOUNG, GROWN = 40, 160  # sac's checkpoints after 2,000 and 8,000 steps
 WATCHED = {"eval.every": 500, "eval.episodes": 20, "checkpoint.every": 2000, "checkpoint.keep": 20}
 
 
-def run_of(out: Path, recipe: str, seed: int, steps: int, **arguments: Any) -> Run:
+def run_of(out: Path, recipe: str, seed: int, steps: int | None = None, **arguments: Any) -> Run:
+    """Without `steps`, the run is as long as its recipe says."""
     run = Run(out / f"{recipe}-{seed}")
-    if run.exists and (asked := settings_of(run).steps) >= steps:
+    if run.exists and (asked := settings_of(run).steps) >= (steps or 0):
         if run.status == "finished":
             return run
         steps = asked
@@ -41,9 +42,9 @@ def run_of(out: Path, recipe: str, seed: int, steps: int, **arguments: Any) -> R
 
 
 def online_run(out: Path, recipe: str, seed: int) -> Run:
-    env, steps, _ = ONLINE[recipe]
+    env, _ = ONLINE[recipe]
     watched = WATCHED if env == PENDULUM else WATCHED | {"eval.every": 2000}
-    return run_of(out, recipe, seed, steps, env=env, set=watched)
+    return run_of(out, recipe, seed, env=env, set=watched)
 
 
 def steps_to(run: Run, aim: float) -> int | None:
@@ -55,9 +56,9 @@ def recorded(out: Path, kind: str) -> tuple[str, float]:
     folder, source = out / kind, online_run(out, "sac", 0)
     if not folder.exists():
         if kind == "expert":
-            record([source], folder)
+            record([source], folder, checkpoint=GROWN)
         else:  # a fifth each: random, and two ages of the policy at two levels of noise
-            record([source, "random"], folder, checkpoint=[40, "last"], noise=[0.2, 1.0])
+            record([source, "random"], folder, checkpoint=[YOUNG, GROWN], noise=[0.2, 1.0])
     env = gymnasium.make(PENDULUM)
     episodes = read_dataset(str(folder), env.observation_space, env.action_space)
     return str(folder), float(episodes.returns().mean())
@@ -65,12 +66,12 @@ def recorded(out: Path, kind: str) -> tuple[str, float]:
 
 def online(out: Path, recipes: list[str], seeds: list[int]) -> None:
     for recipe in recipes or ONLINE:
-        env, steps, aim = ONLINE[recipe]
+        env, aim = ONLINE[recipe]
         for seed in seeds:
             run = online_run(out, recipe, seed)
             print(
                 f"{recipe}, {env}, seed {seed}: first at {aim} after {steps_to(run, aim)} steps; "
-                f"{final_return(run, 100):.0f} after {steps}"
+                f"{final_return(run, 100):.0f} after {settings_of(run).steps}"
             )
 
 
@@ -79,17 +80,17 @@ def offline(out: Path, recipes: list[str], seeds: list[int]) -> None:
         kind = "expert" if recipe == "bc" else "mixed"
         data, mean = recorded(out, kind)
         for seed in seeds:
-            run = run_of(out, recipe, seed, OFFLINE[recipe], data=data, set={"eval.every": 500})
+            run = run_of(out, recipe, seed, data=data, set={"eval.every": 500})
             print(
-                f"{recipe}, seed {seed}: {final_return(run, 100):.0f} after {OFFLINE[recipe]} "
-                f"updates on the {kind} set, whose mean is {mean:.0f}"
+                f"{recipe}, seed {seed}: {final_return(run, 100):.0f} after "
+                f"{settings_of(run).steps} updates on the {kind} set, whose mean is {mean:.0f}"
             )
 
 
 def rlpd(out: Path, recipes: list[str], seeds: list[int]) -> None:
     data, _ = recorded(out, "mixed")
     for seed in seeds:
-        for steps in range(500, ONLINE["sac"][1] + 1, 500):
+        for steps in range(500, 8001, 500):
             run = run_of(out, "rlpd", seed, steps, env=PENDULUM, data=data, set=WATCHED)
             if steps_to(run, SOLVED):
                 break
