@@ -29,6 +29,8 @@ class Task:
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row, by its own names
     origin: str = ""  # for messages: "train.jsonl, line 12"
     source: str = ""  # its data source's name, in a mix
+    # The row's own arguments of the chat template, such as `tools` or `enable_thinking`.
+    template_args: Mapping[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
         """A column of the row, or else the task's `prompt`, `answer` or `id`."""

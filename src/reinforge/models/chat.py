@@ -97,7 +97,7 @@ class Chat:
             return prompt if isinstance(prompt, str) else _as_text(task)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            return self.template(messages, add_generation_prompt=True)
+            return self.template(messages, **task.template_args, add_generation_prompt=True)
         except (TemplateError, TypeError) as error:
             raise UserError(
                 f"{task.origin}: the model's chat template refuses this prompt: {error}. "

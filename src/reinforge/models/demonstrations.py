@@ -122,7 +122,7 @@ def _templated(task: Task, message: Message, chat: Chat, close: bool) -> tuple[s
 def _render(task: Task, said: Sequence[Message], chat: Chat) -> str:
     try:
         messages = [*_messages(task.prompt, "user"), *said]
-        return chat.template(messages, add_generation_prompt=not said)
+        return chat.template(messages, **task.template_args, add_generation_prompt=not said)
     except (TemplateError, TypeError) as error:
         raise UserError(
             f"{task.origin}: the model's chat template refuses this chat: {error}. Change the "
