@@ -9,7 +9,7 @@ from reinforge.config.record import as_tables
 from reinforge.core.credentials import is_credential, key_masker, masked
 from reinforge.core.records import ToolCall
 from reinforge.envs.tool_calls import run_call
-from reinforge.envs.toolbox import Schema
+from reinforge.models.call_syntax import Schema
 
 KEY = "made-up-for-this-test"
 

@@ -12,8 +12,7 @@ from agents_rig import Scripted, play, stage
 
 from reinforge import ReinforgeError, UserError
 from reinforge.core.records import CallStatus, Finish, Task
-from reinforge.envs.call_syntax import JsonCalls, NamedCalls, PythonCalls, TagCalls
-from reinforge.envs.toolbox import Schema
+from reinforge.models.call_syntax import JsonCalls, NamedCalls, PythonCalls, Schema, TagCalls
 
 
 def find(q: str, limit: int = 3, order: Literal["new", "old"] = "new") -> list:

@@ -7,8 +7,6 @@ import trl
 from agents_rig import CHATML, chat_for, ids_of, play, text_of
 
 from reinforge.core.records import Author, CallStatus, Task
-from reinforge.envs.template_syntax import template_syntax
-from reinforge.models.dialogue import Dialogue
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"  # the published ones of many models
 
@@ -130,7 +128,6 @@ def test_thinking_that_the_template_keeps_stays_on_the_path():
 def test_calls_are_in_the_templates_own_format(name, ends):
     """The policy writes what the template would, and the next context is the template's too."""
     chat = chat_for(template(name), ends)
-    assert template_syntax(Dialogue(chat))
     function = {"name": "add", "arguments": {"a": 20, "b": 22}}
     calling = [{"id": "call00000", "type": "function", "function": function}]
     result = {"role": "tool", "name": "add", "tool_call_id": "call00000", "content": "42"}

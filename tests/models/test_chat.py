@@ -3,7 +3,8 @@ import tiny
 
 from reinforge import Task, UserError
 from reinforge.config.settings import ModelSettings
-from reinforge.models.chat import Chat, Reading
+from reinforge.models.chat import Chat
+from reinforge.models.reasoning import Reading
 from reinforge.models.source import open_model
 
 

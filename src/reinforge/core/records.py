@@ -191,6 +191,7 @@ class Episode:
     out_of_room: bool = False  # it reached `rollout.max_episode_tokens`
     error: str = ""  # why it crashed
     guidance: float = 0.0  # how much help it was drawn with: 0 is none, 1 all that there is
+    written_calls: tuple[ToolCall, ...] = ()  # in a reply that had no tools to run them
 
     @cached_property
     def turns(self) -> tuple[Segment, ...]:

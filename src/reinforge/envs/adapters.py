@@ -12,7 +12,8 @@ from reinforge.core.errors import UserError, suggest
 from reinforge.core.tracebacks import describe
 from reinforge.envs.calling import Caller
 from reinforge.envs.signatures import described, hints_of
-from reinforge.envs.toolbox import Call, Schema, Setup, Toolbox
+from reinforge.envs.toolbox import Call, Setup, Toolbox
+from reinforge.models.call_syntax import Schema
 
 SETUP = ("task", "seed", "step")  # what `__init__` may name
 _HOOKS = {"check": ["task"], "completion": [], "close": []}  # with the parameters that they need

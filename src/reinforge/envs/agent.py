@@ -20,10 +20,10 @@ from reinforge.envs.openai_chat import (
     token_logprobs,
 )
 from reinforge.envs.signatures import BadArguments
-from reinforge.envs.template_syntax import as_tool_call
 from reinforge.envs.tool_calls import checked_arguments
 from reinforge.envs.toolbox import Setup
 from reinforge.envs.venue import VenueLost
+from reinforge.models.chat_template import as_tool_call
 from reinforge.models.dialogue import Refused
 from reinforge.models.transcript import Said
 

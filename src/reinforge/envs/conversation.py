@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,8 +21,8 @@ from reinforge.core.records import (
 from reinforge.core.seeds import derive_seed
 from reinforge.envs.episode import spoken_ids, take_turn
 from reinforge.envs.formats import Format, Messages, TemplateFormat
-from reinforge.envs.template_syntax import as_tool_call
-from reinforge.envs.toolbox import Schema
+from reinforge.models.call_syntax import Schema
+from reinforge.models.chat_template import as_tool_call
 from reinforge.models.dialogue import Dialogue
 from reinforge.models.transcript import Context, Said, Transcript
 
@@ -57,8 +57,15 @@ class Turn:
 
 
 class Conversation:
-    def __init__(self, rules: Rules, sampler: Sampler, sampling: Sampling, seed: int) -> None:
-        self.rules, self.transcript = rules, Transcript(rules.dialogue)
+    def __init__(
+        self,
+        rules: Rules,
+        sampler: Sampler,
+        sampling: Sampling,
+        seed: int,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.rules, self.transcript = rules, Transcript(rules.dialogue, template_args)
         self.turns: list[Turn] = []
         self.limit: Finish | None = None  # the one that has ended it
         self.opening = ""
@@ -163,9 +170,9 @@ class Conversation:
         is_native = isinstance(form, TemplateFormat)
         content, calls = reading.completion, list[ToolCall]()
         if schemas and (reading.answered or not is_native):  # a closing tag stops a thought too
-            before, calls = form.syntax.read(said.text, schemas)
+            before, calls = form.syntax.read(said.whole, schemas)
             calls = calls if form.parallel and parallel else calls[:1]
-            content = before.strip() if calls else content
+            content = said.format.beside_calls(said.whole, before) if calls else content
         ids = [f"call{self._calls + index:05d}" for index in range(len(calls))]
         self._calls += len(calls)
         if is_native and calls:

@@ -32,12 +32,12 @@ def read_episode(task: Task, last: Segment, finish: Finish, chat: Chat) -> Episo
     """
     prompt, *reply = last.path
     written = [token for segment in reply[:-1] for token in segment.ids]
-    reading = chat.read(prompt.ids, [*written, *spoken_ids(last)])
+    reading = chat.read(prompt.ids, [*written, *spoken_ids(last)], task.template_args.get("tools"))
     episode = Episode(
         task, (last,), finish, reading.completion, reading.reasoning, reading.answered
     )
     pieces = chat.pieces([token for turn in episode.turns for token in turn.ids])
-    return replace(episode, pieces=pieces)
+    return replace(episode, pieces=pieces, written_calls=reading.calls)
 
 
 async def run_episode(

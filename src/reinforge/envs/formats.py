@@ -11,10 +11,9 @@ from typing import Any
 from reinforge.config.settings import RolloutSettings
 from reinforge.core.errors import UserError
 from reinforge.core.records import Message
-from reinforge.envs.call_syntax import Syntax, TagCalls, lone_parameter
-from reinforge.envs.template_syntax import as_tool, template_syntax
-from reinforge.envs.toolbox import Schema
-from reinforge.models.dialogue import Dialogue, Refused
+from reinforge.models.call_syntax import Schema, Syntax, TagCalls, lone_parameter
+from reinforge.models.chat_template import as_tool
+from reinforge.models.dialogue import Dialogue
 from reinforge.models.transcript import Said
 
 Messages = Sequence[Message | Said]
@@ -38,7 +37,6 @@ class TagFormat:
 
     result_tag: str
     describes: bool
-    has_system_role: bool
     syntax: Syntax = TagCalls()  # noqa: RUF009 (it has no state)
     parallel = True
 
@@ -82,33 +80,29 @@ class TagFormat:
         first, *rest = messages
         if not isinstance(first, Said) and first["role"] == "system":
             return [{**first, "content": f"{first['content']}\n\n{description}"}, *rest]
-        if self.has_system_role or isinstance(first, Said):
-            return [{"role": "system", "content": description}, *messages]
-        return [{**first, "content": f"{description}\n\n{first['content']}"}, *rest]
+        return [{"role": "system", "content": description}, *messages]
 
 
 Format = TemplateFormat | TagFormat
 
 
 def choose_format(dialogue: Dialogue, settings: RolloutSettings) -> Format:
-    if settings.tool_format != "tags" and (found := template_syntax(dialogue)):
+    chat = dialogue.chat
+    template, syntax = chat.chat_template, chat.format.syntax
+    is_native = chat.is_templated("") and template.shows_tools and template.writes_calls
+    if settings.tool_format != "tags" and is_native and syntax:
         if not settings.describe_tools or settings.result_tag != "result":
             logging.getLogger("reinforge").warning(
                 "rollout.describe_tools and rollout.result_tag do nothing: the chat template "
                 "shows the tools. To use them, set rollout.tool_format=tags."
             )
-        return TemplateFormat(*found)
+        return TemplateFormat(syntax, template.writes_two_calls)
     if settings.tool_format == "template":
         raise UserError(
             "rollout.tool_format = template, and the model's chat template has no tool calls that "
             "can be read back. Set rollout.tool_format=tags."
         )
-    try:
-        probe = [{"role": "system", "content": "0123456789"}, {"role": "user", "content": "a"}]
-        has_system_role = "0123456789" in dialogue.render(probe)
-    except Refused:
-        has_system_role = False
-    return TagFormat(settings.result_tag, settings.describe_tools, has_system_role)
+    return TagFormat(settings.result_tag, settings.describe_tools)
 
 
 def _tagged(call: Message) -> str:

@@ -17,8 +17,9 @@ from reinforge.envs import tools, worlds
 from reinforge.envs.adapters import SETUP, ClassTools, FunctionTool, has_hook, instance_of
 from reinforge.envs.calling import bounded_printing
 from reinforge.envs.endpoint import Endpoint
-from reinforge.envs.toolbox import Schema, Setup, Toolbox
+from reinforge.envs.toolbox import Setup, Toolbox
 from reinforge.envs.venue import Here, Venue
+from reinforge.models.call_syntax import Schema
 
 
 class Harness:

@@ -17,8 +17,8 @@ from pydantic import (
 
 from reinforge.core.records import ToolCall
 from reinforge.envs.endpoint import MODEL, BadRequest, Json
-from reinforge.envs.template_syntax import as_tool_call
-from reinforge.envs.toolbox import Schema
+from reinforge.models.call_syntax import Schema
+from reinforge.models.chat_template import as_tool_call
 
 _UNCONSTRAINED = "Replies are sampled freely, so ask for it in the prompt, and check the reply"
 _UNBIASED = "Training needs replies that are drawn from the model's own probabilities"

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import weakref
 from dataclasses import replace
+from typing import Any
 
 from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
@@ -19,6 +20,7 @@ from reinforge.envs.play import first_messages, play
 from reinforge.envs.scene import scene_of
 from reinforge.envs.toolbox import Setup
 from reinforge.envs.venue import Crashed, VenueLost
+from reinforge.models.chat_template import as_schema
 from reinforge.models.dialogue import Dialogue, Refused
 from reinforge.models.transcript import Context, Transcript
 
@@ -57,10 +59,11 @@ class Player:
     ) -> Episode:
         """One whose worker is lost is played again from its start, with the same seeds."""
         harness, lead = self._harness, run_agent if self._harness.agent else play
+        arguments = self._template_args(setup.task)
         seats = asyncio.Semaphore(self._rules.settings.concurrent_episodes)
         async with self._seats.setdefault(asyncio.get_running_loop(), seats):
             for _ in range(_TRIES):
-                conversation = Conversation(self._rules, sampler, sampling, seed)
+                conversation = Conversation(self._rules, sampler, sampling, seed, arguments)
                 await harness.venue.ready()
                 try:
                     finish = await lead(harness, conversation, setup)
@@ -81,7 +84,7 @@ class Player:
         """As the model sees it. An agent writes its own."""
         if self._harness.agent:
             return f"(The agent writes its own prompts. It is given: {task.prompt})"
-        transcript = Transcript(self._rules.dialogue)
+        transcript = Transcript(self._rules.dialogue, self._template_args(task))
         try:
             async with self._harness.venue.open(scene_of, Setup(task, 0, 0)) as scene:
                 messages = first_messages(task, await scene.reset(), transcript)
@@ -90,6 +93,13 @@ class Player:
         except Exception as error:
             raise UserError(f"{task.origin}: {self._cause(error)}") from error
         return self._rules.dialogue.raw(self._context(messages, transcript).segment.ids)
+
+    def _template_args(self, task: Task) -> dict[str, Any]:
+        """The row's, less the tools that the run itself describes. An agent lists its own."""
+        given = () if self._harness.agent else task.template_args.get("tools") or ()
+        described = {schema.name for schema in self._harness.schemas}
+        tools = [tool for tool in given if as_schema(tool).name not in described]
+        return {**task.template_args, "tools": tools}
 
     def _context(self, messages: Messages, transcript: Transcript) -> Context:
         try:

@@ -11,7 +11,8 @@ from reinforge.envs.adapters import instance_of
 from reinforge.envs.calling import Caller, TimedOut, to_the_end, within
 from reinforge.envs.harness import Harness
 from reinforge.envs.tool_calls import as_text, run_call
-from reinforge.envs.toolbox import Call, Schema, Setup
+from reinforge.envs.toolbox import Call, Setup
+from reinforge.models.call_syntax import Schema
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
 from reinforge.core.errors import UserError
-from reinforge.envs.toolbox import Schema, ToolError
+from reinforge.envs.toolbox import ToolError
+from reinforge.models.call_syntax import Schema
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Raises|Examples?):\s*$", re.MULTILINE)
 

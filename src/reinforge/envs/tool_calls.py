@@ -13,10 +13,10 @@ from reinforge.core.credentials import key_masker
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.records import CallStatus, ToolCall
 from reinforge.core.tracebacks import describe
-from reinforge.envs.call_syntax import typed
 from reinforge.envs.calling import PRINTED_CHARACTERS, TimedOut, within
 from reinforge.envs.signatures import BadArguments
-from reinforge.envs.toolbox import Call, Schema, ToolError, ToolTimeout
+from reinforge.envs.toolbox import Call, ToolError, ToolTimeout
+from reinforge.models.call_syntax import Schema, typed
 
 
 async def run_call(

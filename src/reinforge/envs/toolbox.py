@@ -7,16 +7,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from reinforge.core.records import Task
+from reinforge.models.call_syntax import Schema
 
 Call = Callable[[str, Mapping[str, Any]], Awaitable[Any]]  # a tool's name and arguments: its result
-
-
-@dataclass(frozen=True)
-class Schema:
-    name: str
-    description: str
-    parameters: Mapping[str, Any]  # JSON Schema, of an object
-    tag: str | None = None  # in the tag format, <tag>text</tag> calls it; default: its name
 
 
 @dataclass(frozen=True)

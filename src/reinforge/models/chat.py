@@ -2,26 +2,22 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateError
 
 from reinforge.core import images, stand_ins
 from reinforge.core.errors import UserError
-from reinforge.core.records import Author, Message, Prompt, Segment, Task
+from reinforge.core.records import Author, CallStatus, Message, Prompt, Segment, Task
+from reinforge.models.chat_template import ChatTemplate, as_schema
+from reinforge.models.reasoning import THINK, Reading, ReasoningFormat, format_of
+from reinforge.models.reply_format import ReplyFormat, reply_format
 from reinforge.models.source import ModelSource
 
 log = logging.getLogger("reinforge")
-
-
-@dataclass(frozen=True)
-class Reading:
-    completion: str
-    reasoning: str = ""
-    answered: bool = True
 
 
 class Chat:
@@ -30,7 +26,6 @@ class Chat:
         self.template_args = source.settings.template_args
         self._name, self._vision = source.settings.name, source.vision
         self.is_encoder_decoder = bool(source.config.is_encoder_decoder)
-        self._open, self._close = self.reasoning_tags = source.settings.reasoning_tags
         has_template = bool(tokenizer.chat_template)
         if not has_template and (use_template or self.template_args):
             setting = "data.chat" if use_template else "model.template_args"
@@ -47,18 +42,25 @@ class Chat:
         self._templates_text = has_template and use_template is not False
         added = tokenizer.added_tokens_decoder.items()
         special = {index for index, token in added if token.special} | {*tokenizer.all_special_ids}
-        tags = {index for index, token in added if token.content in (self._open, self._close)}
-        self._unspoken = special - tags
-        self.stop_ids = source.end_ids | self._turn_ends()
+        names = {tokenizer.convert_ids_to_tokens(index): index for index in special}
+        self.chat_template = ChatTemplate(tokenizer, self.template_args, bool(self._vision))
+        self.format = reply_format(self.chat_template, names) if has_template else ReplyFormat()
+        self.reasoning_formats = _in_order(self.format.reasoning, source.settings.reasoning_tags)
+        self.reasoning = first = self.reasoning_formats[0]
+        self.reasoning_tags = first.opening, first.closing + first.header
+        ends = (self.format.answer_end, self.format.call_end) if self._templates_text else ()
+        between = {i for name, i in names.items() if first.header and name in first.closing}
+        self.stop_ids = (source.end_ids - between) | {names[end] for end in ends if end}
+        markers = self.format.markers + "".join(source.settings.reasoning_tags)
+        spoken = {index for name, index in names.items() if name and name in markers}
+        self._unspoken = special - (spoken - self.stop_ids)
 
     def template(self, messages: Sequence[Message], **options: Any) -> str:
         """The chat template's text, with each image's marker where the template puts the image."""
         keys: list[int] = []
         if self._vision:
             keys = [key for m in messages for key in images.keys_in(str(m.get("content")))]
-            messages = [_in_parts(message) for message in messages]
-        options = self.template_args | options
-        text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+        text = self.chat_template.render(messages, **options)
         if self._vision and keys:
             first, *rest = text.split(self._vision.placeholder)
             if len(rest) != len(keys):
@@ -137,16 +139,20 @@ class Chat:
                 start, done = done, end
         return tuple(pieces)
 
-    def read(self, context: Sequence[int], reply: Sequence[int]) -> Reading:
-        """Split a reply into reasoning and what follows it. An unclosed block is no answer."""
-        text = self.decode(reply)
-        opened = self.decode(context[-16:]).rstrip().endswith(self._open)  # by the template
-        reasoning, closed, rest = text.rpartition(self._close)
-        if self._open in rest or (opened and not closed):
-            return Reading("", text.replace(self._open, "", 1).strip(), answered=False)
-        if not closed:
-            return Reading(text)
-        return Reading(rest.lstrip(), reasoning.replace(self._open, "", 1).strip())
+    def read(
+        self,
+        context: Sequence[int],
+        reply: Sequence[int],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> Reading:
+        """A reply's reasoning, what follows it, and its calls if all can be read."""
+        text, prompt = self.decode(reply), self.decode(context[-32:])
+        reading = format_of(text, self.reasoning_formats, prompt).read(text, prompt)
+        if self.format.syntax is None:
+            return reading
+        _, calls = self.format.syntax.read(reading.completion, list(map(as_schema, tools or ())))
+        is_sound = all(call.status is not CallStatus.MALFORMED for call in calls)
+        return replace(reading, calls=tuple(calls)) if is_sound else reading
 
     def _blind(self) -> UserError:
         return UserError(
@@ -161,19 +167,13 @@ class Chat:
             and _is_dialogue(prompt)
         )
 
-    def _turn_ends(self) -> frozenset[int]:
-        """The special token with which the template closes a reply, which models often omit."""
-        if not self._templates_text:
-            return frozenset()
-        mark = "0123456789"
-        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": mark}]
-        try:
-            text = self.template(messages)
-        except (TemplateError, TypeError):
-            return frozenset()
-        after = text.rpartition(mark)[2].strip() if mark in text else ""
-        ids = self.tokenizer(after, add_special_tokens=False)["input_ids"]
-        return frozenset(ids[:1]) & self._unspoken
+
+def _in_order(own: ReasoningFormat | None, tags: tuple[str, str]) -> tuple[ReasoningFormat, ...]:
+    """The model's own format and the setting's. Tags that the user chose come first."""
+    given = ReasoningFormat(*tags)
+    if own is None or own == given:
+        return (given,)
+    return (own, given) if own.header or given == THINK else (given, own)
 
 
 @contextmanager
@@ -182,17 +182,6 @@ def _naming(task: Task) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{task.origin}: {error}") from None
-
-
-def _in_parts(message: Message) -> Message:
-    """As the templates of vision-language models take a message."""
-    if not isinstance(content := message.get("content"), str):
-        return message
-    pieces = [piece for piece in images.split(content) if piece != ""] or [""]
-    parts = [
-        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in pieces
-    ]
-    return {**message, "content": parts}
 
 
 def _is_dialogue(messages: Prompt) -> bool:

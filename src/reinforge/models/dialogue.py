@@ -22,7 +22,6 @@ class Dialogue:
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self.tokenizer = tokenizer = chat.tokenizer
-        self.reasoning_tags = chat.reasoning_tags
         self._options: dict[str, Any] = {}
         self._start: list[int] = []
         if not chat.is_templated(""):
@@ -44,16 +43,13 @@ class Dialogue:
         self,
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] = (),
-        *,
-        open_reply: bool = True,
+        template_args: Mapping[str, Any] | None = None,
     ) -> str:
+        """The tools of `template_args` are shown after `tools`."""
+        options = {**(template_args or {}), **self._options, "add_generation_prompt": True}
+        options["tools"] = [*tools, *(options.get("tools") or ())] or None
         try:
-            return self.chat.template(
-                messages,
-                tools=list(tools) or None,
-                add_generation_prompt=open_reply,
-                **self._options,
-            )
+            return self.chat.template(messages, **options)
         except Exception as error:  # a template is a program, and can fail in any way
             raise Refused(f"the model's chat template refuses the messages: {error}") from None
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from reinforge.core.records import Author, Message, Segment
 from reinforge.models.dialogue import Dialogue
+from reinforge.models.reasoning import ReasoningFormat, format_of
 
 _HOLE = "\U0010fff0"  # private use: it is taken out of all other text
 _HOLES = re.compile(f"({_HOLE}\\d+{_HOLE})")
@@ -37,6 +38,8 @@ class Said:
     thought: str  # a placeholder, or empty
     body: str  # a placeholder for what follows the thought
     text: str  # the body's own, with any special tokens
+    format: ReasoningFormat
+    whole: str  # all that follows the thought, with any header
     content: str = ""  # beside the calls
     calls: Sequence[Mapping[str, Any]] = ()  # for a template that writes calls itself
 
@@ -44,8 +47,8 @@ class Said:
 class Transcript:
     """Of one episode."""
 
-    def __init__(self, dialogue: Dialogue) -> None:
-        self._dialogue = dialogue
+    def __init__(self, dialogue: Dialogue, template_args: Mapping[str, Any] | None = None) -> None:
+        self._dialogue, self._template_args = dialogue, template_args
         self._ids: dict[str, Sequence[int]] = {}  # by placeholder
 
     def untrusted(self, value: Any) -> Any:
@@ -56,14 +59,18 @@ class Transcript:
         self, messages: Sequence[Message | Said], tools: Sequence[Mapping[str, Any]] = ()
     ) -> Context:
         shown = [self._message(m) if isinstance(m, Said) else _without_holes(m) for m in messages]
-        text = self._dialogue.render(shown, _without_holes(tools))
+        text = self._dialogue.render(shown, _without_holes(tools), self._template_args)
         turns = [(index, said) for index, said in enumerate(messages) if isinstance(said, Said)]
         for index, said in reversed(turns):
             if index == said.context.messages and (end := self._end_of(said, text)):
                 ids = self._encode(text[end:], [s for later, s in turns if later > index])
                 stops = self._dialogue.chat.stop_ids
-                if said.turn.ids[-1] in stops and ids and ids[0] in stops:
-                    del ids[0]  # the policy closed its turn itself
+                if said.turn.ids[-1] in stops:  # the policy closed its turn itself
+                    ending = ids[: 2 if said.format.header else 1]
+                    if closers := [n for n, token in enumerate(ending, 1) if token in stops]:
+                        del ids[: closers[0]]
+                    elif said.format.header:  # gpt-oss ends a past turn with another token
+                        break
                 segment = Segment(tuple(ids), Author.ENVIRONMENT, said.turn)
                 return Context(segment, text, len(messages), said.turn)
         ids = self._encode(text, [said for _, said in turns], opening=True)
@@ -71,8 +78,8 @@ class Transcript:
 
     def said(self, context: Context, turn: Segment, spoken: Sequence[int]) -> Said:
         """`spoken` is the turn without its stop token."""
-        opening, closing = self._dialogue.reasoning_tags
-        pieces = self._dialogue.chat.pieces(spoken)
+        chat = self._dialogue.chat
+        pieces = chat.pieces(spoken)
         text, ends = "".join(pieces), list(itertools.accumulate(map(len, pieces)))
 
         def trimmed(start: int, end: int) -> Sequence[int]:
@@ -80,13 +87,22 @@ class Transcript:
                 start += 1
             return spoken[start:end]
 
-        thought, body = "", spoken
-        if (at := text.rfind(closing)) >= 0:
-            opened = text.find(opening, 0, at)
-            start = bisect.bisect_left(ends, opened + len(opening)) + 1 if opened >= 0 else 0
+        def after(mark: str, at: int) -> int:
+            return bisect.bisect_left(ends, at + len(mark)) + 1
+
+        form = format_of(text, chat.reasoning_formats)
+        thought, rest, body = "", 0, spoken
+        if (at := form.closed_at(text)) >= 0:
+            opened = text.find(form.opening, 0, at)
+            start = after(form.opening, opened) if opened >= 0 else 0
             thought = self._hole(trimmed(start, bisect.bisect_right(ends, len(text[:at].rstrip()))))
-            body = trimmed(bisect.bisect_left(ends, at + len(closing)) + 1, len(spoken))
-        return Said(turn, context, thought, self._hole(body), self._dialogue.raw(body))
+            rest, body = at + len(form.closing), trimmed(after(form.closing, at), len(spoken))
+        whole = self._dialogue.raw(body)
+        if form.header and (at := text.find(form.header, rest)) >= 0:  # the template writes these
+            body = spoken[after(form.header, at) :]
+            body = body[:-1] if pieces[-1][1:] and form.closing.startswith(pieces[-1]) else body
+        raw = self._dialogue.raw(body)
+        return Said(turn, context, thought, self._hole(body), raw, form, whole)
 
     def _hole(self, ids: Sequence[int]) -> str:
         name = f"{_HOLE}{len(self._ids)}{_HOLE}"
@@ -94,12 +110,16 @@ class Transcript:
         return name
 
     def _message(self, said: Said) -> Message:
-        opening, closing = self._dialogue.reasoning_tags
-        thought = said.thought and f"{opening}\n{said.thought}\n{closing}\n\n"
-        if not said.calls:
-            return {"role": "assistant", "content": thought + said.body}
-        content, calls = self.untrusted([said.content, said.calls])
-        return {"role": "assistant", "content": thought + content, "tool_calls": calls}
+        message: dict[str, Any] = {"role": "assistant", "content": said.body}
+        if said.calls:
+            message["content"], message["tool_calls"] = self.untrusted([said.content, said.calls])
+        chat = self._dialogue.chat
+        is_own = chat.is_templated("") and said.format == chat.format.reasoning
+        if said.thought and is_own and chat.chat_template.writes_reasoning:
+            message["reasoning_content"] = said.thought
+        elif said.thought:
+            message["content"] = said.format.written(said.thought) + message["content"]
+        return message
 
     def _end_of(self, said: Said, text: str) -> int | None:
         """Where the turn ends in `text`, if it is whole there and follows the context it had."""

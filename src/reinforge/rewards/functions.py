@@ -86,7 +86,7 @@ class Verifying(PerReply):
     async def score_one(self, episode: Episode, moment: Moment) -> Score:
         verifier, arguments = self.verifier, self._arguments(episode, moment)
         if "calls" in self.part.inputs:  # a column of that name may be the reference
-            arguments["calls"] = episode.calls
+            arguments["calls"] = episode.calls or episode.written_calls
         try:
             if verifier.quick is not None and (score := verifier.quick(**arguments)) is not None:
                 return as_score(score)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.data.tasks import open_sources
+from reinforge.models.reasoning import read_written
 from reinforge.rewards.functions import Verifying
 from reinforge.rewards.grader import Rewards
 from reinforge.rewards.references import References, falls_short
@@ -210,15 +212,9 @@ def _chunks(tasks: Iterator[Task], size: int | None) -> Iterator[list[Task]]:
 def _episode(task: Task, column: str, tags: tuple[str, str]) -> Episode:
     """A written reply, read as a sampled one is: an open reasoning block is no answer."""
     text = _text(task, column)
-    episode = Episode(task, (), completion=text, pieces=(text,))
-    reasoning, closed, rest = text.rpartition(tags[1])
-    if tags[0] in rest:
-        thought = text.replace(tags[0], "", 1).strip()
-        return replace(episode, completion="", reasoning=thought, answered=False)
-    if closed:
-        thought = reasoning.replace(tags[0], "", 1).strip()
-        return replace(episode, completion=rest.lstrip(), reasoning=thought)
-    return episode
+    reading = read_written(text, tags)
+    episode = Episode(task, (), completion=reading.completion, pieces=(text,))
+    return replace(episode, reasoning=reading.reasoning, answered=reading.answered)
 
 
 def _text(task: Task, column: str) -> str:
@@ -226,6 +222,8 @@ def _text(task: Task, column: str) -> str:
     last = cell[-1] if isinstance(cell, list) and cell else cell
     if isinstance(last, Mapping) and "role" in last:  # messages, as TRL writes them
         cell = last.get("content")
+        if calls := last.get("tool_calls"):
+            cell = f"{cell or ''}<tool_call>{json.dumps(calls, default=str)}</tool_call>"
     if not isinstance(cell, str | int | float | None):
         raise UserError(
             f"{task.origin}: {column} is {cell!r:.60}. It must be one reply, as text or as "

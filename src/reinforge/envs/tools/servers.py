@@ -18,8 +18,9 @@ from typing import Any, Literal, TypeVar
 from reinforge.config.settings.base import Positive, Strings
 from reinforge.core.errors import ReinforgeError, UserError, suggest
 from reinforge.core.extras import missing_extra
-from reinforge.envs.toolbox import Call, Schema, Setup, Toolbox, ToolError
+from reinforge.envs.toolbox import Call, Setup, Toolbox, ToolError
 from reinforge.envs.tools.addresses import checked_url
+from reinforge.models.call_syntax import Schema
 
 T = TypeVar("T")
 _WAITS = (0.5, 2.0, 8.0)  # before each further try

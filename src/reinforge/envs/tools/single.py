@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from reinforge.core.errors import ReinforgeError
-from reinforge.envs.toolbox import Call, Schema, Setup, Toolbox
+from reinforge.envs.toolbox import Call, Setup, Toolbox
+from reinforge.models.call_syntax import Schema
 
 Answer = Callable[[str], Awaitable[str]]
 

@@ -142,6 +142,7 @@ class _Reading(NamedTuple):
     completion: str
     reasoning: str = ""
     answered: bool = True
+    calls: tuple[()] = ()
 
 
 class Words:
@@ -156,5 +157,5 @@ class Words:
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self.pieces(ids))
 
-    def read(self, context: Sequence[int], reply: Sequence[int]) -> _Reading:
+    def read(self, context: Sequence[int], reply: Sequence[int], tools: object) -> _Reading:
         return _Reading(self.decode(reply))

@@ -10,6 +10,7 @@ from annotated_types import Ge
 
 from reinforge.core.records import CallStatus, Task, ToolCall
 from reinforge.core.scores import Score, Status
+from reinforge.models.call_syntax import Untyped
 from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row
 from reinforge.rewards.verifiers.ranking import METRICS, RELEVANT, gains_of
 from reinforge.rewards.verifiers.text import holds_answer
@@ -110,6 +111,9 @@ def _agreement(call: ToolCall, reference: ToolCall) -> tuple[float, int]:
 
 def _same(a: Any, b: Any) -> bool:
     """As JSON values: 1 is 1.0, and is not true."""
+    if isinstance(a, Untyped) != isinstance(b, Untyped):
+        text, other = (a, b) if isinstance(a, Untyped) else (b, a)
+        return text == other if isinstance(other, str) else _same(text.value, other)
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):

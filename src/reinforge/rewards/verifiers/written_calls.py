@@ -1,4 +1,4 @@
-"""Tool calls as data sets and models write them: JSON in several layouts, or Python."""
+"""Tool calls as data sets and models write them: JSON, Python, or a model family's syntax."""
 
 import ast
 import json
@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reinforge.core.records import ToolCall
+from reinforge.core.records import CallStatus, ToolCall
+from reinforge.models.call_syntax import KNOWN_SYNTAXES
 from reinforge.rewards.verifiers.replies import last_block
 
 _LONGEST = 100_000  # characters
@@ -29,6 +30,25 @@ def calls_in(value: Any) -> list[ToolCall]:
 def _from_text(text: str) -> list[ToolCall]:
     if len(text) > _LONGEST:
         raise ValueError(f"it is longer than {_LONGEST} characters")
+    readings = [calls for syntax in KNOWN_SYNTAXES if (calls := syntax.read(text, ())[1])]
+    for calls in readings:
+        if all(call.status is not CallStatus.MALFORMED for call in calls):
+            return _in_common_form(text, otherwise=calls)
+    calls = _from_common_form(text)
+    if readings and not calls:
+        raise ValueError(next(call.result for call in readings[0] if call.result))
+    return calls
+
+
+def _in_common_form(text: str, otherwise: list[ToolCall]) -> list[ToolCall]:
+    """A JSON call may quote another syntax in an argument."""
+    try:
+        return _from_common_form(text) or otherwise
+    except _PROBLEMS:
+        return otherwise
+
+
+def _from_common_form(text: str) -> list[ToolCall]:
     if blocks := text.split("<tool_call>")[1:]:
         return [call for block in blocks for call in _from_code(block.partition("</tool_call>")[0])]
     code = last_block(text, ("json", "python"))

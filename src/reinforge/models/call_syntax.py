@@ -8,11 +8,29 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from reinforge.core.records import CallStatus, ToolCall
-from reinforge.envs.toolbox import Schema
 
 _NAME = r"(?P<name>[\w.-]+)"
 _STRING = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
+_ANOTHER = re.compile(r"[\s;]*(?=\{)")
 _NOT_JSON = object()
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]  # JSON Schema, of an object
+    tag: str | None = None  # in the tag format, <tag>text</tag> calls it; default: its name
+
+
+class Untyped(str):
+    """An argument in a syntax without types, of a tool without a schema: `7` may be a number."""
+
+    @property
+    def value(self) -> Any:
+        """As JSON, where it is that."""
+        parsed = _json({"True": "true", "False": "false", "None": "null"}.get(self, self))
+        return str(self) if parsed is _NOT_JSON else parsed
 
 
 class Syntax(Protocol):
@@ -46,13 +64,17 @@ class JsonCalls:
         while (found := pattern.search(text, at)) and (self.opener or not calls):
             value, at = _json_at(text, found.end())
             calls += map(self._call, value if isinstance(value, list) and value else [value])
+            while value is not _NOT_JSON and (more := _ANOTHER.match(text, at)):
+                value, at = _json_at(text, more.end())
+                calls.append(self._call(value))
         return text.partition(self.opener)[0] if self.opener else "", calls
 
     @staticmethod
     def _call(value: Any) -> ToolCall:
         if not isinstance(value, dict):
             return malformed('the call must be a JSON object with "name" and "arguments"')
-        return call_of(value.get("name"), value.get("arguments", value.get("parameters", {})))
+        given = (value[key] for key in ("arguments", "parameters", "args") if key in value)
+        return call_of(value.get("name"), next(given, {}))
 
 
 @dataclass(frozen=True)
@@ -64,6 +86,7 @@ class NamedCalls:
     separator: str = ""
     pair: tuple[str, str, str] | None = None  # before a key, between key and value, after a value
     closer: str = ""
+    quote: str = ""  # round strings, in JSON whose keys have no quotes
 
     def read(self, text: str, schemas: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
         calls = [self._call(piece, schemas) for piece in text.split(self.opener)[1:]]
@@ -72,18 +95,37 @@ class NamedCalls:
         return text.partition(self.marker)[0].partition(self.opener)[0], calls
 
     def _call(self, text: str, schemas: Sequence[Schema]) -> ToolCall:
-        found = re.match(rf"\s*{_NAME}{_loosely(self.separator)}", text)
+        found = re.match(rf"\s*{_NAME}{self._after_name()}", text)
         if not found:
             return malformed("the call names no tool")
+        if self.quote:
+            return call_of(found["name"], _json_at(_quoted(text[found.end() :], self.quote), 0)[0])
         if self.pair is None:
             return call_of(found["name"], _json_at(text, found.end())[0])
         if self.closer not in text:
             return malformed("the call is not closed", found["name"])
         before, between, after = self.pair
-        pattern = rf"{re.escape(before)}([\w.-]+){_padded(between)}(.*?){_padded(after)}"
+        between = _padded(between).replace("true", r"\w+")  # DeepSeek's string="true"
+        pattern = rf"{re.escape(before)}([\w.-]+){between}(.*?){_padded(after)}"
         pairs = dict(re.findall(pattern, text, re.DOTALL))
         schema = next((s for s in schemas if s.name == found["name"]), None)
-        return ToolCall(found["name"], typed(pairs, schema) if schema else pairs)
+        if schema is None or not schema.parameters.get("properties"):
+            return ToolCall(found["name"], {key: Untyped(value) for key, value in pairs.items()})
+        return ToolCall(found["name"], typed(pairs, schema))
+
+    def _after_name(self) -> str:
+        if self.pair is not None:
+            return r'(?="?>?\s*<)'
+        if last := re.search(r"<[^<>]+>\s*$", self.separator):  # gpt-oss varies what precedes it
+            return r"[^{]{0,100}?" + re.escape(last[0].strip())
+        return _loosely(self.separator)
+
+
+def _quoted(text: str, quote: str) -> str:
+    parts = text.split(quote)
+    parts[::2] = [re.sub(r"([{,]\s*)([\w.-]+)\s*:", r'\1"\2":', part) for part in parts[::2]]
+    parts[1::2] = map(json.dumps, parts[1::2])
+    return "".join(parts)
 
 
 @dataclass(frozen=True)
@@ -145,6 +187,32 @@ class TagCalls:
             yield call_of(schema.name, value)
 
 
+def _invoked(prefix: str) -> NamedCalls:
+    opener = f'<{prefix}invoke name="'
+    between = '" string="true">' if "DSML" in prefix else '">'
+    pair = f'<{prefix}parameter name="', between, f"</{prefix}parameter>"
+    return NamedCalls(opener, opener, "", pair, f"</{prefix}invoke>")
+
+
+_XML = "<parameter=", ">\n", "\n</parameter>"
+_KEYED = "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"
+_CALL, _SEPARATOR = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"  # noqa: RUF001
+# For replies that come without a model.
+KNOWN_SYNTAXES: tuple[Syntax, ...] = (
+    NamedCalls("<function=", "<function=", "", _XML, "</function>"),  # Qwen, Nemotron
+    NamedCalls("<tool_call>", "<tool_call>", "", _KEYED, "</tool_call>"),  # GLM
+    NamedCalls("to=functions.", "to=functions.", "<|message|>"),  # gpt-oss
+    NamedCalls("<|tool_call>", "<|tool_call>call:", quote='<|"|>'),  # Gemma
+    NamedCalls("[TOOL_CALLS]", "[TOOL_CALLS]", "[ARGS]"),  # Mistral
+    NamedCalls(_CALL, _CALL, _SEPARATOR),  # DeepSeek
+    NamedCalls(_CALL, _SEPARATOR, "```json"),
+    *map(_invoked, ("", "atem:", "｜DSML｜", "｜DSML｜ ")),  # noqa: RUF001
+    *map(JsonCalls, ("[TOOL_CALLS]", "<|python_tag|>", "<|content_invoke_tool_json|>")),
+    PythonCalls("<|tool_call_start|>", "<|tool_call_end|>"),  # LFM
+    PythonCalls("<function_calls>", "</function_calls>"),  # OLMo
+)
+
+
 def lone_parameter(schema: Schema) -> str | None:
     """The parameter that a bare text stands for, if there is just one that it could be."""
     names = list(schema.parameters.get("required") or schema.parameters.get("properties") or ())
@@ -161,8 +229,7 @@ def typed(arguments: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
         if (defined := kind.get("$ref")) is not None:
             kind = schema.parameters.get("$defs", {}).get(defined.rpartition("/")[2], {})
         kinds = [str(option.get("type", "string")) for option in kind.get("anyOf", [kind])]
-        parsed = _json({"True": "true", "False": "false", "None": "null"}.get(value, value))
-        return value if parsed is _NOT_JSON or any("string" in k for k in kinds) else parsed
+        return value if any("string" in k for k in kinds) else Untyped(value).value
 
     return {name: converted(name, value) for name, value in arguments.items()}
 
