@@ -13,7 +13,7 @@ import pytest
 
 from reinforge.config.settings import DataSettings
 from reinforge.core.errors import UserError
-from reinforge.data import limits, text
+from reinforge.data import json_rows, limits, text
 from reinforge.data.tasks import iter_tasks, load_tasks, open_sources
 
 ROWS = [{"question": "Café, or tea?", "answer": "007"}, {"question": "Two", "answer": "2.50"}]
@@ -209,6 +209,9 @@ def test_json_reads_the_same_wherever_it_is_cut(tmp_path, monkeypatch, piece):
         ("a.jsonl", JSONL + '{"question": "', "x"),
         ("a.json", '[\n\n{"question": "', "x"),
         ("a.json", '[\n\n{"question": "', '\\"x'),
+        ("a.json", '[\n{"question": "a"},\n{"question": "b", "tests": [', '"],",'),
+        ("a.json", '{"data": [\n{"question": "a"},\n{"question": "b", "tests": [', "{},"),
+        ("a.json", '\n\n{"question": "b", "tests": [', "{},"),
         ("a.csv", 'question\nfirst\n"open', "more\n"),
     ],
 )
@@ -220,6 +223,35 @@ def test_an_endless_row_is_refused_before_the_rest_is_read(
     packed = gzip.compress((start + filler * 2_000_000).encode())
     with pytest.raises(UserError, match="line 3: the row has more than 100,000 characters"):
         pairs(write(tmp_path, f"{name}.gz", packed[:-8]))  # its end is damaged, and never reached
+
+
+@pytest.mark.parametrize("wrap", ["[{}]", '{{"name": "x", "data": [{}]}}', "{}"])
+def test_short_rows_never_add_up_to_a_long_one(tmp_path, monkeypatch, wrap):
+    monkeypatch.setattr(limits, "LONGEST_ROW", 200)
+    monkeypatch.setattr(json_rows, "_BLOCK", 23)
+    monkeypatch.setattr(text, "_PIECE", 23)  # so that blocks end within every kind of escape
+    prompts = [f'{"x" * (n % 7)}[{{"\\" # {n}\\' for n in range(100)]
+    rows = ",".join(json.dumps({"prompt": prompt, "answer": "]"}, indent=1) for prompt in prompts)
+    assert pairs(write(tmp_path, "a.json", wrap.format(rows))) == [(p, "]") for p in prompts]
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ([0] * 200_000, "unpacks to 200,010 values"),
+        ([{"text": "x" * 1000}] * 500, "row 11: a row unpacks to more than 100,000 bytes"),
+    ],
+    ids=["numbers", "texts"],
+)
+def test_a_parquet_cell_of_repeats_is_refused_before_it_is_unpacked(
+    tmp_path, monkeypatch, cell, message
+):
+    monkeypatch.setattr(limits, "LONGEST_ROW", 100_000)
+    table = pyarrow.table({"prompt": ["a"] * 11, "tests": [None] * 10 + [cell]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", None)
+    with pytest.raises(UserError, match=message):
+        pairs(tmp_path / "a.parquet")
 
 
 def test_a_long_row_of_short_values_is_refused_in_an_array(tmp_path, monkeypatch):

@@ -9,6 +9,8 @@ from reinforge.data import limits
 
 _BATCH = 256
 _LONG_VALUE = 10_000  # bytes
+_LARGEST_COLUMN = 4  # times the longest row, for a column that packs unusually well
+_CURE = "Remove its oversized cell, or save the file with a lower row_group_size."
 # Each tool has keys of its own, and a chat template writes out whatever keys it finds.
 _FREE_FORM = frozenset(
     {"tools", "functions", "tool_calls", "function_call", "arguments", "parameters"}
@@ -23,6 +25,7 @@ def read_parquet(path: Path, unpad: bool) -> Iterator[tuple[str, Any]]:
     try:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             _check_row_groups(file.metadata, path)
+            _check_repeated_texts(file.metadata, path)
             has_objects = any(pyarrow.types.is_nested(kind) for kind in file.schema_arrow.types)
             done = 0
             for batch in file.iter_batches(_BATCH):
@@ -47,15 +50,65 @@ def _check_row_groups(metadata: Any, path: Path) -> None:
         where = f"{path}, rows {done + 1} to {done + group.num_rows}"
         if group.total_byte_size > max(group.num_rows, 1) * limits.LONGEST_ROW:
             raise limits.too_large(where)
-        for column in map(group.column, range(group.num_columns)):
+        columns = list(map(group.column, range(group.num_columns)))
+        packed = sum(column.total_compressed_size for column in columns)
+        for column in columns:
+            # A run of equal values takes a few bytes, however long it is.
+            if column.num_values > max(10 * packed, group.num_rows, limits.LONGEST_ROW // 2):
+                raise UserError(
+                    f"{where}: the column {column.path_in_schema!r} unpacks to "
+                    f"{column.num_values:,} values. {_CURE}"
+                )
             # Images and prose pack less than tenfold, and short values come in small pages.
             usual = max(10 * column.total_compressed_size, _LONG_VALUE * column.num_values)
-            if (size := column.total_uncompressed_size) > max(usual, 8 * limits.LONGEST_ROW):
+            if (size := column.total_uncompressed_size) > max(
+                usual, _LARGEST_COLUMN * limits.LONGEST_ROW
+            ):
                 raise UserError(
                     f"{where}: the column {column.path_in_schema!r} unpacks to {size:,} bytes. "
-                    "Remove its oversized cell, or save the file with a lower row_group_size."
+                    + _CURE
                 )
         done += group.num_rows
+
+
+def _check_repeated_texts(metadata: Any, path: Path) -> None:
+    """A text that repeats is stored once, so it is measured here before it is written out."""
+    import pyarrow.parquet
+
+    done, most = 0, _LARGEST_COLUMN * limits.LONGEST_ROW
+    for index, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
+        for column in map(group.column, range(group.num_columns)):
+            size, names = column.total_uncompressed_size, [column.path_in_schema]
+            is_text = column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page
+            if not (is_text and size <= most < size * column.num_values):
+                continue
+            with pyarrow.parquet.ParquetFile(
+                path, metadata=metadata, read_dictionary=names
+            ) as file:
+                cells = file.read_row_group(index, names).columns
+            for row, length in enumerate(_text_lengths(cells[0]) if cells else (), done + 1):
+                if length > limits.LONGEST_ROW:
+                    raise limits.too_large(f"{path}, row {row}")
+        done += group.num_rows
+
+
+def _text_lengths(cells: Any) -> Iterator[float]:
+    """The bytes of text in each cell, of a column with one leaf that is read as a dictionary."""
+    import numpy as np
+    import pyarrow
+    import pyarrow.compute
+
+    for chunk in cells.chunks:
+        values, rows = chunk, np.arange(len(chunk))
+        while pyarrow.types.is_nested(values.type):
+            if pyarrow.types.is_struct(values.type):
+                values = values.field(0)
+            else:
+                counts = pyarrow.compute.list_value_length(values).fill_null(0).to_numpy()
+                values, rows = values.flatten(), np.repeat(rows, counts)
+        if pyarrow.types.is_dictionary(values.type):
+            lengths = pyarrow.compute.binary_length(values.dictionary).take(values.indices)
+            yield from np.bincount(rows, lengths.fill_null(0).to_numpy(), len(chunk))
 
 
 def without_padding(value: Any, is_free_form: bool = False) -> Any:

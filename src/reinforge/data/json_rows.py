@@ -16,6 +16,8 @@ from reinforge.data.text import join_lines
 Values = Iterator[tuple[str, Any]]
 
 _REMARKS = ("```", "//", "#")  # a Markdown fence or a comment
+_REMARK_LINE = re.compile(r"\n[ \t\ufeff]*(?:```|//|#)[^\n]*")
+_BLOCK = 2**20  # characters
 _SPACE = re.compile(r"[\s,\ufeff]*")  # joined files keep a byte-order mark at each seam
 # No string holds a line break, so such a comma is never within one.
 _TRAILING_COMMA = re.compile(r",(?=[ \t\r]*\n\s*[\]}])")
@@ -78,18 +80,37 @@ def _lines(pieces: Iterable[str], path: Path) -> Values:
 
 
 def _whole_text(pieces: Iterable[str], path: Path) -> str:
-    """With its comment lines emptied. Reading stops within a value that is too long for a row."""
-    kept, last, number, unquoted = list[str](), "\n", 1, 0
-    for piece in pieces:
-        has_quote = '"' in (last + piece).replace('\\"', "")[last == '"' :]
-        unquoted = 0 if has_quote else unquoted + len(piece)
-        if unquoted > limits.LONGEST_ROW:
+    """With its comment lines emptied. Reading stops within a row that is too long."""
+    kept, length = list[str](), limits.JsonRowLength()
+    for block in _blocks(pieces):
+        last = kept[-1][-1:] if kept else "\n"
+        lines = block.replace("\r\n", "\n").replace("\r", "\n")
+        kept.append(_REMARK_LINE.sub("\n", last + lines)[1:])
+        if len(kept) == 1:
+            length.row_depth = _depth_of_rows(kept[0])
+        if len(block) >= _BLOCK and length.after(kept[-1]) > limits.LONGEST_ROW:
+            number = sum(part.count("\n") for part in kept) + (kept[-1][-1:] != "\n")
             raise limits.too_long(f"{path}, line {number}")
-        is_blank = last in "\r\n" and not _stripped(piece)
-        last = piece[-1]
-        number += last in "\r\n"
-        kept.append("\n" if is_blank else piece[:-1] + "\n" if last == "\r" else piece)
     return _TRAILING_COMMA.sub(" ", "".join(kept))
+
+
+def _blocks(pieces: Iterable[str]) -> Iterator[str]:
+    held, size = list[str](), 0
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + len(piece)) >= _BLOCK:
+            yield "".join(held)
+            held, size = [], 0
+    yield "".join(held)
+
+
+def _depth_of_rows(start: str) -> int:
+    """How many brackets the rows lie within: those of an array, and of an object that wraps it."""
+    before, _, after = start.partition("{")
+    if "[" in before or not after:
+        return 1
+    keys = re.findall(r'"([^"]*)"\s*:\s*"', re.split(r"[\[{]", after, maxsplit=1)[0])
+    return 0 if any(is_prompt_name(key) for key in keys if key != "task") else 2
 
 
 def _documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:

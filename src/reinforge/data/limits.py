@@ -1,5 +1,6 @@
 """How large and how deep a row may be. Beyond these, a file is refused before it fills memory."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from reinforge.core.errors import UserError
@@ -9,6 +10,33 @@ DEEPEST_ROW = 64  # lists and objects within each other
 LARGEST_WORKBOOK = 2_000_000_000  # bytes, unpacked
 
 _NESTED = frozenset({dict, list, tuple})
+
+
+@dataclass
+class JsonRowLength:
+    """Measures rows by their brackets, since decoded values take twenty times their text."""
+
+    row_depth: int = 1  # the brackets that enclose a row
+    _depth: int = 0
+    _length: int = 0
+    _open: str = ""  # the quote and the backslash that the text so far leaves open
+
+    def after(self, block: str) -> int:
+        """The characters of the row that is still open after this further text."""
+        import numpy as np
+
+        text = (self._open + block).replace("\\\\", "  ").replace('\\"', "  ")
+        self._open = '"' * (text.count('"') % 2) + "\\" * text.endswith("\\")
+        codes = np.frombuffer(text.encode("ascii", "replace"), np.uint8)
+        marks = codes * ~np.logical_xor.accumulate(codes == ord('"'))  # 0 within strings
+        opens, closes = (np.isin(marks, list(pair)) for pair in (b"[{", b"]}"))
+        depth = self._depth + np.cumsum(opens.astype(np.int8) - closes)
+        self._depth = int(depth[-1]) if text else self._depth
+        # Within an object, only objects are rows: a comma there may part the items of a cell.
+        ends = closes | (marks == ord(",")) if self.row_depth < 2 else marks == ord("}")
+        found = np.flatnonzero(ends & (depth <= self.row_depth))
+        self._length = len(text) - int(found[-1]) if len(found) else self._length + len(block)
+        return self._length
 
 
 def too_large(where: str) -> UserError:
