@@ -37,7 +37,7 @@ async def score_tasks(
     for start in range(0, len(tasks), size):
         groups += await gather(map(replies_to, tasks[start : start + size]))
     await rollouts.sampler.release()  # training must not depend on what evaluation left cached
-    result = summarise(groups, settings)
+    result = summarise(rollouts.cap_unfinished(groups), settings)
     if not searches:
         return result
     names = dict.fromkeys(name for found in searches for name in found.metrics)

@@ -21,6 +21,7 @@ from reinforge.rewards.failures import FailureWatch
 from reinforge.rewards.functions import Verifying
 from reinforge.rewards.places import Misplaced, on_tokens
 from reinforge.rewards.references import falls_short, refuse_bad_references
+from reinforge.rewards.returns import EpisodeReturn
 from reinforge.rewards.reward import Reward, load_reward
 from reinforge.rewards.reward_model import RewardModel
 from reinforge.rewards.scorer import Moment
@@ -49,7 +50,7 @@ class Rewards:
             key = (keys or {}).get(label, f"reward.{label}")
             earlier = {reward.part.key: reward.label for reward in self.rewards}
             self.rewards.append(load_reward(label, key, spec, earlier, self.workers))
-        self._shaping = Shaping(shaping, settings_reward.keys(), max_tokens)
+        self._shaping = Shaping(shaping, {r.label: r.weight for r in self.rewards}, max_tokens)
         self.parts: list[Part] = [*(r.part for r in self.rewards), *self._shaping.parts]
         if dense_reward:
             self.parts.append(self._spread_by(dense_reward))
@@ -136,7 +137,15 @@ class Rewards:
 
     def shape(self, groups: Sequence[Group]) -> list[Group]:
         """Graded groups, shaped in the order given: never in the order in which they finished."""
-        return self._shaping.apply(groups, self.step, self.states)
+        return self._shaping.apply(self.cap_unfinished(groups), self.step, self.states)
+
+    def cap_unfinished(self, groups: Sequence[Group]) -> list[Group]:
+        """Of one draw or evaluation: a group with no finished episode goes by the others."""
+        groups = list(groups)
+        for reward in self.rewards:
+            if reward.weight and isinstance(reward.scorer, EpisodeReturn):
+                groups = reward.scorer.across(groups, reward.label, reward.weight)
+        return groups
 
     def shaping_metrics(self) -> Metrics:
         """What each shaper changed and reported, as means since this was last called."""
@@ -167,14 +176,17 @@ class Rewards:
         """The episode with its scores, their weighted sum, and the placed ones on its tokens."""
         tokens: list[float] | None = None
         counted = [reward for reward in self.rewards if reward.weight] or self.rewards
-        for reward in counted if episode.length else ():  # a reply from a file has no tokens
+        for reward in self.rewards if episode.length else ():  # a reply from a file has no tokens
             if placed := scores[reward.label].placed:
-                tokens = tokens or [0.0] * episode.length
                 try:
-                    for index, value in on_tokens(episode, placed):
-                        tokens[index] += reward.weight * value
+                    landed = list(on_tokens(episode, placed))
                 except Misplaced as error:
                     scores[reward.label] = failure(str(error))
+                    continue
+                if reward in counted:
+                    tokens = tokens or [0.0] * episode.length
+                    for index, value in landed:
+                        tokens[index] += reward.weight * value
         terms = [r.weight * v for r in counted if (v := scores[r.label].value) is not None]
         total = sum(terms)
         if not terms or not math.isfinite(total) or any(scores[r.label].failed for r in counted):

@@ -1,11 +1,14 @@
 """The reward that an environment or an agent gives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from reinforge.core.records import Episode, Finish
+from reinforge.core.records import Episode, Finish, Group
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.scorer import BuiltInScorer, Moment
+
+# A component, given when no episode at all finished or earned anything. Such a 0 says nothing.
+NONE_FINISHED = "none_finished"
 
 
 @dataclass(kw_only=True)
@@ -13,21 +16,62 @@ class EpisodeReturn(BuiltInScorer):
     """The sum of the environment's rewards, or what the agent returned. It is added for you.
 
     An episode that is cut at a limit never learns what its end would have cost. So unless it has
-    earned something, it gets no more than the worst one of its group that finished.
+    earned something, it gets no more than the worst one of its group that finished. If none of
+    its group did, the other groups of the draw or evaluation stand in.
     """
 
     cap_unfinished: bool = True
 
     async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
         scores = [_total(episode) for episode in episodes]
-        ends = [s.value for s, e in zip(scores, episodes, strict=True) if e.finish is Finish.STOP]
-        worst = min((value for value in ends if value is not None), default=0.0)
-        for index, (score, episode) in enumerate(zip(scores, episodes, strict=True)):
-            is_cut = self.cap_unfinished and episode.finish is not Finish.STOP
-            if is_cut and worst < (score.value or 0.0) <= 0:
-                detail = "it hit a limit, and gets the lowest reward of those that finished"
-                scores[index] = replace(score, value=worst, detail=detail)
-        return scores
+        pairs = list(zip(episodes, scores, strict=True))
+        worst = _worst_finished(pairs) if self.cap_unfinished else None
+        return [_capped(episode, score, worst) for episode, score in pairs]
+
+    def across(self, groups: Sequence[Group], label: str, weight: float) -> list[Group]:
+        """With the cap of all the groups on each that had none. `label` is this reward's."""
+
+        def graded(episodes: Iterable[Episode]) -> list[tuple[Episode, Score]]:
+            pairs = ((e, e.scores.get(label)) for e in episodes if e.reward is not None)
+            return [(e, score) for e, score in pairs if score and score.value is not None]
+
+        if not self.cap_unfinished:
+            return list(groups)
+        every = graded(episode for group in groups for episode in group.episodes)
+        worst = _worst_finished(every)
+        says_nothing = not any(e.finish is Finish.STOP or (s.value or 0.0) > 0 for e, s in every)
+
+        def changed(episode: Episode) -> Episode:
+            if not graded([episode]):
+                return episode
+            score = _capped(episode, before := episode.scores[label], worst)
+            if says_nothing:
+                score = replace(score, components={NONE_FINISHED: 1.0})
+            change = weight * ((score.value or 0.0) - (before.value or 0.0))
+            reward, shaped = (
+                None if v is None else v + change for v in (episode.reward, episode.shaped)
+            )
+            scores = {**episode.scores, label: score}
+            return replace(episode, scores=scores, reward=reward, shaped=shaped)
+
+        return [
+            replace(group, episodes=tuple(map(changed, group.episodes)))
+            if _worst_finished(graded(group.episodes)) is None
+            else group
+            for group in groups
+        ]
+
+
+def _worst_finished(pairs: Iterable[tuple[Episode, Score]]) -> float | None:
+    ends = (score.value for episode, score in pairs if episode.finish is Finish.STOP)
+    return min((value for value in ends if value is not None), default=None)
+
+
+def _capped(episode: Episode, score: Score, worst: float | None) -> Score:
+    if worst is None or episode.finish is Finish.STOP or not worst < (score.value or 0.0) <= 0:
+        return score
+    detail = "it hit a limit, and gets the lowest reward of those that finished"
+    return replace(score, value=worst, detail=detail)
 
 
 def _total(episode: Episode) -> Score:

@@ -38,8 +38,10 @@ class Shaping:
     """Each shaper in turn takes each group in turn. An ungraded episode stays ungraded."""
 
     def __init__(
-        self, specs: Mapping[str, PartSpec], rewards: Collection[str], max_tokens: int
+        self, specs: Mapping[str, PartSpec], rewards: Mapping[str, float], max_tokens: int
     ) -> None:
+        """`rewards` holds each reward's weight, by its label."""
+        self._counted = [label for label, weight in rewards.items() if weight]
         self.parts: list[Part] = []
         self._outcomes: dict[str, str | None] = {}
         for label, spec in specs.items():
@@ -101,7 +103,7 @@ class Shaping:
             case "token_reward":
                 return [np.array(e.token_rewards or [0.0] * e.length) for e in episodes]
             case "placed":
-                return [_placed(episode) for episode in episodes]
+                return [_placed(episode, self._counted) for episode in episodes]
             case "outcome":
                 label = self._outcomes[part.key]
                 return np.clip(np.array([_outcome(e, label) for e in episodes], dtype=float), 0, 1)
@@ -118,10 +120,12 @@ def _outcome(episode: Episode, label: str | None) -> float | None:
     return episode.reward if score is None or score.value is None else score.value
 
 
-def _placed(episode: Episode) -> np.ndarray:
+def _placed(episode: Episode, counted: Collection[str]) -> np.ndarray:
     mask = np.zeros(episode.length, dtype=bool)
     if episode.token_rewards is not None:
-        scores = (placed for score in episode.scores.values() for placed in score.placed)
+        scores = (
+            p for label, own in episode.scores.items() if label in counted for p in own.placed
+        )
         mask[[index for index, _ in on_tokens(episode, scores)]] = True
     return mask
 

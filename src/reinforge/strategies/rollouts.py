@@ -42,6 +42,7 @@ class Rollouts:
     player: Player | None = None  # where tools, an environment or an agent answer the policy
     step: int = 0  # of training
     signals: Measure = _no_learner  # the learner's `signals`
+    cap_unfinished: Callable[[Sequence[Group]], list[Group]] = list  # across graded groups
 
     def under(self, *key: int | str) -> Rollouts:
         """The same, with random keys of its own."""

@@ -80,7 +80,8 @@ class PolicyPlan:
 
     def rollouts(self, sampler: Sampler, rewards: Rewards) -> Rollouts:
         path = (self.seed,)
-        return Rollouts(self.chat, sampler, self.sampling, rewards.grade, path, self.player)
+        made = Rollouts(self.chat, sampler, self.sampling, rewards.grade, path, self.player)
+        return replace(made, cap_unfinished=rewards.cap_unfinished)
 
     def describe_memory(self) -> str:
         if self.placement is None:
