@@ -160,6 +160,15 @@ def test_4_bit_experts_pass_gradients_and_are_merged(mixture, tmp_path, kind):
     torch.testing.assert_close(found, reference(IDS).logits, atol=1e-4, rtol=0)
 
 
+def test_experts_can_stay_unrounded_over_a_4_bit_base(mixture):
+    model = ours(mixture("qwen3_moe"), adapter=LORA, bits=4, round_experts=False).model
+    found = {name: p for name, p in model.named_parameters() if name.endswith("down_proj")}
+    stored = [
+        p for n, p in theirs(mixture("qwen3_moe")).named_parameters() if n.endswith("down_proj")
+    ]
+    assert stored and all(torch.equal(a, b) for a, b in zip(found.values(), stored, strict=True))
+
+
 @pytest.mark.parametrize("bits", [None, 4])
 def test_the_plan_counts_the_bytes_that_are_held(mixture, bits):
     source = open_model(ModelSettings(name=mixture("qwen3_moe"), adapter=LORA, bits=bits))
@@ -286,7 +295,7 @@ def test_a_run_resumes_and_exports(job, mixture, tmp_path, is_older):
     halves = reinforge.train(**first | {"out": tmp_path / "halves", "steps": 1})
     if is_older:
         tables = tomllib.loads(halves.config.read_text())
-        del tables["model"]["adapter"]["experts"]
+        del tables["model"]["adapter"]["experts"], tables["data"]["version"]
         halves.config.write_text(tomli_w.dumps(tables))
     early = reinforge.export(halves, tmp_path / "early", checkpoint=1)
     assert (

@@ -42,7 +42,7 @@ def test_a_base_model_on_the_plain_path_learns(job, tiny_model):
 def test_the_run_folder_keeps_the_contract(job):
     run = reinforge.train(**changed(job, "eval.holdout=4", "eval.every=3", seed=7))
     info, config = run.info, tomllib.loads(run.config.read_text())
-    assert (info["format_version"], info["status"], info["seed"]) == (1, "finished", 7)
+    assert (info["format_version"], info["status"], info["seed"]) == (2, "finished", 7)
     assert {"versions", "hardware", "model_revision", "data_fingerprint"} <= info.keys()
     model = transformers.AutoModelForCausalLM.from_pretrained(run.model)
     assert info["learners"] == [{"pid": os.getpid(), "parameters": model.num_parameters()}]

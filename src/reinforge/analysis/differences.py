@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from reinforge.config.migration import read_config
 from reinforge.config.settings import ClusterSettings
-from reinforge.config.tables import leaves, read_toml
+from reinforge.config.tables import leaves
 from reinforge.runs.run import Run
 
 # The settings of a cluster that bear on the result, as they are without one.
@@ -52,7 +53,7 @@ def settings_of(run: Run) -> dict[str, str]:
     """What decides a run's result, but for the seed. User code counts by its text, not its path."""
     settings = {
         key: str(value)
-        for key, value in leaves(read_toml(run.config))
+        for key, value in leaves(read_config(run.config))
         if not under(key, (*INCIDENTAL, "seed"))
         and (key.removeprefix("cluster."), value) not in _IN_ONE_PROCESS.items()
     }

@@ -1,6 +1,7 @@
 """Recipes: settings files that name a method, and may extend one another."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -42,9 +43,12 @@ def recipe_names(family: Family = "language") -> tuple[str, ...]:
 
 
 def load_recipe(
-    name: str, family: Family = "language", extended_by: tuple[Path, ...] = ()
+    name: str,
+    family: Family = "language",
+    extended_by: tuple[Path, ...] = (),
+    amended: Mapping[str, Tables] | None = None,
 ) -> Recipe:
-    """A built-in recipe by name, or the user's by path."""
+    """A built-in recipe by name, or the user's by path. `amended` changes recipes, by name."""
     if not isinstance(name, str):
         raise UserError(f"recipe = {name!r}: give a recipe's name or a .toml file.")
     if name.endswith(".toml"):
@@ -70,8 +74,8 @@ def load_recipe(
         key = ".".join(map(str, ("about", *problem["loc"])))
         raise UserError(f"{path}: {key}: {problem['msg']}.") from None
     parent = tables.pop("extends", None)
-    base = load_recipe(parent, family, (*extended_by, path)).tables if parent else {}
-    return Recipe(path.stem, about, merge(base, tables))
+    base = load_recipe(parent, family, (*extended_by, path), amended).tables if parent else {}
+    return Recipe(path.stem, about, merge(merge(base, tables), (amended or {}).get(name, {})))
 
 
 def list_recipes(family: Family = "language") -> list[Recipe]:

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from reinforge.config.migration import Defaults, migrated, with_defaults
 from reinforge.config.paths import anchor
 from reinforge.config.recipes import Family, load_recipe
 from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
-from reinforge.config.settings.model import can_reach_experts
 from reinforge.config.tables import Tables, expand, leaves, merge, parse_override, read_toml
 from reinforge.core.credentials import is_credential
 from reinforge.core.errors import UserError, suggest
@@ -34,19 +34,7 @@ def file_layer(path: Path) -> Tables:
     tables.pop("about", None)  # a recipe file serves as a config file
     if "extends" in tables:
         tables.setdefault("recipe", tables.pop("extends"))
-    if tables.get(RESOLVED) and "model" in tables and isinstance(tables.get("data"), dict):
-        tables["data"].setdefault("version", 1)
-    # A run that was stored without this setting left its experts alone.
-    return _off_experts(tables) if tables.get(RESOLVED) else tables
-
-
-def _off_experts(tables: Tables) -> Tables:
-    """With `model.adapter.experts` false, unless it is set."""
-    model = tables.get("model")
-    adapter = model.get("adapter") if isinstance(model, dict) else None
-    if isinstance(adapter, dict) and "experts" not in adapter and can_reach_experts(adapter):
-        return merge(tables, {"model": {"adapter": {"experts": False}}}, layer=True)
-    return tables
+    return migrated(tables, path.parent)
 
 
 def flag_layers(flags: Mapping[str, Any], overrides: Overrides) -> list[Tables]:
@@ -63,7 +51,8 @@ def flag_layers(flags: Mapping[str, Any], overrides: Overrides) -> list[Tables]:
     return expanded
 
 
-def resolve(layers: Sequence[Tables]) -> Settings:
+def resolve(layers: Sequence[Tables], defaults: Defaults | None = None) -> Settings:
+    """`defaults` stand in for today's."""
     tables, whole = _foundation(layers, Settings, "language")
     for layer in map(dict, layers):
         if layer.pop(RESOLVED, False):
@@ -81,10 +70,10 @@ def resolve(layers: Sequence[Tables]) -> Settings:
         )
     if tables.get("env") and not tables.get("data", {}).keys() & {"source", "mix"}:
         tables = merge(tables, {"data": {"source": "generated:episodes"}})
-    return validate(Settings, tables)
+    return _completed(Settings, tables, defaults)
 
 
-def resolve_control(layers: Sequence[Tables]) -> ControlSettings:
+def resolve_control(layers: Sequence[Tables], defaults: Defaults | None = None) -> ControlSettings:
     tables, whole = _foundation(layers, ControlSettings, "control")
     for layer in map(dict, layers):
         if layer.pop(RESOLVED, False):
@@ -94,7 +83,12 @@ def resolve_control(layers: Sequence[Tables]) -> ControlSettings:
                 kept = (*_CONTROL_TASK, *(["data."] if "replay" in tables else []))
                 layer = expand({k: v for k, v in leaves(layer) if k.startswith(kept)})
         tables = merge(tables, layer)
-    return validate(ControlSettings, tables)
+    return _completed(ControlSettings, tables, defaults)
+
+
+def _completed(kind: type[T], tables: Tables, defaults: Defaults | None) -> T:
+    settings = validate(kind, tables)  # first, since `defaults` reads only sound tables
+    return validate(kind, with_defaults(tables, defaults(tables))) if defaults else settings
 
 
 def _foundation(

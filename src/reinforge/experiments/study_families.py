@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from reinforge.analysis.results import DEFAULT_METRIC
+from reinforge.config.migration import Defaults
 from reinforge.config.recipes import Family, load_recipe
 from reinforge.config.resolve import resolve, resolve_control
 from reinforge.config.settings import Settings
@@ -26,7 +27,7 @@ class Runs(Protocol):
     command: tuple[str, ...]
     shared: tuple[str, ...]  # a recipe cannot change these in a study; a variant can
 
-    def resolve(self, layers: Sequence[Tables]) -> Any: ...
+    def resolve(self, layers: Sequence[Tables], defaults: Defaults | None) -> Any: ...
 
     def metrics(self, settings: Any) -> list[str]:
         """The scores that its evaluations will hold, the default first. Refuses if it has none."""
@@ -52,8 +53,8 @@ class LanguageRuns(Runs):
     def __init__(self) -> None:
         self._fingerprints: dict[str, str] = {}
 
-    def resolve(self, layers: Sequence[Tables]) -> Settings:
-        return resolve(layers)
+    def resolve(self, layers: Sequence[Tables], defaults: Defaults | None) -> Settings:
+        return resolve(layers, defaults)
 
     def metrics(self, settings: Settings) -> list[str]:
         if not settings.eval.holdout and settings.eval.data is None:
@@ -90,8 +91,8 @@ class ControlRuns(Runs):
     def __init__(self) -> None:
         self._fingerprints: dict[str, str] = {}
 
-    def resolve(self, layers: Sequence[Tables]) -> ControlSettings:
-        return resolve_control(layers)
+    def resolve(self, layers: Sequence[Tables], defaults: Defaults | None) -> ControlSettings:
+        return resolve_control(layers, defaults)
 
     def metrics(self, settings: ControlSettings) -> list[str]:
         from reinforge.control.datasets import environment_of  # imports torch

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from reinforge.analysis.results import DEFAULT_METRIC
 from reinforge.config.lookup import label_of
+from reinforge.config.migration import FORMAT_1_RECIPES, Defaults
 from reinforge.config.paths import anchor
 from reinforge.config.recipes import load_recipe, recipe_names
 from reinforge.config.resolve import Overrides, flag_layers, validate
@@ -89,13 +90,14 @@ class StudyFile:
     datasets: dict[str, Tables]
     variants: list[Variant]
     runs: Runs
+    format_1: Defaults | None = None  # for a study that began in that format
 
     def settings(self, variant: Variant, dataset: str, seed: int) -> Any:
         """The variant beats the data set, which beats the rest of the file, then the recipe."""
         layers = [*self.shared, self.datasets[dataset], *variant.layers]
-        unshared = self._from_the_recipe(layers)
+        under = self._as_the_recipe_was(layers) | dict.fromkeys(self._from_the_recipe(layers))
         try:
-            return self.runs.resolve([expand(dict.fromkeys(unshared)), *layers, {"seed": seed}])
+            return self.runs.resolve([expand(under), *layers, {"seed": seed}], self.format_1)
         except UserError as error:
             raise UserError(f"{self.path}, variant {variant.name}: {error}") from None
 
@@ -111,6 +113,16 @@ class StudyFile:
                 "default. Set it at the top of the study for all, or in the variant for one.",
                 *(variant.name, key, value),
             )
+
+    def _as_the_recipe_was(self, layers: list[Tables]) -> dict[str, Any]:
+        """The values that the recipe had when the study began, where it now has others."""
+        if not self.format_1:
+            return {}
+        name = next(layer["recipe"] for layer in reversed(layers) if "recipe" in layer)
+        family = self.runs.family
+        now = dict(leaves(load_recipe(name, family).tables))
+        then = dict(leaves(load_recipe(name, family, amended=FORMAT_1_RECIPES[family]).tables))
+        return {key: then.get(key) for key in now | then if then.get(key) != now.get(key)}
 
     def _from_the_recipe(self, layers: list[Tables]) -> dict[str, Any]:
         given = {key: value for layer in layers for key, value in leaves(layer)}

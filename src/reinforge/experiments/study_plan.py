@@ -1,5 +1,6 @@
 """From a study file to its runs, with everything checked that needs no model."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 from filelock import FileLock
 
 from reinforge.analysis.differences import SOURCE, changes_metric, differing
-from reinforge.analysis.results import MANIFEST, Entry, is_study
+from reinforge.analysis.results import MANIFEST, Entry, is_study, study_runs
+from reinforge.config.migration import format_1_defaults
 from reinforge.config.record import as_tables
 from reinforge.config.tables import leaves
 from reinforge.core.errors import UserError, suggest
@@ -16,11 +18,15 @@ from reinforge.experiments.study_file import StudyFile, Variant, folder_name
 from reinforge.experiments.study_runs import Planned
 from reinforge.experiments.study_search import extremes
 from reinforge.runs.files import read_json, write_json
-from reinforge.runs.run import Run
+from reinforge.runs.run import FORMAT_VERSION, Run
 
 
 class StudyPlan:
     def __init__(self, file: StudyFile, folder: Path) -> None:
+        self._format = _format_of(folder)
+        if self._format == 1:  # its new runs must compare with those that it has
+            hardware = [e.run.info["hardware"] for e in study_runs(folder) if e.run.exists]
+            file = replace(file, format_1=functools.partial(format_1_defaults, hardware=hardware))
         self.file, self.folder = _with_own_measure(file), folder
         is_taken = folder.is_file() or any(folder.glob("[!.]*"))
         if is_taken and not is_study(folder):
@@ -40,8 +46,10 @@ class StudyPlan:
                 settings = self.file.settings(variant, dataset, seed)
                 run = Run(home / folder_name(dataset) / f"seed-{seed}")
                 entry = Entry(variant.name, dataset, seed, run)
-                kind = self.file.runs
-                runs.append(Planned(entry, settings, kind.fingerprint(settings), kind.command))
+                kind, format_1 = self.file.runs, self.file.format_1
+                implied = format_1(as_tables(settings)) if format_1 else {}
+                data = kind.fingerprint(settings)
+                runs.append(Planned(entry, settings, data, kind.command, implied))
         return runs
 
     def record(self, runs: Sequence[Planned]) -> None:
@@ -59,7 +67,8 @@ class StudyPlan:
                 if manifest.exists():
                     rows += [row for row in read_json(manifest)["runs"] if row["method"] in others]
                 rows.sort(key=lambda row: names.index(str(row["method"])))
-                write_json(manifest, {"metric": self.file.design.metric, "runs": rows})
+                began = {"format_version": self._format}
+                write_json(manifest, began | {"metric": self.file.design.metric, "runs": rows})
         except OSError as error:
             raise UserError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another --out."
@@ -90,6 +99,18 @@ class StudyPlan:
                 f"{file.path}: the runs differ in {keys[0]}, so {metric} would not mean the same "
                 'in each. Score them on one reward that they share: metric = "reward/LABEL".'
             )
+
+
+def _format_of(folder: Path) -> int:
+    """The format that the study began in."""
+    if not is_study(folder):
+        return FORMAT_VERSION
+    if (version := read_json(folder / MANIFEST).get("format_version", 1)) > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format version {version}, and this Reinforge reads up to "
+            f"{FORMAT_VERSION}. Upgrade Reinforge."
+        )
+    return version
 
 
 def _with_own_measure(file: StudyFile) -> StudyFile:

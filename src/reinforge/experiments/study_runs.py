@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +41,7 @@ class Planned:
     settings: Settings | ControlSettings
     data: str  # the fingerprint of its tasks
     command: tuple[str, ...]
+    implied: Mapping[str, Any]  # where the study began with other defaults than today's
 
     def __str__(self) -> str:
         return f"{self.entry.method} on {self.entry.task}, seed {self.entry.seed}"
@@ -61,18 +62,16 @@ class Planned:
             if (file := file_of(part["name"])) and file.is_file():
                 digest = hashlib.sha256(file.read_bytes()).hexdigest()
                 part["name"] = f"{label_of(part['name'])} (code {digest[:8]})"
-        return {"the data": self.data} | {
-            key: value
-            for key, value in leaves(tables)
-            if not under(key, (*INCIDENTAL, "recipe")) and not SOURCE.fullmatch(key)
-        }
+        every = leaves(self.settings.model_dump(mode="json"))
+        own = {key: value for key, value in every if key in self.implied} | dict(leaves(tables))
+        return {"the data": self.data} | _deciding(own)
 
     def is_done(self) -> bool:
         """Refuses a folder that holds another run than this one. More steps extend a run."""
         if not (self.run.exists and self.beside(".json").exists()):
             return False
         noted = read_json(self.beside(".json"))
-        before, now = noted["stamp"], self.stamp
+        before, now = _deciding(self.implied) | noted["stamp"], self.stamp
         changes = differing([before, now])
         longer = [key for key in _LENGTH if now.get(key, 0) > before.get(key, float("inf"))]
         if changes != longer and self.run.metrics:
@@ -85,6 +84,14 @@ class Planned:
 
     def note(self, done: bool) -> None:
         write_json(self.beside(".json"), {"stamp": self.stamp, "done": done})
+
+
+def _deciding(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in settings.items()
+        if not under(key, (*INCIDENTAL, "recipe")) and not SOURCE.fullmatch(key)
+    }
 
 
 @dataclass(frozen=True)

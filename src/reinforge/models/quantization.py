@@ -72,20 +72,21 @@ def quantized(source: ModelSource, trains: bool = True) -> Quantized:
         require_extra(f"{name}, which is quantised with {method},", "compressed-tensors")
     elif method is None and bits:
         require_extra("model.bits = 4", "4bit")
+    experts: Format | None = "nf4" if bits and source.settings.round_experts else None
     if method is None:
-        return Quantized.at(bits)
+        return Quantized(bool(bits), experts)
     if method == _BNB_4:
         if trains and not source.has_adapter:
             raise UserError(
                 f"{name} is stored in 4 bits, and such weights cannot be trained. Add --set "
                 "model.adapter=lora, or choose the model that it was made from."
             )
-        return Quantized(True, "nf4" if bits else None)
+        return Quantized(True, experts)
     if method == "mxfp4":  # it loses nothing by staying in 4 bits
         is_frozen = source.has_adapter or not (trains or source.settings.checkpoint)
         return Quantized(False, "mxfp4" if is_frozen else None)
     if method in _EXPANDED:
-        return Quantized(False, "nf4" if bits else None)
+        return Quantized(False, experts)
     if trains or bits or method not in AUTO_QUANTIZER_MAPPING:
         what = "trained" if method in AUTO_QUANTIZER_MAPPING else "loaded"
         raise UserError(

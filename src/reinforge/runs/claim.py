@@ -13,8 +13,9 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from reinforge.config.migration import read_config
 from reinforge.config.record import UserCode, digest_of
-from reinforge.config.tables import Tables, leaves, read_toml
+from reinforge.config.tables import Tables, leaves
 from reinforge.core.credentials import masked, masked_code
 from reinforge.core.errors import UserError
 from reinforge.runs.files import write_json, write_text
@@ -87,7 +88,8 @@ def refuse_changes(
     if not (run.exists and run.config.exists()) or failed_at_once(run):
         return
     info, implied = run.info, dict(unset)
-    before, now = implied | dict(leaves(read_toml(run.config))), implied | dict(leaves(config))
+    before = implied | dict(leaves(read_config(run.config)))
+    now = implied | dict(leaves(config))
     for key in code.keys() & info["code"].keys():  # judged by its text, wherever it now lives
         name = key if key in before else f"{key}.name"
         now[name] = before[name]

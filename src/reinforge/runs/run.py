@@ -12,12 +12,18 @@ from reinforge.runs.checkpoints import Checkpoints
 from reinforge.runs.episodes import EpisodeLog
 from reinforge.runs.files import PathLike, Row, read_json, read_rows
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # config/migration.py has what format 1 implied
 
 
 def measure_of(evaluation: Row) -> str:
     """The key by which evaluations rank. Higher is better."""
     return evaluation.get("measure", "mean_reward")
+
+
+def _rank(evaluation: Row) -> tuple[bool, float, float]:
+    """Episodes that were all cut never met the cost of an end, so their score beats no other."""
+    is_known = not evaluation.get("reward/env/none_finished")
+    return is_known, evaluation[measure_of(evaluation)], evaluation.get("negative_loss") or 0
 
 
 def weights_of(name: str) -> str:
@@ -155,9 +161,7 @@ class Run:
             and row[measure_of(row)] is not None
             and row["setup"] == evals[-1]["setup"]
         ]
-        ranks = {
-            row["step"]: (row[measure_of(row)], row.get("negative_loss") or 0) for row in rivals
-        }
+        ranks = {row["step"]: _rank(row) for row in rivals}
         return max(ranks, key=ranks.__getitem__, default=None)
 
     def checkpoint(self, which: str | int = "last") -> Path:

@@ -21,7 +21,7 @@ from reinforge.runs.run import Run, folder_for
 from reinforge.runs.tracking import feeds
 from reinforge.training.connecting import connected, require_ray, restarting
 from reinforge.training.inputs import load_rewards, load_task_sets, tasks_to_grade
-from reinforge.training.request import requested_settings, settings_from, with_stored_version
+from reinforge.training.request import requested_settings, settings_from
 from reinforge.training.stages import train_stages, vet_stages
 
 if TYPE_CHECKING:
@@ -97,8 +97,6 @@ def check(
 def _train(
     settings: Settings, run: Run, on_step: Callable[[dict[str, Any]], object] | None
 ) -> None:
-    settings = with_stored_version(settings, run)
-
     def attempt(is_restart: bool) -> None:
         with _planned(settings, is_restart) as plan:
             from reinforge.training.launch import launch

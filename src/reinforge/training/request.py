@@ -1,14 +1,14 @@
 """From the arguments of `train` to its settings."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from reinforge.config.migration import Defaults, is_format_1, stored_defaults
 from reinforge.config.resolve import Overrides, file_layer, flag_layers, resolve
 from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.config.stages import staged_tables
-from reinforge.config.tables import Tables
+from reinforge.config.tables import Tables, expand, leaves, read_toml
 from reinforge.runs.claim import failed_at_once
 from reinforge.runs.files import PathLike
 from reinforge.runs.lineage import config_layer, resumed_layers, run_layer
@@ -48,8 +48,9 @@ FREE_ON_RESUME = (
     *(f"cluster.{key}" for key in ClusterSettings.model_fields if key != "max_staleness"),
 )
 # What holds where a stored run has no such setting.
-UNSET = {"cluster.max_staleness": 0, "model.adapter.experts": False, "data.version": 1}
-log = logging.getLogger("reinforge")
+UNSET = {"cluster.max_staleness": 0}
+# A new run from one of format 1 need not repeat these faults.
+_CORRECTED = ("objective.correct_mismatch", "reward.env.cap_unfinished")
 
 
 def requested_settings(
@@ -68,24 +69,21 @@ def requested_settings(
     saved = [file_layer(resumed.path / "config.toml")] if resumed and resumed.stages else []
     start = [] if start_from is None else flag_layers({"model": start_from}, None)
     staged = staged_tables([*saved, *files, *start], flagged)
-    return staged or settings_from([*files, *flagged], start_from, resumed)
+    defaults = kept_defaults(resumed) if resumed and not staged else None
+    return staged or settings_from([*files, *flagged], start_from, resumed, defaults)
 
 
-def with_stored_version(settings: Settings, run: Run) -> Settings:
-    """A run that has begun keeps its `data.version`, though a stage or a study resolves it anew."""
-    if not (run.exists and run.config.exists()) or failed_at_once(run):
-        return settings
-    version = (file_layer(run.config).get("data") or {}).get("version", settings.data.version)
-    if version == settings.data.version:
-        return settings
-    log.info("%s began with data.version = %d, and keeps it.", run.path, version)
-    return settings.model_copy(
-        update={"data": settings.data.model_copy(update={"version": version})}
-    )
+def kept_defaults(run: Run) -> Defaults | None:
+    """A run that has begun keeps its defaults, though a stage or a study resolves it anew."""
+    has_begun = run.exists and run.config.exists() and not failed_at_once(run)
+    return stored_defaults(run.config) if has_begun else None
 
 
 def settings_from(
-    given: list[Tables], start_from: PathLike | None = None, resumed: Run | None = None
+    given: list[Tables],
+    start_from: PathLike | None = None,
+    resumed: Run | None = None,
+    defaults: Defaults | None = None,
 ) -> Settings:
     given = list(given)
     layers: list[Tables] = []
@@ -96,15 +94,18 @@ def settings_from(
     elif start_from is not None:
         weights = weights_layer(Run(start_from))
         layers = [run_layer(Run(start_from)), weights]
+        if is_format_1(read_toml(Run(start_from).config)):
+            own = dict(leaves(layers[0]))
+            layers.append(expand({key: None for key in _CORRECTED if key in own}))
         source, named = layers[0]["data"].get("source"), [g.get("data") or {} for g in given]
         if any(_names_other(data, source) for data in named):
             layers.append({"data": dict.fromkeys(("version", "revision", "files"))})  # of that data
         given.append({"model": {"name": weights["model"]["name"]}})
-    settings = resolve([*layers, *given])
+    settings = resolve([*layers, *given], defaults)
     if (run := Run(settings.model.name)).exists:  # a run given as the model lends only its weights
         weights = weights_layer(run)
         name = {"model": {"name": weights["model"]["name"]}}
-        settings = resolve([*layers, weights, *given, name])
+        settings = resolve([*layers, weights, *given, name], defaults)
     return settings
 
 

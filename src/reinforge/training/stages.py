@@ -1,6 +1,7 @@
 """Running stages in turn, each in a run folder of its own under stages/."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -10,19 +11,20 @@ from typing import Any
 
 import tomli_w
 
+from reinforge.config.migration import Defaults, format_1_defaults
 from reinforge.config.record import as_written, refuse_credentials
-from reinforge.config.resolve import laid_over
+from reinforge.config.resolve import laid_over, resolve
 from reinforge.config.settings import Settings
 from reinforge.config.stages import Stage, stages_of
 from reinforge.config.tables import Tables, leaves
 from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.data.tasks import fingerprint
-from reinforge.runs.claim import changed_settings, claim, set_status
+from reinforge.runs.claim import changed_settings, claim, failed_at_once, set_status
 from reinforge.runs.files import folder_aside, write_json, write_text
 from reinforge.runs.lineage import changed_code
 from reinforge.runs.run import FORMAT_VERSION, Run
 from reinforge.training.inputs import load_task_sets
-from reinforge.training.request import FREE_ON_RESUME, settings_from, with_stored_version
+from reinforge.training.request import FREE_ON_RESUME, kept_defaults, settings_from
 
 Planned = list[tuple[Stage, dict[str, Any]]]
 log = logging.getLogger("reinforge")
@@ -44,13 +46,15 @@ def train_stages(
     done = _finished(run, asked)
     for stage, values in planned:
         if stage.name in done:
-            _refuse_changed_inputs(stage, stage.settings(values), run)
+            settings = resolve(stage.filled(values), _defaults(run, stage))
+            _refuse_changed_inputs(stage, settings, run)
     vet_stages([pair for pair in planned if pair[0].name not in done], vet)
     before = run.own_info.get("stages", {}) if run.exists else {}
     # A stage that has begun keeps its record until it has accepted any change.
     records = asked | {name: before[name] for name, own in run.stages.items() if own.exists}
     folder.mkdir(exist_ok=True)
     info = {"format_version": FORMAT_VERSION, "status": "running", "stages": records}
+    info["first_format_version"] = _first_format(run)
     was, config = run.exists and run.own_info, run.path / "config.toml"
     saved = config.read_text("utf-8") if config.exists() else None
     write_json(run.path / "run.json", info)
@@ -64,7 +68,8 @@ def train_stages(
             )
             if not is_done:
                 with claim(folder / stage.name, resume=True, quiet=True) as own:
-                    _naming(stage, lambda: train(settings_from(stage.filled(values)), own))  # noqa: B023
+                    anew = functools.partial(settings_from, defaults=_defaults(run, stage))
+                    _naming(stage, lambda: train(anew(stage.filled(values)), own))  # noqa: B023
                 records[stage.name], progressed = asked[stage.name], True
                 write_json(run.path / "run.json", info)
                 gc.collect()
@@ -89,6 +94,23 @@ def train_stages(
         with folder_aside(run.model) as aside:
             shutil.copytree(last, aside, copy_function=_link_or_copy, dirs_exist_ok=True)
     set_status(run, "finished")
+
+
+def _first_format(run: Run) -> int:
+    """The format that the run began in. A resume writes today's."""
+    if not run.stages or failed_at_once(run):
+        return FORMAT_VERSION
+    return run.own_info.get("first_format_version", run.own_info["format_version"])
+
+
+def _defaults(run: Run, stage: Stage) -> Defaults | None:
+    """Those of the release that began the run, so that all its stages hold out the same rows."""
+    if kept := kept_defaults(run.stages[stage.name]):
+        return kept
+    if _first_format(run) > 1:
+        return None
+    hardware = [own.info["hardware"] for own in run.stages.values() if own.exists]
+    return functools.partial(format_1_defaults, hardware=hardware)
 
 
 def vet_stages(planned: Planned, vet: Callable[[Settings], None]) -> None:
@@ -144,7 +166,7 @@ def _refuse_changed_inputs(stage: Stage, settings: Settings, run: Run) -> None:
     # With `drop`, the fingerprint is of the prompts that fit, which takes the model to tell.
     if settings.offline.examples or settings.data.overlong != "drop":
         with contextlib.suppress(UserError):
-            trained = load_task_sets(with_stored_version(settings, own)).train
+            trained = load_task_sets(settings).train
             if fingerprint(trained) != own.info["data_fingerprint"]:
                 changes.append("the training data")
     if changes:

@@ -56,6 +56,8 @@ class ModelSettings(Table):
     `experts=false` keeps LoRA off the experts of a mixture."""
     bits: Literal[4] | None = None
     """4 holds the frozen base under an adapter in 4 bits."""
+    round_experts: bool = True
+    """With `bits`, false leaves the experts of a mixture as they are stored."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes the best there is."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
