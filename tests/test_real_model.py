@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct, through the installed command."""
 
 import json
+import random
 import subprocess
 import sys
 
@@ -26,6 +27,20 @@ def test_the_demo_raises_held_out_accuracy(tmp_path):
     before, after = (row["reward/correct"] for row in Run(tmp_path / "demo").evals)
     assert before < 0.3 and after >= 0.8
     assert f"{before:.2f} before, {after:.2f} after" in output and "reinforge train" in output
+
+
+@pytest.mark.evidence
+def test_the_readmes_first_command_learns(tmp_path):
+    pairs = [(a, b) for a in range(2, 31) for b in range(a, 31)]
+    random.Random(0).shuffle(pairs)
+    rows = ({"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs)
+    data, out = tmp_path / "tasks.jsonl", tmp_path / "mine"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = ["--model", MODEL, "--data", data, "--reward", "math", "--out", out]
+    flags += ["--set", "eval.holdout=50", "--steps", "20"]
+    subprocess.run([*REINFORGE, "train", *flags], check=True)
+    before, after = (row["mean_reward_interval"] for row in Run(out).evals)
+    assert after[0] > before[1]
 
 
 def test_gsm8k_trains_as_it_is(shared_data, tmp_path):

@@ -6,9 +6,12 @@ multiple of the gradient, so comparing the files compares every member's gradien
 
 import pickle
 import random
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -16,6 +19,7 @@ import pytest
 import rig
 import tiny
 import torch
+from huggingface_hub import constants
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -23,10 +27,13 @@ from reinforge.cluster.errors import LearnerLost
 from reinforge.cluster.layout import Size, choose_layout
 from reinforge.cluster.learners import RemoteLearner
 from reinforge.cluster.session import connect
+from reinforge.cluster.watchdog import Watchdog
+from reinforge.cluster.worker import results
 from reinforge.config.packing import pack
 from reinforge.config.settings import ClusterSettings
 from reinforge.core import images
 from reinforge.core.errors import ReinforgeError
+from reinforge.core.heartbeat import beat, heartbeat
 from reinforge.core.records import Author, Episode, Role, Segment, Task
 from reinforge.core.stand_ins import for_encoder, image_id
 from reinforge.learner import scattering
@@ -377,6 +384,14 @@ def test_a_gradient_that_is_not_finite_on_one_learner_moves_none(pair):
     torch.testing.assert_close(dict(both.remote.publish().tensors), before, atol=0, rtol=0)
 
 
+def test_each_micro_batch_is_a_heartbeat(pair):
+    both = pair()
+    before = both.remote.each(lambda _: heartbeat().beats)
+    both.step(batch())
+    after = both.remote.each(lambda _: heartbeat().beats)
+    assert all(now > then for now, then in zip(after, before, strict=True))
+
+
 def test_signals_may_be_asked_for_while_an_update_runs(pair):
     both, data = pair(), batch()
     expected = both.local.signals(episodes_of(data), LOGPROB)
@@ -389,7 +404,7 @@ def test_signals_may_be_asked_for_while_an_update_runs(pair):
 
 
 def test_an_error_on_one_learner_surfaces_and_ends_the_other(pair):
-    """It comes last, as it ends the actors."""
+    """It comes after all that use these actors, as it ends them."""
 
     def fails(logprob, episodes):
         if any(episode.task.id == "0" for episode in episodes):
@@ -404,3 +419,58 @@ def test_an_error_on_one_learner_surfaces_and_ends_the_other(pair):
             call()
         assert not isinstance(raised.value, LearnerLost)
     assert not psutil.wait_procs(processes, timeout=30)[1]
+
+
+class Unbuilt(RemoteLearner):
+    """Its actors hold no model."""
+
+    def build(self, factory):
+        self._wait(self._send("build", lambda peers: None))
+        self.patience = 1
+
+
+@pytest.fixture
+def cluster(local_ray, monkeypatch):
+    for module in ("worker", "watchdog"):
+        monkeypatch.setattr(f"reinforge.cluster.{module}.POLL", 0.2)
+    with connect(ClusterSettings(learners=1)) as cluster:
+        cluster.arrange(choose_layout(cluster.settings, cluster.nodes, Size(1, 1)))
+        yield cluster
+
+
+def watched(cluster, work):
+    """In an actor that does not import torch, with a second's patience."""
+    (worker,) = cluster.start("learner", [lambda: SimpleNamespace(work=work)])
+    return results([worker.call("work")], check=Watchdog([worker], 1).check)
+
+
+def test_a_stopped_learner_is_lost_and_ended(cluster):
+    remote = Unbuilt(cluster, None)
+    process = psutil.Process(remote.workers[0].place.pid)
+    process.send_signal(signal.SIGSTOP)
+    with pytest.raises(LearnerLost, match=r"learner 0 .* no sign of life for \d s"):
+        remote.reset()
+    assert remote.failure and not psutil.wait_procs([process], timeout=30)[1]
+
+
+@pytest.mark.parametrize("pause", [600, 0], ids=["blocked", "spinning"])
+def test_a_live_learner_that_hangs_is_lost(cluster, pause):
+    def hang():
+        while True:
+            time.sleep(pause)
+
+    with pytest.raises(LearnerLost, match=r"learner 0 .* for \d s.*cluster\.timeout"):
+        watched(cluster, hang)
+
+
+def test_a_long_call_that_makes_progress_is_waited_for(cluster, tmp_path):
+    def work():
+        constants.HF_HUB_CACHE = str(tmp_path)
+        (blobs := tmp_path / "models--a--b/blobs").mkdir(parents=True)
+        with (blobs / "c.incomplete").open("wb") as download:
+            for index in range(20):  # each kind of progress lasts twice the patience
+                beat() if index < 10 else download.truncate(index << 23)
+                time.sleep(0.2)
+        return "done"
+
+    assert watched(cluster, work) == ["done"]

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -132,3 +133,15 @@ def test_a_local_ray_refuses_at_once_what_it_cannot_hold_or_run(job, local_ray):
         with pytest.raises(UserError, match=cause):
             reinforge.train(**job | asked | {"set": job["set"] + asked["set"]})
         assert not job["out"].exists()
+
+
+def test_another_ray_is_refused_only_on_loopback(monkeypatch):
+    monkeypatch.setattr(ray, "__version__", "2.70.0")
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    for name in ("init", "shutdown"):
+        monkeypatch.setattr(ray, name, mock.Mock())
+    monkeypatch.setattr("reinforge.cluster.session.Cluster", mock.Mock())
+    with pytest.raises(UserError, match=r"needs Ray 2\.61.*2\.70"), connect(ClusterSettings()):
+        pass
+    with connect(ClusterSettings(address="auto")):
+        assert [call.args for call in ray.init.call_args_list] == [("auto",)]

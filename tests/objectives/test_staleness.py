@@ -193,7 +193,7 @@ def test_snapshots_are_held_only_where_they_are_read_and_are_not_saved(tiny_mode
 
 
 def test_a_clip_is_idle_unless_the_proximal_policy_lags():
-    assert "Idle" in method_of("grpo").inert_parts()[0]
+    assert "no effect" in method_of("grpo").inert_parts()[0]
     assert not method_of("grpo", objective__proximal="drawn").inert_parts()
     assert not method_of("ppo_ewma", bound=0).inert_parts()
     idle = method_of("scalerl", objective__max_staleness_weight=2).inert_parts()

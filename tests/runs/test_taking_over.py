@@ -11,7 +11,7 @@ def test_resuming_without_checkpoints_never_replaces_the_trained_model(job):
     run = reinforge.train(**changed(job, steps=2))
     before = final_weights(run), run.metrics
     shutil.rmtree(run.checkpoints.folder)
-    with pytest.raises(UserError, match="--from"):
+    with pytest.raises(UserError, match="start_from="):
         reinforge.train(out=run, resume=True, steps=1)
     assert (final_weights(run), run.metrics) == before
 

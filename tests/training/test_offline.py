@@ -222,7 +222,7 @@ def test_rl_from_a_run_on_fixed_replies_has_its_own_method(dpo, tmp_path):
     run = reinforge.train(
         start_from=dpo, out=tmp_path / "a", set={"rollout.max_tokens": 3}, **flags
     )
-    assert run.metrics[0]["tokens_generated"] > 0 and run.metrics[0]["lr"] == 2e-6
+    assert run.metrics[0]["tokens_generated"] > 0 and run.metrics[0]["lr"] == 2e-5
 
 
 def transformers_scores(folder, rows, sides=("chosen", "rejected")):

@@ -70,7 +70,7 @@ def test_a_truncated_checkpoint_falls_back_to_the_one_before(job, caplog):
 
 def test_an_existing_run_or_a_foreign_folder_is_refused(job, tmp_path):
     run = reinforge.train(**job)
-    with pytest.raises(UserError, match="--resume"):
+    with pytest.raises(UserError, match="resume=True"):
         reinforge.train(**job)
     with pytest.raises(UserError, match="not a run folder"):
         reinforge.train(**job | {"out": tmp_path}, resume=True)
@@ -100,7 +100,7 @@ def append(path, text):
 def test_any_other_change_is_refused_by_name(job, change, named):
     run = reinforge.train(**job | {"steps": 1})
     config = run.config.read_text()
-    with pytest.raises(UserError, match=f"{named}.*--from"):
+    with pytest.raises(UserError, match=f"{named}.*start_from="):
         reinforge.train(**change(job) or job, resume=True)
     assert (run.status, run.config.read_text()) == ("finished", config)
 

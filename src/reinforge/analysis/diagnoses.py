@@ -33,16 +33,21 @@ def diagnose(metrics: Sequence[Row], evals: Sequence[Row] = ()) -> list[Diagnosi
 
 def cure_for_no_spread(row: Row) -> str:
     """For a step in which all replies to each prompt scored the same."""
-    if (row.get("truncated") or 0) > 0.5:
-        return "Most replies are cut off: raise rollout.max_tokens, or give partial credit."
-    if row.get("reward"):
+    is_cut = (row.get("truncated") or 0) > 0.5
+    cut = "Most replies are cut off: if a right one needs more room, raise rollout.max_tokens."
+    if row.get("reward") == 0:
         return (
-            "If that reward is the best there is, use harder data; else raise "
-            "rollout.temperature or rollout.group_size."
+            "Every reply scored 0, so RL has nothing to learn from. Check the reward against the "
+            "replies; then put an example in the prompt, use easier data, or train with --recipe "
+            f"sft first.{f' {cut}' * is_cut}"
         )
+    if row.get("reward") is None:
+        return "No reply was graded. Mend the reward first."
+    if is_cut:
+        return cut
     return (
-        "Check the reward against the replies in episodes/; then try easier data, partial "
-        "credit, or a larger rollout.group_size."
+        "If that reward is the best there is, use harder data; else raise "
+        "rollout.temperature or rollout.group_size."
     )
 
 

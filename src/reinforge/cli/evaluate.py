@@ -80,6 +80,8 @@ def _as_text(result: "Evaluation") -> str:
         theirs = _cells(against.evaluation)
         gaps = {f"pass@{k}": gap for k, gap in against.pass_at.items()}
         gaps["mean reward"] = against.difference
+        if against.greedy_difference:
+            gaps["greedy reward"] = against.greedy_difference
         for row in table:
             row += [theirs.get(row[0], "-"), f"{gaps[row[0]]:+.3f}" if row[0] in gaps else ""]
         table.insert(0, ["", "this model", against.name, "difference"])
@@ -97,6 +99,7 @@ def _cells(result: "Evaluation") -> dict[str, str]:
         rows["majority vote"] = result.majority
     return (
         {"mean reward": reward(result)}
+        | ({"greedy reward": reward(result.greedy)} if result.greedy else {})
         | {f"{name}: {own.tasks} tasks": reward(own) for name, own in result.sources.items()}
         | {name: number(value) for name, value in (rows | result.metrics).items()}
     )

@@ -24,6 +24,7 @@ from reinforge.cli import (
     study,
     train,
 )
+from reinforge.config.keywords import on_command_line
 from reinforge.core.credentials import masked
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.runs.progress import printable
@@ -67,6 +68,7 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some letters of the data
         sys.stdout.reconfigure(errors="backslashreplace")
+    token = on_command_line.set(True)
     try:
         command = typer.main.get_command(app)
         command.invoke = _keeping_interrupts(command.invoke)  # type: ignore[method-assign, assignment]
@@ -82,6 +84,8 @@ def main(arguments: list[str] | None = None) -> None:
         label = "" if isinstance(error.__cause__, KeyboardInterrupt) else "error: "
         print(label + printable(masked(message)), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    finally:
+        on_command_line.reset(token)
 
 
 def _keeping_interrupts(invoke: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -12,6 +12,9 @@ from typing import Any
 import ray
 
 from reinforge.core.errors import ReinforgeError, SamplerLost, UserError, is_out_of_memory
+from reinforge.core.heartbeat import Heartbeat, heartbeat
+
+ASIDE = "heartbeat"  # a thread of its own, which answers while a call blocks the event loop
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Host:
         with contextlib.suppress(OSError):  # another node need not have it
             os.chdir(folder)
         # A sampler reads weights between two tokens, and means to block meanwhile.
-        ray._private.worker.blocking_get_inside_async_warned = True
+        with contextlib.suppress(AttributeError):  # a joined cluster may have another Ray
+            ray._private.worker.blocking_get_inside_async_warned = True
         self._held: Any = None
 
     async def place(self) -> Place:
@@ -54,6 +58,10 @@ class Host:
     async def call(self, method: str, /, *args: Any) -> Any:
         with _as_text():
             return await awaited(getattr(self._held, method), *args)
+
+    @ray.method(concurrency_group=ASIDE)
+    async def heartbeat(self) -> Heartbeat:
+        return heartbeat()
 
     async def close(self) -> None:
         if hasattr(self._held, "close"):

@@ -13,8 +13,10 @@ import numpy as np
 import ray
 from torch import Tensor
 
+from reinforge.cluster.errors import LearnerLost
 from reinforge.cluster.pickling import dumps
 from reinforge.cluster.session import Cluster
+from reinforge.cluster.watchdog import Watchdog
 from reinforge.cluster.weights import Buckets, in_buckets
 from reinforge.cluster.worker import Call, Late, results
 from reinforge.core.protocols import POLICY, Loss, Signal, Weights
@@ -25,6 +27,7 @@ from reinforge.learner.peers import Peers
 T = TypeVar("T")
 Factory = Callable[[Peers], LocalLearner]
 _LEAST_TO_MEET = 60  # seconds, in which learners also import FSDP
+_LEAST_PATIENCE = 60
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class RemoteLearner:
     def __init__(self, cluster: Cluster, factory: Factory, *, publishes: bool = True) -> None:
         self.failure: Exception | None = None  # that ended the learners; each later call raises it
         self._publishes, self._timeout = publishes, cluster.settings.timeout
+        self.patience = max(self._timeout, _LEAST_PATIENCE)  # seconds without progress
         self._colocated = cluster.layout.colocated
         self._lock = threading.RLock()  # all learners must see the calls in one order
         share = cluster.layout.shares["learner"]
@@ -136,10 +140,13 @@ class RemoteLearner:
     def _wait(
         self, calls: Sequence[Call], timeout: float | None = None, doing: str = "answer"
     ) -> list[Any]:
+        """Without a `timeout`, for as long as the learners make progress."""
+        check = None if timeout else Watchdog(self.workers, self.patience).check
         try:
-            return results(calls, timeout, doing)
+            return results(calls, timeout, doing, check)
         except Exception as error:
-            if len(self.workers) > 1:  # the others would wait for it for ever
+            # The others would wait for it for ever, and one that hangs still holds its device.
+            if len(self.workers) > 1 or isinstance(error, LearnerLost):
                 self.failure = error
                 for worker in self.workers:
                     worker.kill()

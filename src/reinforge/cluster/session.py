@@ -1,6 +1,7 @@
 """The connection to Ray, and the workers that a run has there."""
 
 import contextlib
+import ipaddress
 import itertools
 import logging
 import os
@@ -11,14 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import ray
-from ray._common.network_utils import is_localhost
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from reinforge.cluster import local
-from reinforge.cluster.host import Host
+from reinforge.cluster.host import ASIDE, Host
 from reinforge.cluster.layout import Layout, Node, Role, helpers_layout, shortfall
 from reinforge.cluster.worker import Call, Late, Worker, results, stop
 from reinforge.config.settings import ClusterSettings
@@ -26,7 +26,8 @@ from reinforge.core.errors import UserError
 
 Factory = Callable[[], Any]  # runs in the worker, and may be async
 T = TypeVar("T")
-_ACTOR: Any = ray.remote(Host)
+LOCAL_RAY = "2.61"  # whose internals cluster/local.py relies on
+_ACTOR: Any = ray.remote(concurrency_groups={ASIDE: 1})(Host)
 log = logging.getLogger("reinforge")
 
 
@@ -157,7 +158,7 @@ def connect(settings: ClusterSettings, is_restart: bool = False) -> Iterator[Clu
             with _keeping_handlers():
                 address = settings.address
                 stack.enter_context(
-                    _joined(address, settings.timeout) if address else local.running()
+                    _joined(address, settings.timeout) if address else _local().running()
                 )
         cluster = Cluster(settings, is_restart)
         stack.callback(cluster.stop, "learner", "sampler", "reward_worker", "env_worker")
@@ -167,12 +168,12 @@ def connect(settings: ClusterSettings, is_restart: bool = False) -> Iterator[Clu
 @contextlib.contextmanager
 def _joined(address: str, seconds: float) -> Iterator[None]:
     # Ray would put this machine's outward address in place of a loopback one.
-    is_here = is_localhost(address.rpartition(":")[0].strip("[]"))
+    is_here = _is_loopback(address.rpartition(":")[0].strip("[]"))
     try:
         try:
             if address != "auto":
                 _await_listener(address, seconds)
-            with local.on_loopback() if is_here else contextlib.nullcontext():
+            with _local().on_loopback() if is_here else contextlib.nullcontext():
                 ray.init(address, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(
@@ -182,6 +183,26 @@ def _joined(address: str, seconds: float) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _local() -> ModuleType:
+    """`cluster.local`, which uses Ray's private names. Joining other machines needs none."""
+    if ray.__version__.split(".")[:2] != LOCAL_RAY.split("."):
+        raise UserError(
+            f"Keeping a cluster on this machine's loopback needs Ray {LOCAL_RAY}, and this is "
+            f"{ray.__version__}. Run pip install 'ray=={LOCAL_RAY}.*', or join a cluster by its "
+            "network address with cluster.address."
+        )
+    from reinforge.cluster import local
+
+    return local
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _await_listener(address: str, seconds: float) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from reinforge.cluster.host import Failure, Place
 from reinforge.cluster.layout import Role
 from reinforge.core.errors import ReinforgeError
 
+POLL = 1.0  # seconds between a watchdog's checks
 _CLOSING = 10  # seconds for a worker to tidy up before it is killed
 _LESS_MEMORY = {
     "learner": "more cluster.learners, or a lower learner.memory_gb or learner.micro_batch_tokens",
@@ -114,17 +115,24 @@ class Call:
 
 
 def results(
-    calls: Sequence[Call], timeout: float | None = None, doing: str = "answer"
+    calls: Sequence[Call],
+    timeout: float | None = None,
+    doing: str = "answer",
+    check: Callable[[], None] | None = None,
 ) -> list[Any]:
     """Block for all. The first failure is raised at once, since the rest may wait for it.
 
     A death goes before an error, which may only be its echo in a collective operation.
+    `check` stands in for `timeout`: it is called while they wait, and raises to end the wait.
     """
     waiting = {call.ref: call for call in calls}
     deadline, values = None if timeout is None else time.monotonic() + timeout, {}
     while waiting:
         left = None if deadline is None else max(deadline - time.monotonic(), 0)
-        done, _ = ray.wait(list(waiting), timeout=left)
+        done, _ = ray.wait(list(waiting), timeout=POLL if check else left)
+        if check and not done:
+            check()
+            continue
         if not done:
             raise _late(list(waiting.values()), timeout, doing)
         call = waiting.pop(done[0])

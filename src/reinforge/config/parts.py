@@ -13,6 +13,7 @@ from reinforge.config.schedules import Schedule, WholeSchedule, is_schedule, val
 from reinforge.config.settings import PartSpec
 from reinforge.core.credentials import is_credential
 from reinforge.core.errors import ReinforgeError, UserError, suggest
+from reinforge.core.tracebacks import locate
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,11 @@ class Part:
         return result
 
     def _failure(self, error: Exception) -> ReinforgeError:
-        return UserError(f"{self} raised {type(error).__name__}: {error}. --debug shows where.")
+        held, offer = getattr(error, "obj", None), ""
+        if isinstance(error, AttributeError) and type(held).__module__.startswith("reinforge."):
+            offer = f" It has: {', '.join(n for n in dir(held) if not n.startswith('_'))}."
+        file = getattr(getattr(self.function, "__code__", None), "co_filename", None)
+        return UserError(f"{self} raised {locate(error, file)}.{offer}")
 
 
 def load_part(

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from reinforge.config.migration import Defaults, migrated, with_defaults
 from reinforge.config.paths import anchor
+from reinforge.config.peer_names import peer_hint
 from reinforge.config.recipes import Family, load_recipe
 from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
@@ -130,6 +131,10 @@ def validate(kind: type[T], tables: Tables, prefix: tuple[str, ...] = ()) -> T:
     key = ".".join(map(str, (*prefix, *problem["loc"])))
     if problem["type"] == "extra_forbidden":
         value = problem["input"]
+        below = [name for name, _ in leaves(value, f"{key}.")] if type(value) is dict else []
+        for name in (key, *below) if kind is Settings else ():
+            if hint := peer_hint(name):
+                raise UserError(f"Unknown setting {name}. {hint}")
         if isinstance(value, dict) and len(value) == 1:
             key += f".{next(iter(value))}"
         known = [".".join((*prefix, name)) for name in setting_keys(kind)]

@@ -74,6 +74,11 @@ _TEXT = (
     "eval.search.separator",
     "model.revision",
 )
+_NOT_LOADED = dict.fromkeys(
+    ("model", "model.name", "objective.models.*", "objective.models.*.name", "offline.teacher"),
+    "It takes a name or a folder. Call save_pretrained(DIR) on the model and on its tokenizer, "
+    "and pass DIR.",
+) | {"model.adapter": 'It takes a name or a table, such as {"name": "lora", "rank": 16}.'}
 _TOML_HINTS = {
     ("Unescaped '\\'", "Invalid hex value"): "Put text with backslashes in 'single quotes'.",
     ("Invalid value",): 'Put text in "straight quotes"; write true and false in lower case.',
@@ -103,6 +108,8 @@ def expand(value: Any, path: tuple[str, ...] = ()) -> Any:
         return None
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if hasattr(value, "save_pretrained") and (slot := _matches(path, tuple(_NOT_LOADED))):
+        raise UserError(f"{'.'.join(path)} is a {type(value).__name__}. {_NOT_LOADED[slot]}")
     if _matches(path, ("stages.*",)):  # a stage's table is a config of its own
         return expand(value)
     if _matches(path, _FREE_FORM):

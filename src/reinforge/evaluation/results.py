@@ -34,6 +34,7 @@ class Evaluation:
     tallies: tuple[Tally, ...] = field(repr=False)
     sources: dict[str, Evaluation] = field(default_factory=dict)  # of a mix
     against: Against | None = None
+    greedy: Evaluation | None = field(default=None, repr=False)  # of one such reply to each task
 
     @property
     def unsolved(self) -> list[Task]:
@@ -50,6 +51,9 @@ class Evaluation:
             "majority": self.majority,
             **self.metrics,
         }
+        if self.greedy:
+            found["greedy_reward"] = self.greedy.mean_reward
+            found["greedy_reward_interval"] = self.greedy.mean_reward_interval
         if self.sources:
             found["sources"] = {name: own.as_json() for name, own in self.sources.items()}
         return found | ({"against": self.against.as_json()} if self.against else {})
@@ -66,6 +70,7 @@ class Against:
     wins: int
     losses: int
     ties: int
+    greedy_difference: Estimate | None = None
 
     @property
     def verdict(self) -> str:
@@ -77,10 +82,12 @@ class Against:
         )
 
     def as_json(self) -> dict[str, Any]:
+        greedy = self.greedy_difference
         return {
             "name": self.name,
             **self.evaluation.as_json(),
             **self.difference.as_json("difference"),
+            **({"greedy_difference": greedy.as_json("difference")} if greedy else {}),
             "pass_at_differences": {
                 str(k): e.as_json("difference") for k, e in self.pass_at.items()
             },
@@ -99,10 +106,14 @@ def summarise(groups: Sequence[Group], settings: EvalSettings) -> Evaluation:
     return replace(_summary(groups, settings), sources=sources)
 
 
+def with_greedy(sampled: Evaluation, greedy: Evaluation) -> Evaluation:
+    sources = {k: replace(own, greedy=greedy.sources[k]) for k, own in sampled.sources.items()}
+    return replace(sampled, greedy=greedy, sources=sources)
+
+
 def paired(own: Evaluation, other: Evaluation, name: str) -> Evaluation:
     """`own`, set against `other` on the tasks that both were graded on."""
-    theirs = {tally.task.id: tally for tally in other.tallies}
-    pairs = [(tally, theirs[tally.task.id]) for tally in own.tallies if tally.task.id in theirs]
+    pairs = _pairs(own, other)
     if not pairs:
         raise UserError(f"No task was graded for both this model and {name}. Check the reward.")
 
@@ -112,6 +123,8 @@ def paired(own: Evaluation, other: Evaluation, name: str) -> Evaluation:
 
     rewards = gaps(lambda tally: tally.reward)
     passes = {k: gaps(partial(Tally.pass_at, k=k)) for k in own.pass_at}
+    greedy = _pairs(own.greedy, other.greedy) if own.greedy and other.greedy else []
+    greedy_gaps = np.array([a.reward - b.reward for a, b in greedy])
     against = Against(
         name,
         other,
@@ -120,8 +133,14 @@ def paired(own: Evaluation, other: Evaluation, name: str) -> Evaluation:
         wins=int((rewards > 0).sum()),
         losses=int((rewards < 0).sum()),
         ties=int((rewards == 0).sum()),
+        greedy_difference=t_interval([greedy_gaps]) if greedy else None,
     )
     return replace(own, against=against)
+
+
+def _pairs(own: Evaluation, other: Evaluation) -> list[tuple[Tally, Tally]]:
+    theirs = {tally.task.id: tally for tally in other.tallies}
+    return [(tally, theirs[tally.task.id]) for tally in own.tallies if tally.task.id in theirs]
 
 
 def _summary(groups: Sequence[Group], settings: EvalSettings) -> Evaluation:

@@ -7,7 +7,7 @@ from reinforge.config.parts import Result
 from reinforge.config.settings import EvalSettings
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Group, Task
-from reinforge.evaluation.results import Evaluation, summarise
+from reinforge.evaluation.results import Evaluation, summarise, with_greedy
 from reinforge.rewards.metrics import mean
 from reinforge.strategies.explore import independent_replies
 from reinforge.strategies.rollouts import Rollouts
@@ -19,6 +19,20 @@ Search = Callable[[Task, Rollouts], Awaitable[Result]]  # gives one ungraded epi
 
 async def score_tasks(
     tasks: Sequence[Task], rollouts: Rollouts, settings: EvalSettings, search: Search | None = None
+) -> Evaluation:
+    """The sampled replies' scores, and beside them those of one greedy reply to each task."""
+    result = await _score(tasks, rollouts, settings, search)
+    if search or not settings.greedy:
+        return result
+    if rollouts.sampling.temperature == 0:
+        return with_greedy(result, result)
+    # It comes second, so the sampled replies are the same with and without it.
+    once = settings.model_copy(update={"samples": 1})
+    return with_greedy(result, await _score(tasks, rollouts.using(temperature=0), once, None))
+
+
+async def _score(
+    tasks: Sequence[Task], rollouts: Rollouts, settings: EvalSettings, search: Search | None
 ) -> Evaluation:
     """Every evaluation uses the same random numbers, so differences come from the model."""
     groups: list[Group] = []

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from reinforge.core.heartbeat import beat
 from reinforge.core.protocols import POLICY, Signal
 from reinforge.learner.comparing import compare
 from reinforge.learner.members import Members
@@ -45,6 +46,7 @@ class Answerer:
 
     def __call__(self, asks: Sequence[Ask], signals: Mapping[str, Signal]) -> Values:
         """One micro-batch. Each model runs once."""
+        beat()
         beside = self._beside(asks)  # first, so that its working memory is free again
         values = self._scored(asks, signals)
         derived = [ask for ask in asks if ask.beside or signals[ask.name].head]

@@ -6,13 +6,14 @@ selections and denominators per update, and only a weighted sum per micro-batch.
 
 import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from reinforge.config.parts import Part
 from reinforge.config.roster import Roster, snapshots
 from reinforge.config.schedules import Schedule
 from reinforge.config.settings import ObjectiveSettings, OptimSettings
@@ -79,8 +80,11 @@ class Objective:
                     f"{part} {why}, so rollout.group_size must be {least:g} or more, not {size}."
                 )
 
-    def inert_parts(self) -> list[str]:
-        """A sentence on the parts that the settings leave with nothing to do."""
+    def inert_parts(self, is_chosen: Callable[[Part], bool] = lambda _: True) -> list[str]:
+        """A sentence on the parts that the settings leave with nothing to do.
+
+        A clip that only came with the recipe, and so is not `is_chosen`, is passed over.
+        """
         sentences = [f"{part} is idle, as no part names it." for part in self.stages.unread]
         sentences += [f"objective.{key} is idle, as no part names it." for key in self._unheld()]
         named = inputs_of(self.stages.parts)
@@ -91,12 +95,12 @@ class Objective:
         gain = [part for part in (self.stages.ratio, self.stages.surrogate) if part]
         awake = gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []  # these differ
         marked = [part for part in self.stages.parts if getattr(part.function, "off_policy", False)]
-        idle = [str(part) for part in marked if part not in awake]
+        idle = [str(part) for part in marked if part not in awake and is_chosen(part)]
         lags = self.stages.proximal != "old" and (self.stages.staleness or self._versions_kept)
         if idle and self._is_single and not lags:
             sentences.append(
-                f"Idle with one update per batch: {', '.join(idle)}. To wake "
-                f"{'them' if idle[1:] else 'it'}, set optim.updates_per_batch=2."
+                f"You set {' and '.join(idle)}, but {'they have' if idle[1:] else 'it has'} no "
+                "effect with one update per batch. Set optim.updates_per_batch=2."
             )
         return sentences
 

@@ -43,7 +43,8 @@ def _step_line(row: Row, steps: int) -> str:
 
 
 def _evaluation_line(row: Row) -> str:
-    return f"held out at step {row['step']}: {headline(row, 'mean_reward')}"
+    greedy = f", greedy {number(row['greedy_reward'])}" if "greedy_reward" in row else ""
+    return f"held out at step {row['step']}: {headline(row, 'mean_reward')}{greedy}"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reinforge.analysis.watch import Watch
+from reinforge.config.keywords import called_from_python
 from reinforge.config.resolve import Overrides
 from reinforge.config.settings import Settings
 from reinforge.config.stages import stages_of
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from reinforge.training.trial import Check
 
 
+@called_from_python
 def train(
     config: PathLike | None = None,
     *,

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from reinforge.config.keywords import called_from_python
 from reinforge.config.resolve import Overrides, flag_layers, resolve
 from reinforge.config.settings import DataSettings, Settings
 from reinforge.config.tables import Tables
@@ -54,6 +55,7 @@ _WEIGHTS = ("revision", "checkpoint", "adapter", "bits")  # the settings that go
 log = logging.getLogger("reinforge")
 
 
+@called_from_python
 def evaluate(
     model: PathLike,
     *,

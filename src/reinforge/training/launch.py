@@ -24,6 +24,7 @@ from reinforge.runs.progress import Progress
 from reinforge.runs.run import Run
 from reinforge.training.inputs import held_out_data, replies_file
 from reinforge.training.job import TrainingJob
+from reinforge.training.learning_rate import describe_lr
 from reinforge.training.plan import TrainingPlan
 from reinforge.training.request import FREE_ON_RESUME, UNSET
 
@@ -59,17 +60,20 @@ def launch(plan: TrainingPlan, run: Run, progress: Progress) -> None:
         model = settings.model.model_copy(update={"checkpoint": None})
         source = dataclasses.replace(policy.source, settings=model)
         plan = dataclasses.replace(plan, policy=dataclasses.replace(policy, source=source))
+    log.info("Loading %s.", settings.model.name)
     job = TrainingJob(plan, run.path)
     record(_details(plan) | job.engines.details())
     job.engines.watch(lambda: amend(run, **job.engines.details()))
     fixed = plan.fixed
     held_out = len(fixed.held_out if fixed and fixed.held_out else plan.tasks.held_out)
     log.info(
-        "Training %s on %d %s%s, on %s, in about %.1f GB%s. Run folder: %s",
+        "Training %s on %d %s%s, at a learning rate of %s, on %s, in about %.1f GB%s. "
+        "Run folder: %s",
         settings.model.name,
         len(fixed.train if fixed else plan.tasks.train),
         "examples" if fixed else "tasks",
         f" ({held_out} held out)" if held_out else "",
+        describe_lr(settings.optim.lr),
         policy.hardware.device,
         policy.memory.peak / GB,
         " for each learner" if policy.placement else "",

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +16,9 @@ from reinforge.config.parts import Part, load_part
 from reinforge.config.recipes import load_recipe
 from reinforge.config.resolve import validate
 from reinforge.config.roster import Roster
+from reinforge.config.schedules import Schedule, is_schedule
 from reinforge.config.settings import ObjectiveSettings, Settings
+from reinforge.config.tables import part_tables
 from reinforge.core.errors import UserError
 from reinforge.envs.harness import Harness
 from reinforge.evaluation.overlap import warn_of_overlap
@@ -27,6 +31,7 @@ from reinforge.strategies.source import Strategy, load_strategy
 from reinforge.training.companions import check_routes
 from reinforge.training.fixed import Fixed, plan_fixed
 from reinforge.training.inputs import Tasks, has_own_measure, is_scored_by_reward
+from reinforge.training.learning_rate import default_lr
 from reinforge.training.needs import at_their_longest, refuse_unmet_needs
 from reinforge.training.policy import PolicyPlan, plan_policy
 
@@ -35,8 +40,6 @@ if TYPE_CHECKING:
 
 MAIN = "objective"  # the name of the objective that a batch is for, unless it says otherwise
 DEFAULT_STEPS = 100
-DEFAULT_LR = {"full": 2e-6, "adapter": 2e-5}
-SUPERVISED = 10  # the factor on that rate for imitation and for reward models
 log = logging.getLogger("reinforge")
 
 
@@ -111,7 +114,7 @@ def plan_training(
         each.text = Text(policy.chat, policy.source.tokenizer, policy.companions.context)
         check_routes(each.stages.names.declared, [*tasks.train, *tasks.held_out])
     warn_of_overlap(tasks.train, tasks.held_out)
-    for sentence in objective.inert_parts():
+    for sentence in objective.inert_parts(partial(_differs_from_recipe, settings.recipe)):
         log.info("%s", sentence)
     settings, fixed = _with_lr(settings, policy), None
     if is_fixed:
@@ -184,6 +187,18 @@ def _plan_policy(
     return policy, Tasks([task for task in train if task.id in ids], held_out)
 
 
+def _differs_from_recipe(recipe: str, part: Part) -> bool:
+    """Whether the user chose or changed the part. A recipe file is the user's own."""
+    tables = load_recipe("grpo" if recipe.endswith(".toml") else recipe).tables
+    spec = dict(part_tables(tables)).get(part.key)
+    if spec is None:
+        return True
+    declared = inspect.signature(part.function).parameters
+    usual = {key: spec.get(key, declared[key].default) for key in part.settings}
+    usual = {key: Schedule(**own) if is_schedule(own) else own for key, own in usual.items()}
+    return spec["name"] != part.name or part.settings != usual
+
+
 def _with_steps(settings: Settings, tasks: int) -> Settings:
     steps = settings.steps or DEFAULT_STEPS
     if settings.epochs:
@@ -194,9 +209,9 @@ def _with_steps(settings: Settings, tasks: int) -> Settings:
 def _with_lr(settings: Settings, policy: PolicyPlan) -> Settings:
     if settings.optim.lr is not None:
         return settings
-    lr, offline = DEFAULT_LR["adapter" if policy.source.has_adapter else "full"], settings.offline
-    if offline.reward_head or offline.examples in ("demonstrations", "scored"):
-        lr = round(lr * SUPERVISED, 12)
+    shape = policy.memory.shape
+    parameters = shape.product_count + shape.vocabulary_count * shape.width_count
+    lr = default_lr(parameters, policy.source.has_adapter, settings.offline)
     return settings.model_copy(update={"optim": settings.optim.model_copy(update={"lr": lr})})
 
 

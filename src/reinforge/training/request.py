@@ -31,6 +31,7 @@ FREE_ON_RESUME = (
     "eval.every",
     "eval.samples",
     "eval.temperature",
+    "eval.greedy",
     "eval.pass_mark",
     "eval.vote",
     "grading",

@@ -53,6 +53,7 @@ class Decoding(ExitStack):
             self._scorer = self.enter_context(open_scorer(settings, tasks, rewards, run))
 
     def evaluate(self, plan: PolicyPlan, tasks: Sequence[Task]) -> Evaluation:
+        log.info("Loading %s.", plan.source.settings.name)
         network, rollouts = plan.load(self._rewards)
         if plan is self._first:
             assert isinstance(rollouts.sampler, LocalSampler)

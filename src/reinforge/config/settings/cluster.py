@@ -41,7 +41,7 @@ class ClusterSettings(Table):
     colocate: bool | None = None
     """Samplers share the learners' GPUs, and sleep during the update. Default: by the layout."""
     timeout: Positive = 300
-    """Seconds to wait for resources, a server or a transfer of weights."""
+    """Seconds to wait for resources, a server, a transfer of weights or a learner's progress."""
     learner: Resources = Resources()
     sampler: Resources = Resources()
     reward_worker: Resources = Resources()

@@ -29,6 +29,8 @@ class EvalSettings(Table):
     """Replies per task."""
     temperature: Annotated[float, Field(ge=0)] | None = None
     """0 is greedy. Default: `rollout.temperature`."""
+    greedy: bool = True
+    """Also score one greedy reply per task. Turn it off to save a paid judge's or agent's calls."""
     pass_mark: float = 1.0
     """A reply passes, for pass@k and the majority vote, if its raw reward reaches this."""
     vote: Literal["final_answer", "whole_reply"] = "final_answer"

@@ -72,7 +72,8 @@ class StrategySettings(Table):
 
 class OptimSettings(Table):
     lr: Rate = None
-    """AdamW's learning rate, or a schedule. Default: 2e-6, or 2e-5 for an adapter."""
+    """AdamW's learning rate, or a schedule. Default: by the model's size, from 2e-6 to 2e-5, and
+    higher for an adapter or SFT."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
         0.9,
         0.99,
