@@ -10,11 +10,11 @@ from typer import Argument, Option
 
 from reinforge.cli.options import Json, Reward, Set
 from reinforge.core.records import Role, Task
+from reinforge.data.conversation import Given, as_messages, message_text
 from reinforge.runs.files import strict_json
 from reinforge.runs.progress import printable, show_messages
 
 if TYPE_CHECKING:
-    from reinforge.data.replies import Given
     from reinforge.data.tasks import OpenSource
     from reinforge.training.inputs import Reading
 
@@ -38,7 +38,11 @@ def command(
     from reinforge.config.settings import OfflineSettings
     from reinforge.data.examples import holds_pairs
     from reinforge.data.tasks import open_sources
-    from reinforge.training.inputs import reading_settings, template_offers
+    from reinforge.training.inputs import (
+        reading_settings,
+        template_offers,
+        with_private_columns_hidden,
+    )
 
     show_messages()
     settings = reading_settings(file, overrides, reward or None, recipe)
@@ -47,7 +51,7 @@ def command(
     if settings.offline.examples:
         return _show_examples(settings, as_json)
     with template_offers(settings) as offers:
-        for source in open_sources(settings.data, offers=offers):
+        for source in open_sources(with_private_columns_hidden(settings), offers=offers):
             if as_json:
                 for task in source.tasks:
                     print(_as_json(task))
@@ -59,16 +63,18 @@ def command(
 
 
 def _show_examples(settings: Reading, as_json: bool) -> None:
-    from reinforge.data.examples import counted
+    from reinforge.data.dropped import counted
     from reinforge.training.inputs import load_data
 
-    examples = load_data(settings, dropped := Counter[str]())
+    examples = load_data(settings, dropped := Counter[str](), unshown := dict[str, list[str]]())
     for example in examples if as_json else examples[:_SHOWN]:
         print(_as_json(example) if as_json else printable(_described(example)))
     if not as_json:
         replies = sum(len(_replies(example)) for example in examples)
         print(f"{len(examples)} examples, with {replies} replies.", end=" ")
         print(f"Dropped: {counted(dropped) or 'none'}.")
+        if names := dict.fromkeys(name for own in unshown.values() for name in own):
+            print(printable(f"Not shown to the model: {', '.join(names)}."))
 
 
 def _replies(task: Task) -> tuple[Given, ...]:
@@ -79,6 +85,8 @@ def _as_json(task: Task) -> str:
     own = {"prompt": task.prompt, "answer": task.answer}
     if replies := _replies(task):
         own["replies"] = [{"content": r.content, "role": r.role, "score": r.score} for r in replies]
+    if task.template_args:
+        own["template_args"] = task.template_args
     if task.source:
         own["source"] = task.source
     row = own | {key: cell for key, cell in task.columns.items() if key not in own}
@@ -90,12 +98,13 @@ def _as_json(task: Task) -> str:
 
 def _summarise(source: OpenSource) -> None:
     count, unanswered, sources, columns = 0, 0, Counter[str](), source.columns
+    context = source.reader.context.names
     for count, task in enumerate(source.tasks, 1):
         unanswered += task.answer is None or (isinstance(task.answer, str) and not task.answer)
         if len(sources) < 20 or task.source in sources:
             sources[task.source] += 1
         if count <= _SHOWN:
-            print(printable(_described(task, (columns.prompt, columns.answer))))
+            print(printable(_described(task, (columns.prompt, columns.answer, *context))))
     lines = [
         f"{count} tasks{source.name and f' in {source.name}'}. Columns: {', '.join(columns.names)}",
         f"  prompt: {'data.template' if source.settings.template else columns.prompt}",
@@ -105,6 +114,10 @@ def _summarise(source: OpenSource) -> None:
         lines[-1] += f" (empty in {unanswered})"
     if columns.image:
         lines.append(f"  image: {columns.image}")
+    for kind, names in vars(source.reader.context).items():
+        lines += [f"  {kind}: {', '.join(names)}"] if names else []
+    if unshown := source.reader.unshown:
+        lines.append(f"  not shown to the model: {', '.join(unshown)}")
     if source.name:
         lines.append(f"  weight: {getattr(source.settings, 'weight', 1)}\n")
     elif any(sources):
@@ -117,12 +130,14 @@ def _described(task: Task, shown: Collection[str | None] | None = None) -> str:
     if isinstance(task.prompt, str):
         fields: list[tuple[str, object]] = [("prompt", task.prompt)]
     else:
-        fields = [(message["role"], message.get("content")) for message in task.prompt]
+        fields = [(message["role"], message_text(message)) for message in task.prompt]
     if getattr(task, "whole", False):
         fields = []
+    fields += [(name, json.dumps(cell, default=str)) for name, cell in task.template_args.items()]
     for reply in _replies(task):
         kind = "reply" if reply.role is Role.TRAINED else reply.role
-        fields.append((kind if reply.score is None else f"{kind} ({reply.score:g})", reply.text))
+        text = "\n".join(map(message_text, as_messages(reply.content)))
+        fields.append((kind if reply.score is None else f"{kind} ({reply.score:g})", text))
     if task.answer is not None and not _replies(task):
         typed = "" if isinstance(task.answer, str) else f" ({type(task.answer).__name__})"
         fields.append((f"answer{typed}", task.answer))

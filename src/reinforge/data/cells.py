@@ -1,5 +1,7 @@
 """A value within a row, by a name such as `level`, `extra_info.index` or `test_list.0`."""
 
+import ast
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,7 +12,7 @@ def cell_at(row: Mapping[str, Any], name: str) -> Any:
         return row.get(name)
     value: Any = row
     for key in name.split("."):
-        value = value.tolist() if hasattr(value, "tolist") else value
+        value = structured(value)
         if isinstance(value, Mapping):
             value = value.get(key)
         elif not isinstance(value, list | tuple):
@@ -21,6 +23,33 @@ def cell_at(row: Mapping[str, Any], name: str) -> Any:
             value = [item[key] for item in value if isinstance(item, Mapping) and key in item]
             value = value or None
     return value
+
+
+def structured(value: Any) -> Any:
+    """A list or a table, also where a spreadsheet holds it as text. Anything else as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):  # pandas writes Python's spelling
+            try:
+                return listed(parse(value.strip()))
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return listed(value)
+
+
+def listed(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # pandas keeps a list as an array
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value
+
+
+def as_cell_text(cell: Any) -> str:
+    is_nested = isinstance(cell, list | dict)
+    return json.dumps(cell, ensure_ascii=False, default=str) if is_nested else str(cell)
+
+
+def is_empty(cell: Any) -> bool:
+    cell = listed(cell)
+    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
 def is_within(name: str, columns: Collection[str]) -> bool:

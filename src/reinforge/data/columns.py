@@ -10,6 +10,7 @@ from reinforge.core.column_names import find_column, plain_name
 from reinforge.core.errors import UserError, suggest
 from reinforge.data.cells import cell_at, is_within
 from reinforge.data.layouts import Layout, layout_of
+from reinforge.data.options import option_columns
 from reinforge.data.template import placeholders
 
 # The first tier that has a match decides. Two matches within a tier are an ambiguity.
@@ -24,6 +25,7 @@ _ANSWERS = (
     "solution",
     "reference label output answers",
 )
+_RIGHT_OPTIONS = ("answer_key correct_option correct_choice", "answer_idx answer_index", "correct")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def choose_columns(
     need_prompt: bool = True,
 ) -> Columns:
     """From the first rows. `offered` are further names that the template may use."""
-    names, layout = names_in(head), layout_of(head)
+    names, layout = names_in(head), layout_of(head, settings.version)
     prompt = None
     if settings.prompt_column is not None:
         prompt = _named(settings.prompt_column, head, "prompt", source)
@@ -56,6 +58,8 @@ def choose_columns(
         prompt = next(own, None)
     elif prompt is None:
         others = [name for name in names if name != settings.answer_column]
+        if any(plain_name(name) == "instruction" for name in others):  # Alpaca's input follows it
+            others = [name for name in others if plain_name(name) != "input"]
         prompt = layout.prompt if layout else _recognised(_PROMPTS, others, "prompt", source)
         if prompt is None and (need_prompt or used):
             raise UserError(
@@ -71,7 +75,9 @@ def choose_columns(
     elif layout and layout.answer != prompt:
         answer = layout.answer
     else:
-        answer = _recognised(_ANSWERS, [n for n in names if n != prompt], "answer", source)
+        has_options = settings.version > 1 and option_columns(names)
+        tiers = (_ANSWERS[0], *(_RIGHT_OPTIONS if has_options else ()), *_ANSWERS[1:])
+        answer = _recognised(tiers, [n for n in names if n != prompt], "answer", source)
     return Columns(
         prompt, answer, tuple(names), tuple(n for n in offered if n not in names), layout
     )
@@ -107,7 +113,9 @@ def is_chat(value: Any) -> bool:
     """Whether a value sets out to be a list of messages."""
     if not isinstance(value, list | tuple) or not value or not isinstance(value[0], Mapping):
         return False
-    return {"role", "content"} <= value[0].keys() or {"from", "value"} <= value[0].keys()
+    keys = value[0].keys()
+    is_said = "role" in keys and not keys.isdisjoint(("content", "tool_calls", "function_call"))
+    return is_said or {"from", "value"} <= keys
 
 
 def _used(template: str, names: Sequence[str], source: str) -> list[str]:

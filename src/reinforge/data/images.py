@@ -12,6 +12,7 @@ from reinforge.core import images
 from reinforge.core.column_names import find_column
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Prompt
+from reinforge.data.cells import cell_at, structured
 from reinforge.data.columns import names_in
 
 PLACEHOLDER = "<image>"
@@ -75,13 +76,18 @@ def choose_image_column(
     return None
 
 
-def text_of_part(part: Any) -> str | None:
+def text_of_part(part: Any, settings: SourceSettings, origin: str) -> str | None:
     """A part of a message as text. A bare `{"type": "image"}` is the place of the row's next."""
     if not isinstance(part, Mapping):
-        return None
-    if {key: v for key, v in part.items() if v is not None and key != "index"} == {"type": "image"}:
-        return PLACEHOLDER
-    return part["text"] if isinstance(part.get("text"), str) else None
+        return part if isinstance(part, str) else None
+    if part.get("type") not in ("image", "image_url", "input_image"):
+        return part["text"] if isinstance(part.get("text"), str) else None
+    places = ("image_url.url", "image_url", "image", "url", "path")
+    if (place := next(filter(None, (cell_at(part, key) for key in places)), None)) is None:
+        return PLACEHOLDER if "source" not in part else None
+    if settings.image_column is False:
+        return ""
+    return _marker(_as_text(place, True, False), settings, origin)
 
 
 def with_images(prompt: Prompt, cell: Any, settings: SourceSettings, origin: str) -> Prompt:
@@ -158,5 +164,5 @@ def _holds_images(cell: Any) -> bool:
 
 
 def _listed(cell: Any) -> list[Any]:
-    items = cell if isinstance(cell, list) else [cell]
+    items = cell if isinstance(cell := structured(cell), list) else [cell]
     return [item for item in items if (item if isinstance(item, str) else item is not None)]

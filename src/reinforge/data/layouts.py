@@ -12,26 +12,32 @@ from reinforge.data.cells import cell_at
 class Layout:
     name: str
     prompt: str
-    answer: str
+    answer: str | None
     also: str | None = None  # one more value that marks it
     template: str | None = None  # for a prompt that is not enough on its own
+    since: int = 1  # the `data.version` that first knows it
 
 
 _WITH_TESTS = r"{prompt}\nIt must pass this test:\n{test_list.0}"
-_WITH_PASSAGE = r"{context}\n\n{question}"
 _LAYOUTS = (
     Layout("verl", "prompt", "reward_model.ground_truth"),
     Layout("Spider", "question", "query", "db_id", r"{schema}\n\n{question}"),
     Layout("MBPP", "text", "code", "test_list", _WITH_TESTS),
     Layout("MBPP", "prompt", "code", "test_list", _WITH_TESTS),
-    Layout("SQuAD", "question", "answers.text", "context", _WITH_PASSAGE),
+    Layout("SQuAD", "question", "answers.text", "context"),
+    Layout("HellaSwag", "ctx", "label", "endings", since=2),
+    Layout("OpenBookQA", "question_stem", "answerKey", "choices", since=2),
+    Layout("OpenAI's preferences", "input.messages", None, since=2),
 )
 
 
-def layout_of(rows: Iterable[Mapping[str, Any]]) -> Layout | None:
+def layout_of(rows: Iterable[Mapping[str, Any]], version: int) -> Layout | None:
     for row in rows:
-        for layout in _LAYOUTS:
-            marks = filter(None, (layout.prompt, layout.answer, layout.also))
+        for layout in (layout for layout in _LAYOUTS if layout.since <= version):
+            marks = list(filter(None, (layout.prompt, layout.answer, layout.also)))
+            holders = (row.get(name.partition(".")[0]) for name in marks if "." in name)
+            if version == 1 and any(isinstance(cell, str) for cell in holders):
+                continue  # it reads no JSON in a cell
             if all(cell_at(row, name) is not None for name in marks):
                 return layout
     return None

@@ -1,23 +1,25 @@
 """Which columns hold replies, and the replies in a row. TRL's formats are read as they are."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from reinforge.core.column_names import find_column
+from reinforge.config.settings.data import SourceSettings
+from reinforge.core.column_names import find_column, plain_name
 from reinforge.core.errors import UserError
 from reinforge.core.records import Message, Prompt, Role
-from reinforge.data.columns import is_chat, names_in
-from reinforge.data.prompts import as_text_or_chat, is_empty, refuse_half_characters
-
-Row = Mapping[str, Any]
+from reinforge.data.cells import is_empty
+from reinforge.data.columns import is_prompt_name, names_in
+from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, is_trained
+from reinforge.data.messages import as_reply, as_text_or_chat
 
 _PAIRS = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
     ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
 )
 # Two replies side by side, and a further column that says which won.
 _SIDES = tuple(
@@ -40,39 +42,6 @@ _LABELS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no
 
 
 @dataclass(frozen=True)
-class Given:
-    """A reply that the run did not sample itself at this step."""
-
-    content: Prompt  # text, or the messages that follow the prompt
-    role: Role = Role.TRAINED
-    score: float | None = None
-    cut: bool = False  # it hit a length limit, so nothing closes it
-    segments: Sequence[Row] = ()  # its ids, where a model with this vocabulary sampled it
-
-    @property
-    def text(self) -> str:
-        return self.content if isinstance(self.content, str) else self.content[-1]["content"]
-
-    @property
-    def is_empty(self) -> bool:
-        if isinstance(self.content, str):
-            return not self.content.strip()
-        said = [message for message in self.content if message["role"] == "assistant"]
-        return not any(m["content"].strip() or m.get("tool_calls") for m in said)
-
-
-@dataclass(frozen=True)
-class Split:
-    """A row's replies, and the prompt where it lay within them."""
-
-    replies: tuple[Given, ...] = ()
-    prompt: Prompt | None = None
-    whole: bool = False  # each reply is a whole text, to be given without a chat template
-    history: bool = False  # the assistant's messages in the prompt are replies too
-    fault: str = ""  # why the row is dropped
-
-
-@dataclass(frozen=True)
 class ReplyColumns:
     texts: tuple[str, ...] = ()  # one reply, or the two of a pair
     scores: tuple[str, ...] = ()
@@ -82,20 +51,42 @@ class ReplyColumns:
     def names(self) -> tuple[str, ...]:
         return (*self.texts, *self.scores, *filter(None, [self.label]))
 
-    def split(self, row: Row, origin: str, has_prompt: bool) -> Split:
-        contents = [_content(row, name, origin) for name in self.texts]
+    def split(
+        self, row: Row, origin: str, settings: SourceSettings, has_prompt: bool
+    ) -> Conversation:
+        """The row's replies, and the prompt where it lies within them."""
+        contents = self._contents(row, origin, settings)
         scores = [_number(row, name, origin) for name in self.scores] or [None] * len(contents)
         if len(contents) == 1:
-            return self._single(contents[0], scores[0], row, origin)
+            return self._single(contents[0], scores[0], row, origin, settings.version)
         if "margin" in row:
             _number(row, "margin", origin)
         if self.label and (winner := _winner(row, self.label, origin)) != 0:
             if winner is None:
-                return Split(fault="tied")
+                return Conversation(fault="tied")
             contents.reverse()
         return _pair(contents, scores, origin, has_prompt)
 
-    def _single(self, content: Prompt, score: float | None, row: Row, origin: str) -> Split:
+    def shared_prompt(self, row: Row, origin: str, settings: SourceSettings) -> list[Message]:
+        """The messages with which a pair of whole chats begins. Other replies hold none."""
+        if len(self.texts) < 2:
+            return []
+        try:
+            first, second = self._contents(row, origin, settings)
+        except UserError:
+            if any(map(is_prompt_name, row)):
+                return []  # the replies are not wanted
+            raise
+        if isinstance(first, str) or isinstance(second, str) or first[0]["role"] == "assistant":
+            return []
+        return first[: _shared_messages(first, second)]
+
+    def _contents(self, row: Row, origin: str, settings: SourceSettings) -> list[Prompt]:
+        return [as_reply(row.get(n), f"the reply ({n!r})", origin, settings) for n in self.texts]
+
+    def _single(
+        self, content: Prompt, score: float | None, row: Row, origin: str, version: int
+    ) -> Conversation:
         role = Role.TRAINED
         if self.label:
             if (good := _LABELS.get(_word(row.get(self.label)))) is None:
@@ -105,16 +96,20 @@ class ReplyColumns:
                 )
             role = Role.CHOSEN if good else Role.REJECTED
         cut = row.get("finish") == "length"
-        if isinstance(content, str) or content[0]["role"] == "assistant":
-            return Split((Given(content, role, score, cut),))
-        said = [i for i, message in enumerate(content) if message["role"] == "assistant"]
-        if not said:
-            return Split(fault="empty")
-        reply = Given([content[said[-1]]], role, score, cut)
-        return Split((reply,), content[: said[-1]], history=True)
+        roles = [] if isinstance(content, str) else [message["role"] for message in content]
+        is_whole_chat = version > 1 and "user" in roles and plain_name(self.texts[0]) in _CHATS
+        if isinstance(content, str) or (roles[0] == "assistant" and not is_whole_chat):
+            return Conversation(replies=(Given(content, role, score, cut),))
+        asked = roles.index("user") if is_whole_chat else 0  # a greeting answers nothing
+        said = [i for i in range(asked, len(roles)) if roles[i] == "assistant"]
+        trained = [i for i in said if version == 1 or is_trained(content[i])]
+        if not trained:
+            return Conversation(fault=NO_WEIGHT if said else "empty")
+        reply = Given([content[trained[-1]]], role, score, cut)
+        return Conversation(content[: trained[-1]], (reply,), history=True)
 
 
-def reply_columns(head: Sequence[Row], chats: bool) -> ReplyColumns:
+def reply_columns(head: Sequence[Row], settings: SourceSettings, chats: bool) -> ReplyColumns:
     """From the first rows. A chat's last message is a reply if it has a score, or with `chats`."""
     names = names_in(head)
 
@@ -133,21 +128,24 @@ def reply_columns(head: Sequence[Row], chats: bool) -> ReplyColumns:
     # A `label` of another kind is an answer or a class, and one that is mostly a verdict has typos.
     verdicts = [_word(row.get(name)) in _LABELS for row in head for name in labels]
     label = labels[0] if sum(verdicts) * 2 > len(verdicts) else None
-    texts = one(_REPLIES) or (one(["output"]) if scores else ())
+    if settings.version > 1:
+        label = next(iter(one(["kto_tag"])), label)
+    is_judged = scores or (label and settings.version > 1)
+    texts = one(_REPLIES) or (one(["output"]) if is_judged else ())
     if not texts and (chats or scores or label):
-        texts = tuple(name for name in one(_CHATS) if any(_answers(row.get(name)) for row in head))
+        texts = tuple(n for n in one(_CHATS) if any(_answers(r.get(n), settings) for r in head))
     return ReplyColumns(texts, scores, label) if texts else ReplyColumns()
 
 
 def _pair(
     contents: list[Prompt], scores: Sequence[float | None], origin: str, has_prompt: bool
-) -> Split:
-    prompt: Prompt | None = None
+) -> Conversation:
+    prompt: Prompt = ""
     (better, worse), whole = contents, False
     if not better or not worse:
-        return Split(fault="empty")
+        return Conversation(fault="empty")
     if better == worse:
-        return Split(fault="identical")
+        return Conversation(fault="identical")
     if isinstance(better, list) and isinstance(worse, list) and better[0]["role"] != "assistant":
         shared = _shared_messages(better, worse)
         if not shared:
@@ -160,7 +158,7 @@ def _pair(
         start = commonprefix([better, worse])  # noqa: RUF071 (they are texts)
         prompt, whole = start if start.strip() else better, True
     sides = zip(contents, (Role.CHOSEN, Role.REJECTED), scores, strict=True)
-    return Split(tuple(Given(*side) for side in sides), prompt, whole)
+    return Conversation(prompt, tuple(Given(*side) for side in sides), whole=whole)
 
 
 def _shared_messages(first: list[Message], second: list[Message]) -> int:
@@ -172,19 +170,9 @@ def _shared_messages(first: list[Message], second: list[Message]) -> int:
     return count
 
 
-def _content(row: Row, name: str, origin: str) -> Prompt:
-    cell = row.get(name)
-    if isinstance(cell, int | float):
-        return str(cell)
-    what = f"the reply ({name!r})"
-    content = as_text_or_chat([cell] if is_chat([cell]) else cell, what, origin) or ""
-    refuse_half_characters(content, what, origin)
-    return content
-
-
-def _answers(cell: Any) -> bool:
+def _answers(cell: Any, settings: SourceSettings) -> bool:
     try:
-        chat = as_text_or_chat(cell, "", "")
+        chat = as_text_or_chat(cell, "", "", settings)
     except UserError:
         return True  # so that the row's own message is given
     return isinstance(chat, list) and any(message["role"] == "assistant" for message in chat)

@@ -1,24 +1,21 @@
 """Tasks from data: one source, or the several of a mix."""
 
 import itertools
-import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from reinforge.config.settings.data import DataSettings, SourceSettings
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
-from reinforge.data.cells import cell_at, is_within
-from reinforge.data.columns import Columns, choose_columns, names_in
+from reinforge.data.columns import Columns
+from reinforge.data.conversation import Conversation, Row
 from reinforge.data.holdout import split_holdout
 from reinforge.data.identity import digest, fingerprint
-from reinforge.data.images import choose_image_column
-from reinforge.data.prompts import build_prompt, is_empty
-from reinforge.data.sources import name_of, read_rows
-from reinforge.data.template import placeholders
+from reinforge.data.reader import ROWS_FOR_NAMES, Offers, RowReader
+from reinforge.data.sources import read_rows
 
 __all__ = [
     "Columns",
@@ -31,20 +28,20 @@ __all__ = [
     "split_holdout",
 ]
 
-# From a source's name and a row, values beyond the row's own for the template, such as `schema`.
-Offers = Callable[[str, Mapping[str, Any]], Mapping[str, Any]]
-
-ROWS_FOR_NAMES = 1000  # rows of JSON may leave a column out
+Unshown = dict[str, list[str]]  # by a source's name, the columns that the model is not shown
 T = TypeVar("T", bound=Task)
-log = logging.getLogger("reinforge")
 
 
 @dataclass(frozen=True)
 class OpenSource:
     name: str  # in a mix; else ""
     settings: SourceSettings
-    columns: Columns
+    reader: RowReader
     tasks: Iterator[Task]
+
+    @property
+    def columns(self) -> Columns:
+        return self.reader.columns
 
 
 def open_sources(
@@ -55,9 +52,19 @@ def open_sources(
         with naming_source(name):
             rows = read_rows(source)
             head = list(itertools.islice(rows, ROWS_FOR_NAMES))
-            columns, task_of = open_rows(name, source, [r for _, r in head], need_prompt, offers)
-        tasks = itertools.starmap(task_of, itertools.chain(head, rows))
-        yield OpenSource(name, source, columns, tasks)
+            reader = RowReader(name, source, head, None, need_prompt, offers)
+        yield OpenSource(name, source, reader, _tasks(name, reader, itertools.chain(head, rows)))
+
+
+def _tasks(name: str, reader: RowReader, rows: Iterable[tuple[str, Row]]) -> Iterator[Task]:
+    return (task_of(reader(origin, row), origin, name) for origin, row in rows)
+
+
+def task_of(row: Conversation, origin: str, name: str) -> Task:
+    own = row.columns.get("data_source")  # verl's files name each row's source
+    source = name or (own if isinstance(own, str) else "")
+    key = digest([row.prompt, row.answer, row.columns, source])
+    return Task(key, row.prompt, row.answer, row.columns, origin, source, row.template_args)
 
 
 @contextmanager
@@ -84,10 +91,19 @@ def iter_tasks(
 
 
 def load_tasks(
-    settings: DataSettings, *, need_prompt: bool = True, offers: Offers | None = None
+    settings: DataSettings,
+    *,
+    need_prompt: bool = True,
+    offers: Offers | None = None,
+    unshown: Unshown | None = None,
 ) -> list[Task]:
-    """All the tasks, each with an id of its own."""
-    return with_own_ids(iter_tasks(settings, need_prompt=need_prompt, offers=offers))
+    """All the tasks, each with an id of its own. `unshown` is filled in."""
+    tasks: list[Task] = []
+    for source in open_sources(settings, need_prompt=need_prompt, offers=offers):
+        tasks += source.tasks
+        if unshown is not None:
+            unshown[source.name] = source.reader.unshown
+    return with_own_ids(tasks)
 
 
 def with_own_ids(tasks: Iterable[T]) -> list[T]:
@@ -97,46 +113,3 @@ def with_own_ids(tasks: Iterable[T]) -> list[T]:
         seen[task.id] = count = seen.get(task.id, 0) + 1
         numbered.append(task if count == 1 else replace(task, id=f"{task.id}-{count}"))
     return numbered
-
-
-def open_rows(
-    name: str,
-    settings: SourceSettings,
-    cells: Sequence[Mapping[str, Any]],
-    need_prompt: bool,
-    offers: Offers | None,
-) -> tuple[Columns, Callable[[str, Mapping[str, Any]], Task]]:
-    """From a source's first rows: its columns, and the way from an origin and a row to a task."""
-    shown = name_of(settings.source)
-    if not cells:
-        raise UserError(f"There are no rows in {shown}. Add at least one, with a prompt.")
-    names = [*names_in(cells), "prompt"]
-    if all(is_within(used, names) for used in placeholders(settings.template or "", names)):
-        offers = None  # they may be costly, and are not wanted
-    offered = list(offers(name, cells[0])) if offers else []
-    columns = choose_columns(cells, settings, shown, offered, need_prompt)
-    columns = replace(columns, image=choose_image_column(cells, settings, shown))
-    if (layout := columns.layout) and layout.template and need_prompt and not settings.template:
-        log.info(
-            "%s is laid out as %s, where %r alone may be too little to answer from. To give the "
-            "model more: --set 'data.%stemplate=\"%s\"'",
-            shown,
-            layout.name,
-            layout.prompt,
-            f"mix.{name}." if name else "",
-            layout.template,
-        )
-
-    def task_of(origin: str, row: Mapping[str, Any]) -> Task:
-        prompt: Any = ""
-        answer = None
-        if need_prompt or settings.template or not is_empty(cell_at(row, columns.prompt or "")):
-            values = {**offers(name, row), **row} if offers else row
-            prompt, answer = build_prompt(values, columns, settings, origin)
-        if columns.answer is not None:
-            answer = cell_at(row, columns.answer)
-        own = row.get("data_source")  # verl's files name each row's source
-        source = name or (own if isinstance(own, str) else "")
-        return Task(digest([prompt, answer, row, source]), prompt, answer, row, origin, source)
-
-    return columns, task_of

@@ -9,7 +9,8 @@ import transformers
 from torch import Tensor
 
 from reinforge.core.errors import UserError
-from reinforge.core.records import Prompt
+from reinforge.core.records import Task
+from reinforge.data.conversation import as_messages
 from reinforge.models.classifiers import LAYOUT, average_into
 from reinforge.rewards.judges.material import prompt_text
 from reinforge.rewards.local_models import Frozen
@@ -43,16 +44,16 @@ class Classifier(Frozen):
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
 
     @torch.inference_mode()
-    def __call__(self, prompt: Prompt, reply: str, layout: str, truncate: bool) -> Outputs:
-        inputs, _ = self._inputs(prompt, self._plain(reply), layout, truncate)
+    def __call__(self, task: Task, reply: str, layout: str, truncate: bool) -> Outputs:
+        inputs, _ = self._inputs(task, self.plain(reply), layout, truncate)
         return self._outputs(self._model(**inputs.to(self._device)).logits)[0]
 
     @torch.inference_mode()
     def by_token(
-        self, prompt: Prompt, reply: str, layout: str, truncate: bool, attention: bool
+        self, task: Task, reply: str, layout: str, truncate: bool, attention: bool
     ) -> ByToken:
-        plain = self._plain(reply)
-        inputs, text = self._inputs(prompt, plain, layout, truncate, return_offsets_mapping=True)
+        plain = self.plain(reply)
+        inputs, text = self._inputs(task, plain, layout, truncate, return_offsets_mapping=True)
         ids, offsets = inputs["input_ids"][0].tolist(), inputs.pop("offset_mapping")[0].tolist()
         padding = self._model.config.pad_token_id
         last = max((i for i, token in enumerate(ids) if token != padding), default=0)
@@ -76,17 +77,18 @@ class Classifier(Frozen):
         return ByToken(spans, self._outputs(logits), weights)
 
     def _inputs(
-        self, prompt: Prompt, reply: str, layout: str, truncate: bool, **options: Any
+        self, task: Task, reply: str, layout: str, truncate: bool, **options: Any
     ) -> tuple[Any, str]:
+        messages = as_messages(task.prompt)
         if layout == "chat":
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             whole = [*messages, {"role": "assistant", "content": reply}]
-            texts = [self._tokenizer.apply_chat_template(whole, tokenize=False)]
+            arguments = {**task.template_args, "tokenize": False}
+            texts = [self._tokenizer.apply_chat_template(whole, **arguments)]
         elif layout == "closed":  # as a policy without a chat template is prompted
-            parts = [prompt] if isinstance(prompt, str) else [m["content"] for m in prompt]
+            parts = [message["content"] for message in messages]
             texts = ["\n\n".join(parts) + reply + (self._tokenizer.eos_token or "")]
         else:
-            asked = prompt_text(prompt)
+            asked = prompt_text(messages)
             texts = {"pair": [asked, reply], "joined": [asked + reply], "reply": [reply]}[layout]
         inputs = self._tokenizer(
             *texts,

@@ -12,6 +12,7 @@ from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.core.tracebacks import locate
+from reinforge.data.cells import structured
 from reinforge.rewards.calls import LOGGERS, Call, as_score, failure
 from reinforge.rewards.places import text_of
 from reinforge.rewards.scorer import Moment, Scorer
@@ -34,6 +35,10 @@ class FunctionScorer(Scorer):
         self.part = self._signature.part
         self._timeout = workers.settings.timeout
         self._call = Callee(self.part, workers, _verifier_of(function))
+
+    @property
+    def takes_whole_row(self) -> bool:
+        return self._signature.takes_all or not {"episode", "episodes"}.isdisjoint(self.part.inputs)
 
 
 class PerReply(FunctionScorer):
@@ -216,7 +221,7 @@ def _as_in_verl(episode: Episode) -> dict[str, Any]:
         "data_source": task.columns.get("data_source", task.source),
         "solution_str": text_of(episode, "full_reply"),
         "ground_truth": _ground_truth(task),
-        "extra_info": task.columns.get("extra_info") or {},
+        "extra_info": structured(task.columns.get("extra_info")) or {},
     }
 
 

@@ -51,7 +51,7 @@ class Frozen:
         added = self._tokenizer.added_tokens_decoder.values()
         self._special = [token.content for token in added if token.special]
 
-    def _plain(self, text: str) -> str:
+    def plain(self, text: str) -> str:
         return defused(text, self._special)
 
 
@@ -67,7 +67,7 @@ class LocalJudge(Frozen):
 
     @torch.inference_mode()
     def answer(self, question: Question, closing: threading.Event) -> Answer:
-        messages = [{"role": "user", "content": self._plain(question.text)}]
+        messages = [{"role": "user", "content": self.plain(question.text)}]
         # Odds are read from the first token, so a model that can think must not begin to.
         options = {"enable_thinking": False} if question.odds else {}
         text = self._tokenizer.apply_chat_template(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
@@ -12,11 +12,12 @@ from reinforge.config.parts import Part
 from reinforge.config.settings.base import Strings
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, suggest
-from reinforge.core.records import Episode, Prompt
+from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Place, Score
 from reinforge.core.tracebacks import locate
 from reinforge.rewards.background import Threads
 from reinforge.rewards.calls import as_score, failure
+from reinforge.rewards.judges.transcript import transcript_of
 from reinforge.rewards.places import steps_of, text_of
 from reinforge.rewards.scorer import BuiltInScorer, Moment
 from reinforge.rewards.workers import Workers
@@ -104,20 +105,22 @@ class RewardModel(BuiltInScorer):
             return failure(locate(error))
 
     def _score(self, episode: Episode, step: int) -> float | Score | list[Score]:
-        prompt, reply = episode.task.prompt, text_of(episode, self.read)
+        assert self._classifier is not None
+        seen = transcript_of(episode).as_chat(self._classifier.plain)
+        task, reply = replace(episode.task, prompt=seen), text_of(episode, self.read)
         if self.dense and episode.pieces and reply.strip():
-            return self._spread(self.dense, prompt, reply, step)
+            return self._spread(self.dense, task, reply, step)
         if self.steps is None:
-            return self._whole(prompt, reply)
+            return self._whole(task, reply)
         return [
-            Score(self._whole(prompt, reply[:end]), place=Place.span(start, end, of=self.read))
+            Score(self._whole(task, reply[:end]), place=Place.span(start, end, of=self.read))
             for start, end in steps_of(reply, self.steps)
         ]
 
-    def _spread(self, dense: Part, prompt: Prompt, reply: str, step: int) -> Score:
+    def _spread(self, dense: Part, task: Task, reply: str, step: int) -> Score:
         assert self._classifier is not None
         watch = "attention" in dense.inputs
-        tokens = self._classifier.by_token(prompt, reply, self._layout, self.truncate, watch)
+        tokens = self._classifier.by_token(task, reply, self._layout, self.truncate, watch)
         scores = list(map(self._value, tokens.outputs))
         inputs = {"score": scores[-1], "prefix_scores": scores, "attention": tokens.attention}
         rewards, last = dense(inputs.__getitem__, step).value, Place.token(-1)
@@ -128,9 +131,9 @@ class RewardModel(BuiltInScorer):
         # Placed scores come on top of the whole one, which the objective pays at the last token.
         return Score(scores[-1], placed=(*placed, Score(-scores[-1], place=last)))
 
-    def _whole(self, prompt: Prompt, reply: str) -> float:
+    def _whole(self, task: Task, reply: str) -> float:
         assert self._classifier is not None
-        return self._value(self._classifier(prompt, reply, self._layout, self.truncate))
+        return self._value(self._classifier(task, reply, self._layout, self.truncate))
 
     def _value(self, outputs: Outputs) -> float:
         assert self._classifier is not None

@@ -24,6 +24,7 @@ from reinforge.training.connecting import connected, require_ray, restarting
 from reinforge.training.inputs import load_rewards, load_task_sets, tasks_to_grade
 from reinforge.training.request import requested_settings, settings_from
 from reinforge.training.stages import train_stages, vet_stages
+from reinforge.training.unused_columns import name_unused_columns
 
 if TYPE_CHECKING:
     from reinforge.training.plan import TrainingPlan
@@ -137,6 +138,8 @@ def _planned(settings: Settings, is_restart: bool = False) -> Iterator[TrainingP
         from reinforge.training.plan import plan_training  # imports torch, which takes seconds
 
         plan = plan_training(settings, tasks, rewards, harness, cluster)
+        if not is_restart:
+            name_unused_columns(plan, tasks.unshown)
         if cluster:
             from reinforge.training.on_cluster import with_helpers
 

@@ -14,8 +14,8 @@ from reinforge.config.settings import Settings
 from reinforge.core import images
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Finish, Group, Role
+from reinforge.data.conversation import Given
 from reinforge.data.examples import Example
-from reinforge.data.replies import Given
 from reinforge.models.chat import Chat
 from reinforge.models.demonstrations import with_text
 from reinforge.rewards.grader import Rewards
@@ -132,6 +132,8 @@ def _row(example: Example, text: str, episode: Episode) -> Row:
     task = {"task": example.id, "prompt": example.prompt, "answer": example.answer}
     if places := images.places_in(str(example.prompt)):
         task["image"] = places
+    if example.template_args:
+        task["chat_template_kwargs"] = example.template_args
     return task | {"completion": text, "reward": episode.reward}
 
 

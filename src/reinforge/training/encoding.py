@@ -1,7 +1,5 @@
 """From examples to the groups that a recipe learns from. Nothing is ever shortened."""
 
-import copy
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +8,13 @@ from typing import Any
 
 from reinforge.config.settings import OfflineSettings
 from reinforge.core.errors import UserError
-from reinforge.core.records import Author, Episode, Finish, Group, Role, Segment, Task
+from reinforge.core.records import Author, Episode, Finish, Group, Role, Segment
+from reinforge.data.conversation import Given, Row
 from reinforge.data.examples import Example
-from reinforge.data.replies import Given, Row
 from reinforge.models import demonstrations as given
 from reinforge.models.chat import Chat
 from reinforge.models.classifiers import padding_id
-from reinforge.training.prompts import is_far_too_long
+from reinforge.training.prompts import is_far_too_long, warn_of_unlisted_tools
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Encoder:
     reads_scores: bool  # the recipe does, even of a labelled reply
 
     def groups(self, examples: Sequence[Example]) -> list[Group]:
+        warn_of_unlisted_tools(examples, self.chat)
         groups = [group for example in examples for group in self._groups(example)]
         kind = self.settings.examples
         if kind == "pairs":
@@ -45,7 +44,7 @@ class Encoder:
         return [Group(own) for own in kept if any(e.role is not Role.BASELINE for e in own)]
 
     def _groups(self, example: Example) -> Iterator[Group]:
-        chat, kind, replies = _for_row(self.chat, example), self.settings.examples, example.replies
+        chat, kind, replies = self.chat, self.settings.examples, example.replies
         if example.whole and chat.is_encoder_decoder:
             raise UserError(
                 f"{example.origin} has no prompt, and an encoder-decoder model needs one. Give "
@@ -201,21 +200,3 @@ def _labelled(groups: list[Group]) -> list[Group]:
         return replace(episode, role=role) if episode.role is Role.TRAINED else episode
 
     return [Group(tuple(map(labelled, group.episodes))) for group in groups]
-
-
-def _for_row(chat: Chat, task: Task) -> Chat:
-    """A row may bring `tools` and `chat_template_kwargs` for the template."""
-    cells = [task.columns.get(name) for name in ("tools", "chat_template_kwargs")]
-    if not any(cells):
-        return chat
-    try:
-        tools, arguments = (json.loads(c) if c and isinstance(c, str) else c for c in cells)
-        own = dict(arguments or {}) | ({"tools": tools} if tools else {})
-    except (TypeError, ValueError):
-        raise UserError(
-            f"{task.origin}: `tools` must be a list, and `chat_template_kwargs` an object, or "
-            "their JSON. Mend the row."
-        ) from None
-    chat = copy.copy(chat)
-    chat.template_args = chat.template_args | own
-    return chat

@@ -11,7 +11,8 @@ from reinforge.config.parts import Part, load_part
 from reinforge.config.settings import RolloutSettings, Settings, StrategySettings
 from reinforge.core.errors import UserError
 from reinforge.core.records import Group, Role, Task
-from reinforge.data.examples import Example, counted, no_replies, nothing_left
+from reinforge.data.dropped import counted, nothing_left
+from reinforge.data.examples import Example, no_replies
 from reinforge.data.sources import name_of
 from reinforge.envs.harness import Harness
 from reinforge.models.classifiers import refuse_unless_classifier

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel
+
 from reinforge.config.recipes import load_recipe
 from reinforge.config.resolve import Overrides, file_layer, flag_layers, validate
 from reinforge.config.settings import (
@@ -26,8 +28,9 @@ from reinforge.config.settings.data import GENERATED, SourceSettings
 from reinforge.config.tables import merge
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
+from reinforge.data.context import PASSAGES
 from reinforge.data.examples import Example, load_examples
-from reinforge.data.tasks import Offers, load_tasks, split_holdout
+from reinforge.data.tasks import Offers, Unshown, load_tasks, split_holdout
 from reinforge.runs.run import Run
 
 if TYPE_CHECKING:  # `reinforge data` seldom needs a reward, and starts faster without
@@ -41,6 +44,7 @@ class Tasks:
     train: list[Task]
     held_out: list[Task]
     dropped: Counter[str] = field(default_factory=Counter)  # rows of fixed replies, by their fault
+    unshown: Unshown = field(default_factory=dict)
 
 
 class Reading(Table):
@@ -103,32 +107,60 @@ def replies_file(run: Run, held_out: str = "") -> Path:
     return run.home / "data" / (f"replies-{held_out}.jsonl" if held_out else "replies.jsonl")
 
 
-def load_data(settings: Settings | Reading, dropped: Counter[str] | None = None) -> list[Task]:
+def load_data(
+    settings: Settings | Reading,
+    dropped: Counter[str] | None = None,
+    unshown: Unshown | None = None,
+) -> list[Task]:
     """All the tasks of `settings.data`, with their replies if the recipe learns from those."""
     led = isinstance(settings, Settings) and (settings.env or settings.agent)  # they write prompts
+    data = with_private_columns_hidden(settings)
     with template_offers(settings) as offers:
         if settings.offline.examples and not led:
             faults = Counter[str]() if dropped is None else dropped
-            return [*load_examples(settings.data, settings.offline, faults, offers)]
-        return load_tasks(settings.data, need_prompt=not led, offers=offers)
+            return [*load_examples(data, settings.offline, faults, offers, unshown)]
+        return load_tasks(data, need_prompt=not led, offers=offers, unshown=unshown)
+
+
+def with_private_columns_hidden(settings: Settings | Reading) -> DataSettings:
+    """The policy is not shown what a judge or a hint reads, or a passage that it is to look for."""
+    private, data = list(_private_columns(settings)), settings.data
+
+    def hiding(source: SourceSettings) -> dict[str, Any]:
+        return {"hidden_columns": [*(source.hidden_columns or data.hidden_columns or ()), *private]}
+
+    if not private:
+        return data
+    mix = {name: own.model_copy(update=hiding(own)) for name, own in data.mix.items()}
+    return data.model_copy(update=hiding(data) | {"mix": mix})
+
+
+def _private_columns(table: Any) -> Iterator[str]:
+    if isinstance(table, PartSpec):
+        named = (table.options.get(key) for key in ("column", "reference"))
+        yield from (name for name in named if isinstance(name, str))
+        yield from PASSAGES if table.name == "search" else ()
+    elif isinstance(table, BaseModel | dict):
+        for value in dict(table).values():
+            yield from _private_columns(value)
 
 
 def load_task_sets(settings: Settings) -> Tasks:
     name_unused_settings(settings.data, settings.eval.data)
-    tasks = load_data(settings, dropped := Counter[str]())
+    tasks = load_data(settings, dropped := Counter[str](), unshown := Unshown())
     if settings.eval.holdout:
-        return Tasks(
-            *split_holdout(tasks, settings.eval.holdout, settings.data.version == 1), dropped
-        )
+        sides = split_holdout(tasks, settings.eval.holdout, settings.data.version == 1)
+        return Tasks(*sides, dropped, unshown)
     if settings.eval.data is None:
-        return Tasks(tasks, [], dropped)
+        return Tasks(tasks, [], dropped, unshown)
     if not settings.reward and any(source.reward for source in settings.data.mix.values()):
         raise UserError(
             "eval.data belongs to no source of the mix, so it has no reward. Use eval.holdout, "
             "which covers every source, or give a reward for all tasks with --reward."
         )
     other = settings.model_copy(update={"data": held_out_data(settings)})
-    return Tasks(tasks, load_data(as_prompts(other) if _is_for_sampling(other) else other), dropped)
+    held_out = load_data(as_prompts(other) if _is_for_sampling(other) else other)
+    return Tasks(tasks, held_out, dropped, unshown)
 
 
 def as_prompts(settings: Settings) -> Settings:

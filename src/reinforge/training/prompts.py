@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
@@ -26,6 +27,19 @@ def is_far_too_long(text: str, limit: float | None, chat: Chat) -> bool:
     return any(count > 2 * limit for count in itertools.accumulate(counts))
 
 
+def warn_of_unlisted_tools(tasks: Sequence[Task], chat: Chat) -> None:
+    task = next((task for task in tasks if task.template_args.get("tools")), None)
+    if task is None:
+        return
+    others = {key: value for key, value in task.template_args.items() if key != "tools"}
+    if chat.render(task) == chat.render(replace(task, template_args=others)):
+        log.warning(
+            "%s has tools, and this model's chat template has no place for them, so the model is "
+            "not shown them. Choose a model that calls tools, or put {tools} in data.template.",
+            task.origin,
+        )
+
+
 def fit_prompts(
     tasks: Sequence[Task], chat: Chat, context: int | None, settings: Settings
 ) -> tuple[list[Task], int]:
@@ -37,11 +51,12 @@ def fit_prompts(
             f"{context} tokens. Lower it."
         )
     room = context - reply if context else float("inf")
+    warn_of_unlisted_tools(tasks, chat)
     # A token is at least a byte, so only long texts need tokenising.
     frame = len(chat.render(Task("", "x", origin=tasks[0].origin)).encode()) + 2
     sizes = [
         len(task.prompt.encode()) + frame
-        if isinstance(task.prompt, str)
+        if isinstance(task.prompt, str) and not task.template_args
         else len(chat.render(task).encode()) + 2
         for task in tasks
     ]

@@ -8,7 +8,7 @@ from typing import Any
 from reinforge.analysis.diagnoses import cure_for_no_spread
 from reinforge.core import stand_ins
 from reinforge.core.records import Role
-from reinforge.data.examples import counted
+from reinforge.data.dropped import counted
 from reinforge.models.dialogue import Dialogue
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import duration, number, printable

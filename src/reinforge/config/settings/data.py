@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from reinforge.config.settings.base import Count, PartSpec, Rate, Table
+from reinforge.config.settings.base import Count, PartSpec, Rate, Strings, Table
 from reinforge.core.errors import UserError, suggest
 
 GENERATED = ("generated:", "reasoning_gym:")  # how the name of a generated source starts
@@ -41,6 +41,8 @@ class SourceSettings(Table):
     """Default: found by its name. `a.b` reaches into a column."""
     image_column: str | Literal[False] | None = None
     """Holds a row's image, or a list of them. Default: found by its name. `false`: none."""
+    hidden_columns: Strings | None = None
+    """Columns that the model is not shown, though they have a name such as `context` or `system`."""
     system: str | None = None
     """A system prompt, for prompts that have none."""
     template: str | None = None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from reinforge.core.records import Prompt
+from reinforge.data.conversation import message_text
 
 # A server encodes these as its model's control tokens, wherever they stand.
 _CONTROL = re.compile(
@@ -42,5 +43,5 @@ def prompt_text(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
     if len(prompt) == 1:
-        return str(prompt[0].get("content"))
-    return "\n\n".join(f"{message['role']}: {message.get('content')}" for message in prompt)
+        return message_text(prompt[0])
+    return "\n\n".join(f"{message['role']}: {message_text(message)}" for message in prompt)

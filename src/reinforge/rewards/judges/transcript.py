@@ -2,10 +2,11 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from reinforge.core.records import CallStatus, Episode, Message, ToolCall
+from reinforge.data.conversation import as_messages
 from reinforge.rewards.judges.material import prompt_text
 
 Line = tuple[str, str]  # a message's role and text
@@ -24,9 +25,27 @@ class Transcript:
         offered = f"\n\nTools offered: {', '.join(self.tools)}" if self.tools else ""
         return prompt_text(self.opening) + offered
 
+    def as_chat(self, plain: Callable[[str], str]) -> list[Message]:
+        """For any chat template: results are the user's messages, and the two sides take turns.
+
+        `plain` makes safe what the policy and its environment wrote.
+        """
+        messages = list(self.opening)
+        for role, text in self.later:
+            if (role, text) == _NEW_CONTEXT:
+                messages = []
+                continue
+            role, text = role if role in ("assistant", "system") else "user", plain(text)
+            if messages and messages[-1]["role"] == role:
+                text = f"{messages.pop()['content']}\n\n{text}"
+            messages.append({"role": role, "content": text})
+        return messages[:-1] if self.later and messages[-1]["role"] == "assistant" else messages
+
 
 def transcript_of(episode: Episode) -> Transcript:
-    return Transcript(_opening(episode), episode.tools, tuple(_later(episode)))
+    listed = (tool.get("function", tool) for tool in episode.task.template_args.get("tools") or ())
+    tools = episode.tools or tuple(str(tool.get("name")) for tool in listed)
+    return Transcript(_opening(episode), tools, tuple(_later(episode)))
 
 
 def message_blocks(lines: Sequence[Line], prefix: str = "") -> dict[str, str]:
@@ -42,10 +61,7 @@ def call_text(call: ToolCall) -> str:
 def _opening(episode: Episode) -> list[Message]:
     if episode.exchanges and episode.exchanges[0].messages:
         return list(episode.exchanges[0].messages)
-    prompt = episode.task.prompt
-    messages: list[Message] = (
-        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    )
+    messages = as_messages(episode.task.prompt)
     if not episode.opening:
         return messages
     system = [message for message in messages if message["role"] in ("system", "developer")]

@@ -1,8 +1,6 @@
 """Reading a row's cells, which data sets name and encode in many ways."""
 
-import ast
 import functools
-import json
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -10,6 +8,8 @@ from decimal import Decimal
 from typing import Any
 
 from reinforge.core.scores import Score, Status
+from reinforge.data.cells import listed
+from reinforge.data.cells import structured as structured
 
 
 class BadRow(Exception):
@@ -32,22 +32,11 @@ def reads_row(function: Callable[..., Score]) -> Callable[..., Score]:
 def cells(row: Mapping[str, Any], *names: str) -> list[Any]:
     """The filled cells with these lower-case names, in the order of the names."""
     found = (value for name in names for key, value in row.items() if key.lower() == name)
-    return [value for value in map(_listed, found) if not _is_blank(value)]
+    return [value for value in map(listed, found) if not _is_blank(value)]
 
 
 def cell(row: Mapping[str, Any], *names: str) -> Any:
     return next(iter(cells(row, *names)), None)
-
-
-def structured(value: Any) -> Any:
-    """A list or a table, also where a spreadsheet holds it as text. Anything else as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return _listed(parse(value.strip()))
-            except (ValueError, SyntaxError, TypeError, RecursionError):
-                continue
-    return _listed(value)
 
 
 def as_text(value: Any) -> str:
@@ -55,12 +44,6 @@ def as_text(value: Any) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return ""
     return str(value) if isinstance(value, str | numbers.Real | Decimal) else ""
-
-
-def _listed(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # pandas keeps a list as an array
-        return value.tolist()
-    return list(value) if isinstance(value, tuple) else value
 
 
 def _is_blank(value: Any) -> bool:

@@ -1,18 +1,18 @@
 """`choice`: the option that a reply picks, against the right one."""
 
 import re
-import string
 from collections.abc import Mapping
 from typing import Any
 
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
+from reinforge.data.options import LETTERS, Options
 from reinforge.rewards.verifiers import claims
-from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row, structured
+from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row
 from reinforge.rewards.verifiers.replies import marked, untagged
 from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
 
-_LETTERS = string.ascii_uppercase
+_ANSWERS = ("answer", "answerkey", "answer_idx", "answer_index")
 _TAIL = 2000
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,2}|[*_$`{}\"]|\\[()]")
 # Before most words, "A" and "I" are words themselves.
@@ -32,43 +32,22 @@ _CORRECTION = re.compile(r"\b(?:wait|actually|rather|sorry|i mean)\b[^.\n]{0,30}
 @reads_row
 def choice(completion: str, **row: Any) -> Score:
     """1 if the reply picks the right option, and only that one."""
-    options = _options(row)
+    options = Options.of(row)
     wanted = _reference(row, options)
-    if not (picked := _picked(completion, options)):
+    if not (picked := _picked(completion, options.texts)):
         return NO_ANSWER
     return Score(float(picked == {wanted}))
 
 
-def _options(row: Mapping[str, Any]) -> dict[str, str]:
-    """Each option's text by its letter. Empty where the options are only in the prompt."""
-    value = structured(cell(row, "choices", "options"))
-    if isinstance(value, Mapping):
-        value = structured(value["text"]) if "text" in value else list(value.values())
-    if not isinstance(value, list):
-        value = [cell(row, letter.lower()) for letter in _LETTERS[:10]]
-        value = value[: value.index(None)] if None in value else value
-    texts = [as_text(text).strip() for text in value] if len(value) > 1 else []
-    texts = [re.sub(rf"^\(?{a}[.)] +", "", text) for a, text in zip(_LETTERS, texts, strict=False)]
-    return dict(zip(_LETTERS, texts, strict=False))
-
-
-def _reference(row: Mapping[str, Any], options: Mapping[str, str]) -> str:
-    answer = cell(row, "answer", "answerkey", "answer_idx", "answer_index")
-    text, letters = as_text(answer).strip(), "".join(options) or _LETTERS
-    table = structured(cell(row, "choices", "options"))
-    labels = structured(table.get("label")) if isinstance(table, Mapping) else None
-    if isinstance(labels, list) and text in labels:  # ARC numbers some options from 1
-        return letters[labels.index(text)]
-    if (letter := re.fullmatch(r"\(?([A-Za-z])[.)]?", text)) and letter[1].upper() in letters:
-        return letter[1].upper()
-    index = text.removesuffix(".0")
-    by_index = [letters[int(index)]] if index.isdecimal() and int(index) < len(letters) else []
-    by_text = _with_text(text, options)
-    readings = {*by_index, *by_text} if isinstance(answer, str) else set(by_index or by_text)
+def _reference(row: Mapping[str, Any], options: Options) -> str:
+    answer = cell(row, *_ANSWERS)
+    readings = options.meant_by(answer)
     if len(readings) == 1:
         return readings.pop()
     if readings:
-        raise BadRow(f"the answer {text!r:.60} could mean {sorted(readings)}. Write its letter")
+        raise BadRow(
+            f"the answer {str(answer)!r:.60} could mean {sorted(readings)}. Write its letter"
+        )
     raise BadRow(
         f"the answer {answer!r:.60} is not an option's letter, its text, or its index from 0"
     )
@@ -77,7 +56,7 @@ def _reference(row: Mapping[str, Any], options: Mapping[str, str]) -> str:
 def _picked(reply: str, options: Mapping[str, str]) -> set[str]:
     stated = marked(reply)
     text = _MARKUP.sub("", (untagged(reply) if stated is None else stated)[-_TAIL:]).strip()
-    letters = set(options or _LETTERS)
+    letters = set(options or LETTERS)
     if (alone := re.fullmatch(r"([A-Za-z])[.)]?", text)) and alone[1].upper() in letters:
         return {alone[1].upper()}
     if by_text := _with_text(text, options):
@@ -139,7 +118,7 @@ def _with_text(text: str, options: Mapping[str, str]) -> list[str]:
 def _ideal_reply(task: Task) -> str | None:
     row = {**task.columns, "answer": task.answer}
     try:
-        return f"Answer: {_reference(row, _options(row))}"
+        return f"Answer: {_reference(row, Options.of(row))}"
     except BadRow:
         return None
 
@@ -150,8 +129,15 @@ def _stated(reply: str) -> str | None:
 
 
 def _columns(row: Mapping[str, Any], **_: Any) -> dict[str, Any]:
-    lines = [f"{letter}. {text}" for letter, text in _options(row).items()]
-    return {"lettered_choices": "\n".join(lines)} if lines else {}
+    lines = Options.of(row).lines
+    return {"lettered_choices": lines} if lines else {}
 
 
-CHOICE = Verifier(choice, choice, _ideal_reply, columns=_columns, stated_answer=_stated)
+CHOICE = Verifier(
+    choice,
+    choice,
+    _ideal_reply,
+    columns=_columns,
+    reads=("choices", *_ANSWERS),
+    stated_answer=_stated,
+)

@@ -22,7 +22,7 @@ from reinforge.rewards.verifiers.code_runs import (
     until_stopped,
 )
 from reinforge.rewards.verifiers.code_scripts import helpers, parsed
-from reinforge.rewards.verifiers.code_tests import Suite, read_suite
+from reinforge.rewards.verifiers.code_tests import SUITE_COLUMNS, Suite, read_suite
 from reinforge.rewards.verifiers.replies import PYTHON, fenced, untagged
 from reinforge.rewards.verifiers.verifier import Verifier
 from reinforge.sandbox import Isolation, Limits, Sandbox, SandboxError, require
@@ -196,5 +196,11 @@ def _seconds(*, timeout: float = _SECONDS, **row: Any) -> float:
 
 
 CODE = Verifier(
-    code, ideal_reply=_ideal_reply, ready=_ready, columns=_columns, seconds=_seconds, lenient=True
+    code,
+    ideal_reply=_ideal_reply,
+    ready=_ready,
+    columns=_columns,
+    seconds=_seconds,
+    reads=(*SUITE_COLUMNS, "canonical_solution", "code", "solution"),
+    lenient=True,
 )

@@ -10,6 +10,11 @@ from reinforge.rewards.verifiers.code_calls import Call, read_calls, unpacked
 from reinforge.rewards.verifiers.code_scripts import Check, read_checks, read_setup
 
 _COLUMNS = ("test_list", "tests", "test", "test_cases", "unit_tests", "test_code", "input_output")
+SUITE_COLUMNS = (
+    *_COLUMNS,
+    *("public_test_cases", "private_test_cases", "inputs", "outputs", "challenge_test_list"),
+    *("entry_point", "test_imports", "test_setup_code", "metadata", "fn_name", "func_name"),
+)
 _INPUTS, _OUTPUTS = ("input", "stdin"), ("output", "stdout", "expected_output", "expected")
 
 

@@ -80,4 +80,4 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
 
-INSTRUCTIONS = Verifier(instructions, preload="langdetect")
+INSTRUCTIONS = Verifier(instructions, preload="langdetect", reads=("instruction_id_list", "kwargs"))

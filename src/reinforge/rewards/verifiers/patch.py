@@ -108,4 +108,9 @@ def _ideal_reply(task: Task) -> str | None:
         return None
 
 
-PATCH = Verifier(patch, ideal_reply=_ideal_reply, seconds=lambda **_: 60.0)
+PATCH = Verifier(
+    patch,
+    ideal_reply=_ideal_reply,
+    seconds=lambda **_: 60.0,
+    reads=("patch", "diff", "files", "code_context"),
+)

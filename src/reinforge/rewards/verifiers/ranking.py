@@ -129,5 +129,5 @@ def _ids(value: Any) -> list[str]:
     return [text for item in items if (text := as_text(item).strip())]
 
 
-RETRIEVAL = Verifier(retrieval, retrieval)
-RANKING = Verifier(ranking, ranking)
+RETRIEVAL = Verifier(retrieval, retrieval, reads=RELEVANT)
+RANKING = Verifier(ranking, ranking, reads=(*RELEVANT, "initial_list"))

@@ -142,4 +142,4 @@ def _format_ready(*, tags: tuple[str, ...] = ("answer",), boxed: bool = False, *
 
 REGEX = Verifier(regex)  # in a worker: a pattern can backtrack without end
 FORMAT = Verifier(format, format, ready=_format_ready)
-JSON_SCHEMA = Verifier(json_schema, preload="jsonschema")
+JSON_SCHEMA = Verifier(json_schema, preload="jsonschema", reads=("json_schema",))

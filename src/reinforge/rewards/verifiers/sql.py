@@ -197,5 +197,6 @@ SQL = Verifier(
     ready=_ready,
     columns=_columns,
     seconds=_seconds,
+    reads=("query", "sql", "gold_sql", "gold_query", "database"),
     stated_answer=sql_text.query_in,
 )

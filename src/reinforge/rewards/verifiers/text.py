@@ -151,4 +151,4 @@ def _first_reference(task: Task) -> str:
 
 EXACT = Verifier(exact, exact, _first_reference, stated_answer=str.strip)
 F1 = Verifier(f1, f1, _first_reference)
-KEYWORDS = Verifier(keywords, ideal_reply=lambda task: as_text(task.answer))
+KEYWORDS = Verifier(keywords, ideal_reply=lambda task: as_text(task.answer), reads=("keywords",))

@@ -135,4 +135,4 @@ def _ideal_reply(task: Task) -> str:
 
 
 TOOL_CALLS = Verifier(tool_calls, tool_calls, _ideal_reply)
-RETRIEVED = Verifier(retrieved, retrieved)
+RETRIEVED = Verifier(retrieved, retrieved, reads=RELEVANT)

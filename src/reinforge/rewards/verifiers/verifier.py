@@ -27,6 +27,7 @@ class Verifier:
     ready: Callable[..., None] | None = None  # (**settings): raises UserError before any work
     columns: Callable[..., dict[str, Any]] | None = None  # (row, **settings): for the template
     seconds: Callable[..., float] | None = None  # (**arguments): the deadline that a call needs
+    reads: tuple[str, ...] = ()  # the columns that `function` looks for in its `**row`
     lenient: bool = False  # a reference that fails does not show that no reply could pass
     # A reply's answer, in a form that can be passed back as `answer`: replies are compared by it.
     stated_answer: Callable[[str], str | None] | None = None

@@ -1,0 +1,191 @@
+"""The one way from a row to a `Conversation`, for every way of training and for evaluation."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from reinforge.config.settings.data import SourceSettings
+from reinforge.config.settings.offline import OfflineSettings
+from reinforge.core.column_names import find_column, plain_name
+from reinforge.core.errors import UserError
+from reinforge.core.records import Message
+from reinforge.data.cells import cell_at, is_empty, is_within
+from reinforge.data.columns import choose_columns, is_prompt_name, names_in
+from reinforge.data.context import ContextColumns, choose_context
+from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, is_trained
+from reinforge.data.dropped import nothing_left
+from reinforge.data.images import choose_image_column
+from reinforge.data.options import option_columns
+from reinforge.data.prompts import build_prompt
+from reinforge.data.replies import ReplyColumns, reply_columns
+from reinforge.data.sources import name_of
+from reinforge.data.template import placeholders
+
+# From a source's name and a row, values beyond the row's own for the template, such as `schema`.
+Offers = Callable[[str, Row], Row]
+
+ROWS_FOR_NAMES = 1000  # rows of JSON may leave a column out
+log = logging.getLogger("reinforge")
+
+
+class RowReader:
+    """Of one source. Its first rows, each with its origin, settle what each column is.
+
+    With `offline`, the replies that its recipe learns from are read too. Without `need_prompt`, a
+    row that has no prompt gets an empty one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        settings: SourceSettings,
+        head: Sequence[tuple[str, Row]],
+        offline: OfflineSettings | None = None,
+        need_prompt: bool = True,
+        offers: Offers | None = None,
+    ) -> None:
+        shown, rows = name_of(settings.source), [row for _, row in head]
+        if not rows:
+            raise UserError(f"There are no rows in {shown}. Add at least one, with a prompt.")
+        self._name, self._settings, self._need_prompt = name, settings, need_prompt
+        self._names = names_in(rows)
+        reads = offline and offline.replies_from in (None, "data") and not offline.teacher
+        self._imitates = bool(reads and offline and offline.examples == "demonstrations")
+        found = reply_columns(rows, settings, chats=self._imitates)
+        # Where no reply is read, a pair of whole chats still holds the prompt.
+        seeks_prompt = not reads and need_prompt and settings.version > 1
+        self._pair = found if seeks_prompt and not settings.prompt_column else ReplyColumns()
+        is_read = reads and not (self._imitates and settings.answer_column is not None)
+        self._replies = found if is_read else ReplyColumns()
+        self._has_prompt = bool(settings.prompt_column or settings.template) or any(
+            is_prompt_name(n) and n not in self._replies.names for n in self._names
+        )
+        first = [self._split(origin, row) for origin, row in head]
+        rows = [cells for own, cells in first if not own.fault]
+        if not rows:
+            raise nothing_left(shown, Counter(own.fault for own, _ in first))
+        self._choose_columns(rows, settings, offers)
+        self._is_document = self._imitates and not self._replies.texts and self._holds_documents()
+        self.context = choose_context(rows, self.columns, settings, bool(self._replies.texts))
+        is_whole = self._is_document or all(own.whole for own, _ in first if not own.fault)
+        if is_whole or (settings.version == 1 and not offline):
+            self.context = ContextColumns()
+
+    @property
+    def unshown(self) -> list[str]:
+        """The columns that are no part of the conversation, unless they were hidden on purpose."""
+        columns, settings = self.columns, self._settings
+        placed = placeholders(settings.template or "", columns.names)
+        used = [columns.prompt, columns.answer, columns.image, *self.context.names, *placed]
+        used += [*self._replies.names, *(settings.hidden_columns or ()), "data_source"]
+        used += ["finish"] if self._replies.texts else []
+        used += option_columns(columns.names) if "lettered_choices" in placed else ()
+        heads = {plain_name(name.partition(".")[0]) for name in used if name}
+        return [
+            name
+            for name in self._names
+            if name in columns.names and name not in used and plain_name(name) not in heads
+        ]
+
+    def __call__(self, origin: str, row: Row) -> Conversation:
+        columns, settings = self.columns, self._settings
+        own, cells = self._split(origin, row)
+        texts = (cell_at(cells, name) for name in (columns.prompt or "", *self.context.input))
+        lacks_prompt = not settings.template and all(map(is_empty, texts))
+        if own.fault or (lacks_prompt and (self._replies.texts or self._is_document)):
+            return Conversation(fault=own.fault or "empty")
+        answer = None
+        if self._need_prompt or not lacks_prompt:
+            values = {**self._offers(self._name, cells), **cells} if self._offers else cells
+            prompt, closing = build_prompt(values, columns, self.context, settings, origin)
+            own, answer = replace(own, prompt=prompt), closing and self._answer_in(closing)
+        own = replace(
+            own,
+            answer=answer if columns.answer is None else cell_at(cells, columns.answer),
+            template_args=self.context.template_args_in(cells, origin, settings),
+            columns=cells if self._replies.texts else row,
+            history=own.history and self._imitates,
+        )
+        if self._is_document:
+            own = replace(own, replies=(Given(str(row[columns.prompt or ""])),), whole=True)
+        elif self._imitates and not self._replies.texts:
+            own = replace(own, replies=(self._answer_as_reply(own, origin),))
+        if any(reply.is_empty for reply in own.replies):
+            return Conversation(fault="empty")
+        chats = [reply.content for reply in own.replies if not isinstance(reply.content, str)]
+        if settings.version > 1 and not all(any(map(is_trained, chat)) for chat in chats):
+            return Conversation(fault=NO_WEIGHT)
+        return own
+
+    def _split(self, origin: str, row: Row) -> tuple[Conversation, Row]:
+        """The row's replies, and its other cells with any prompt that lay within the replies."""
+        found, settings = self._replies, self._settings
+        if found.texts:
+            own = found.split(row, origin, settings, self._has_prompt)
+            row = {k: cell for k, cell in row.items() if k not in (*found.texts, *found.scores)}
+            prompt = own.prompt
+        else:
+            own, prompt = Conversation(), self._pair.shared_prompt(row, origin, settings)
+        if prompt:
+            row = {key: cell for key, cell in row.items() if not is_prompt_name(key)}
+            row[settings.prompt_column or "prompt"] = prompt
+        elif found.texts and self._has_prompt and "prompt" in row:
+            row = {k: cell for k, cell in row.items() if k != "messages"}  # the chosen chat again
+        return own, row
+
+    def _choose_columns(
+        self, rows: Sequence[Row], settings: SourceSettings, offers: Offers | None
+    ) -> None:
+        shown, names = name_of(settings.source), [*names_in(rows), "prompt"]
+        if all(is_within(used, names) for used in placeholders(settings.template or "", names)):
+            offers = None  # they may be costly, and are not wanted
+        self._offers, offered = offers, list(offers(self._name, rows[0])) if offers else []
+        columns = choose_columns(rows, settings, shown, offered, self._need_prompt)
+        self.columns = replace(columns, image=choose_image_column(rows, settings, shown))
+        layout = columns.layout
+        if layout and layout.template and self._need_prompt and not settings.template:
+            log.info(
+                "%s is laid out as %s, where %r alone may be too little to answer from. To give "
+                "the model more: --set 'data.%stemplate=\"%s\"'",
+                shown,
+                layout.name,
+                layout.prompt,
+                f"mix.{self._name}." if self._name else "",
+                layout.template,
+            )
+
+    def _holds_documents(self) -> bool:
+        columns, source = self.columns, self._settings
+        chosen = source.prompt_column or source.answer_column or source.template or columns.layout
+        is_text = columns.prompt == find_column("text", columns.names)
+        labels = None, find_column("label", columns.names)
+        return is_text and not chosen and columns.answer in labels
+
+    def _answer_in(self, closing: Message) -> Any:
+        """What a reward compares with: the calls of the message that ends a chat, or its text."""
+        if self._settings.version == 1:
+            return closing["content"]
+        calls = [call["function"] for call in closing.get("tool_calls", ())]
+        return (calls or closing["content"]) if is_trained(closing) else None
+
+    def _answer_as_reply(self, own: Conversation, origin: str) -> Given:
+        name, answer, settings = self.columns.answer, own.answer, self._settings
+        if name is None:
+            raise UserError(
+                f"{name_of(settings.source)} holds no replies to imitate. Give it a `completion` "
+                "column, `messages` with the assistant's among them, or plain `text`; or name the "
+                "column with --set data.answer_column=NAME."
+            )
+        if self.columns.layout and isinstance(answer, list):
+            answer = next(iter(answer), "")
+        options = self.context.options_in(own.columns)
+        if options.texts and str(answer).strip().removesuffix(".0").isdecimal():
+            if len(letters := options.meant_by(answer)) != 1:
+                raise UserError(
+                    f"{origin}: the answer {answer!r:.60} names no single option. Write its letter."
+                )
+            answer = letters.pop()  # the model is shown letters, and no index
+        replies = ReplyColumns((name,)).split({name: answer}, origin, settings, True).replies
+        return replies[0] if replies else Given("")

@@ -1,0 +1,62 @@
+"""Naming the columns that are neither shown to the model nor read by any part of the run."""
+
+import logging
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any
+
+from reinforge.config.parts import Part
+from reinforge.config.settings.data import GENERATED
+from reinforge.core.column_names import plain_name
+from reinforge.data.options import option_columns
+from reinforge.data.tasks import Unshown
+from reinforge.rewards.functions import FunctionScorer, Verifying
+from reinforge.rewards.reward import Reward
+
+if TYPE_CHECKING:
+    from reinforge.training.plan import TrainingPlan
+
+# What built-in tools and losses take from a row where no setting names another column.
+_READ_BY = {"sql": "database", "edit": "file", "bradley_terry": "margin"}
+log = logging.getLogger("reinforge")
+
+
+def name_unused_columns(plan: "TrainingPlan", unshown: Unshown) -> None:
+    settings = plan.settings
+    if settings.env or settings.agent:  # they are given the whole row
+        return
+    routes = [model.route_by for model in settings.objective.models.values()]
+    for name, source in settings.data.sources().items():
+        if isinstance(source.source, str) and source.source.startswith(GENERATED):
+            continue
+        columns = unshown.get(name, [])
+        read = [*routes, *(column for part in plan.parts for column in _set_in(part, columns))]
+        for reward in plan.rewards.rewards:
+            read += _given_to(reward, columns) if not name or reward.applies_to(name) else ()
+        known = {plain_name(column.partition(".")[0]) for column in read if column}
+        if unused := [column for column in columns if plain_name(column) not in known]:
+            log.warning(
+                "Neither shown to the model nor given to a reward: the column%s %s%s. If the task "
+                'needs one, put it in data.template, as in "{prompt} {%s}".',
+                "s" * (len(unused) > 1),
+                ", ".join(f"{column!r:.60}" for column in unused),
+                f" of {name}" if name else "",
+                f"{unused[0]:.60}",
+            )
+
+
+def _set_in(part: Part, columns: Collection[str]) -> Iterator[str]:
+    """The columns that its settings name, alone or in braces."""
+    yield _READ_BY.get(part.name, "") if isinstance(part.name, str) else ""
+    values: list[Any] = [*part.settings.values()]
+    for text in (value for value in values if isinstance(value, str)):
+        yield from (c for c in columns if text.partition(".")[0] == c or f"{{{c}}}" in text)
+
+
+def _given_to(reward: Reward, columns: Collection[str]) -> list[str]:
+    scorer, inputs = reward.scorer, reward.part.inputs
+    if isinstance(scorer, Verifying):
+        reads = scorer.verifier.reads
+        return [*inputs, *reads, *(option_columns(columns) if "choices" in reads else ())]
+    if isinstance(scorer, FunctionScorer) and scorer.takes_whole_row:
+        return list(columns)
+    return [*inputs, *(name.removesuffix("s") for name in inputs if name == "extra_infos")]
