@@ -132,6 +132,11 @@ WHO = {"question": "Who?", "answer": "Ann"}
         ({"prompt": "(A) x (B) y?", "choices": ["x", "y"]}, "(A) x (B) y?"),
         ({"prompt": "x or y?", "choices": ["x", "y"]}, "x or y?\nA. x\nB. y"),
         ({"prompt": "2 + 3?", "a": 2, "b": 3, "answer": 5}, "2 + 3?"),
+        ({"prompt": "Sum?", "a": 2, "b": 3, "c": 4, "d": 5, "answer": 14}, "Sum?"),
+        ({"prompt": "Join.", "a": "foo", "b": "bar", "answer": "foobar"}, "Join."),
+        ({"prompt": "2 + 3?", "op1": 2, "op2": 3, "answer": 5}, "2 + 3?"),
+        ({"prompt": "2 + 3?", "sol1": "It is 5.", "sol2": "Five.", "answer": "5"}, "2 + 3?"),
+        ({"prompt": "2 + 3?", "sol1": "It is 5.", "sol2": "Five."}, "2 + 3?"),
         ({"prompt": "Write a story.", "story": "Once..."}, "Write a story."),
         ({"prompt": "Go.", "options": {"size": 3, "seed": 1}, "tools": ["search"]}, "Go."),
         (WHO | dict.fromkeys(["solution", "rationale", "explanation", "support"], "Ann."), "Who?"),
@@ -203,6 +208,11 @@ def test_reasoning_has_one_form(reply):
     assert example.replies[0].content == [bot("4", reasoning_content="Add.")]
 
 
+def test_the_assistant_may_speak_twice_in_a_row():
+    chat = [user("Pens?"), bot("I will look."), bot("", tool_calls=[CALL])]
+    assert one({"messages": chat}, "sft").prompt == chat[:2]
+
+
 def test_a_chat_ends_at_its_last_message_with_weight():
     rows = [[user("a"), bot("b", weight=1.0), user("c"), bot("d", weight=0)]]
     rows = [{"messages": chat} for chat in (*rows, [user("a"), bot("b", weight=0)])]
@@ -272,3 +282,10 @@ def test_a_stored_run_keeps_its_prompts_and_ids():
     assert (task.prompt, task.template_args, task.id) == (chat[:-1], {}, "f2b7025a466bdb7d")
     example = one(row, "sft", version=1)
     assert (example.template_args, example.id) == ({"tools": [STOCK]}, "0f229aedaabc69f7")
+
+
+def test_a_stored_run_keeps_its_lettered_choices():
+    row = {"question": "Fruit?", "options": ["A)car", "B)apple"], "answer": "B"}
+    settings = {"reward": "choice", "template": "{lettered_choices}"}
+    assert one(row, version=1, **settings).prompt == "A. A)car\nB. B)apple"
+    assert one(row, **settings).prompt == "A. car\nB. apple"

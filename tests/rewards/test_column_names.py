@@ -22,6 +22,11 @@ def test_an_argument_matches_a_column_loosely(function):
     assert grade(grader, "x", task=TASK)[0].reward == 4
 
 
+def test_a_verifier_matches_a_column_loosely():
+    task = Task("t", "p", None, {"Answer Key": "B", "Choices": ["x", "y"]})
+    assert [e.reward for e in grade(rewards(it="choice"), "A", "B", task=task)] == [0, 1]
+
+
 def test_an_argument_that_two_columns_match_is_refused():
     task = Task("t", "p", "a", {"Level": 1, "LEVEL": 2})
     with pytest.raises(UserError, match="Did you mean 'LEVEL' or 'Level'"):

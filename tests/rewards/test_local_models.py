@@ -9,6 +9,7 @@ from grading_rig import TASK, grade, rewards
 from pytest import approx
 
 from reinforge.core.errors import UserError
+from reinforge.core.records import Episode, Exchange, Task
 from reinforge.core.scores import Status
 from reinforge.rewards.judges.questions import Question
 from reinforge.rewards.local_models import LocalJudge
@@ -89,3 +90,14 @@ def test_r2_a_local_judge_that_babbles_gives_no_score(tiny_model):
     (episode,) = grade(rewards(it=spec), "4")
     assert (episode.reward, episode.scores["it"].status) == (None, Status.ERROR)
     assert "cut off" in episode.scores["it"].detail
+
+
+def test_a_reward_model_reads_every_turn_and_the_rows_template_arguments(classifier):
+    spec, logits = classifier(["reward"], "{{ mode }}" + tiny.TEMPLATE)
+    asked = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
+    task = Task("t", asked, template_args={"mode": "m"})
+    exchanges = (Exchange("1", "no"), Exchange("2"))
+    episode = Episode(task, (), completion="2", exchanges=exchanges)
+    (episode,) = asyncio.run(rewards(it=spec).score([episode]))
+    text = "m<s>s:s<|end|>u:q<|end|>a:1<|end|>u:no<|end|>a:2<|end|>"
+    assert episode.reward == approx(float(logits(text)))

@@ -15,7 +15,7 @@ from reinforge.data.cells import as_cell_text, cell_at, is_empty, structured
 from reinforge.data.columns import Columns, is_chat
 from reinforge.data.conversation import Row, as_messages
 from reinforge.data.messages import as_text_or_chat, as_tools, refuse_half_characters
-from reinforge.data.options import Options, option_columns
+from reinforge.data.options import LETTERS, Options, option_columns
 from reinforge.data.template import placeholders
 
 _PASSAGES = ("context", "contexts", "passage", "passages")
@@ -57,8 +57,8 @@ class ContextColumns:
         before, after = [text for text in texts if text not in said], _texts(row, self.input)
         if (options := self.options_in(row) if self.options else None) and options.texts:
             after += [] if options.are_listed_in(said) else [options.lines]
-        elif len(self.options) == 1 and isinstance(own := structured(row.get(*self.options)), str):
-            after += [] if own in said else [own]  # written out in one cell
+        elif len(self.options) == 1 and isinstance(cell := structured(row.get(*self.options)), str):
+            after += [] if cell in said else [cell]  # written out in one cell
         asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
         for index, gap, pre, post in (asked[0], "\n\n", before, []), (asked[-1], "\n", [], after):
             text = gap.join(filter(None, [*pre, messages[index]["content"], *post]))
@@ -144,12 +144,21 @@ def _options(head: Sequence[Row], names: tuple[str, ...], answer: str | None) ->
             return ()
         is_text = any(isinstance(cell, str) and cell.strip() for cell in cells)
         return names if is_text or any(Options.of({names[0]: c}).texts for c in cells) else ()
-    if names and len(names[0]) == 1:  # `a` and `b` may be the operands of a sum
-        answers = [str(cell_at(row, answer or "")).strip("(). ") for row in head]
-        is_lettered = any(own.upper() in map(str.upper, names) for own in answers)
-        is_worded = any(c.isalpha() for cell in cells for c in str(cell or ""))
-        return names if is_lettered or is_worded or len(names) > 3 else ()
-    return names
+    if not names or plain_name(names[0]).startswith(("option", "choice", "ending")):
+        return names
+    # `a` and `b` may be the operands of a sum, and `sol1` and `sol2` two right solutions.
+    is_worded = any(character.isalpha() for cell in cells for character in str(cell or ""))
+    answers = [cell_at(row, answer or "") for row in head]
+    picks = [
+        Options.of({name: row.get(name) for name in names}).meant_by(cell)
+        for row, cell in zip(head, answers, strict=True)
+        if not is_empty(cell)
+    ]
+    if not picks:
+        return names if is_worded and len(names) > 3 and plain_name(names[0])[-1] == "a" else ()
+    is_lettered = any(str(cell).strip("(). ").upper() in tuple(LETTERS) for cell in answers)
+    is_picked = sum(map(bool, picks)) * 2 > len(picks)
+    return names if is_picked and (is_lettered or is_worded or len(names) > 3) else ()
 
 
 def _prose(value: Any) -> Iterator[str]:

@@ -24,6 +24,7 @@ class Example(Task):
     replies: tuple[Given, ...] = ()  # none, if they are still to be drawn
     whole: bool = False  # each reply is a whole text, to be given without a chat template
     history: bool = False  # the assistant's messages in the prompt are replies too
+    has_weights: bool = True  # `data.version` 1 trains on a message whatever its `weight`
 
     @classmethod
     def of(cls, task: Task, replies: tuple[Given, ...] = (), **more: Any) -> "Example":
@@ -57,6 +58,7 @@ def load_examples(
                 raise no_replies(source)
             if not own:
                 raise nothing_left(name_of(source.source), faults)
+        own = own if source.version > 1 else [replace(each, has_weights=False) for each in own]
         is_compared = offline.examples in ("pairs", "scored")
         examples += _by_prompt(own, source.version) if is_compared else own
         if unshown is not None:

@@ -84,6 +84,19 @@ def option_columns(names: Collection[str]) -> tuple[str, ...]:
     return ()
 
 
+def format_1_lines(row: Mapping[str, Any]) -> str:
+    """`{lettered_choices}` under `data.version` 1, on which a stored run's prompts depend."""
+    cells = {name.lower(): cell for name, cell in row.items() if not is_empty(cell)}
+    value = structured(cells.get("choices", cells.get("options")))
+    if isinstance(value, Mapping):
+        value = structured(value["text"]) if "text" in value else list(value.values())
+    if not isinstance(value, list):
+        value = [*(cells.get(letter) for letter in "abcdefghij"), None]
+        value = value[: value.index(None)]
+    texts = zip(LETTERS, map(_text, value), strict=False)
+    return "\n".join(f"{a}. " + re.sub(rf"^\(?{a}[.)] +", "", text) for a, text in texts)
+
+
 def _text(cell: Any) -> str:
     return "" if is_empty(cell) or isinstance(cell, Mapping | list) else str(cell).strip()
 

@@ -14,10 +14,10 @@ from reinforge.core.records import Message
 from reinforge.data.cells import cell_at, is_empty, is_within
 from reinforge.data.columns import choose_columns, is_prompt_name, names_in
 from reinforge.data.context import ContextColumns, choose_context
-from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, is_trained
+from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, as_messages, is_trained
 from reinforge.data.dropped import nothing_left
 from reinforge.data.images import choose_image_column
-from reinforge.data.options import option_columns
+from reinforge.data.options import format_1_lines, option_columns
 from reinforge.data.prompts import build_prompt
 from reinforge.data.replies import ReplyColumns, reply_columns
 from reinforge.data.sources import name_of
@@ -99,7 +99,11 @@ class RowReader:
         answer = None
         if self._need_prompt or not lacks_prompt:
             values = {**self._offers(self._name, cells), **cells} if self._offers else cells
+            if settings.version == 1 and "lettered_choices" in values.keys() - cells.keys():
+                values = {**values, "lettered_choices": format_1_lines(cells)}
             prompt, closing = build_prompt(values, columns, self.context, settings, origin)
+            if closing and own.history and settings.version > 1:  # the assistant spoke twice
+                prompt, closing = [*as_messages(prompt), closing], None
             own, answer = replace(own, prompt=prompt), closing and self._answer_in(closing)
         own = replace(
             own,

@@ -33,17 +33,18 @@ def demonstration(
     close: bool = True,
     history: bool = False,
     spelled: bool = True,
+    weighted: bool = True,
 ) -> Episode:
     """An episode that trains on the reply's assistant messages; with `history`, the prompt's too.
 
-    A turn that the template rewrites once it is history keeps a path of its own. A message whose
-    `weight` is 0 is only context.
+    A turn that the template rewrites once it is history keeps a path of its own. With `weighted`, a
+    message whose `weight` is 0 is only context.
     """
     asked = _messages(task.prompt, "user")
     messages = [*asked, *_messages(reply, "assistant")]
     first = 1 if history else len(asked)
     trained = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
-    trained = [index for index in trained if messages[index].get("weight") != 0]
+    trained = [index for index in trained if not weighted or messages[index].get("weight") != 0]
     leaves: list[Segment] = []
     for index in trained:
         own = task if index == len(asked) else replace(task, prompt=messages[:index])

@@ -105,6 +105,7 @@ class Encoder:
             paths = ()
         else:
             options = {"close": not reply.cut, "history": example.history, "spelled": False}
+            options["weighted"] = example.has_weights
             paths = given.demonstration(example, reply.content, chat, prompt, **options).paths
         reward = reply.score
         if reward is None and reply.role is not Role.TRAINED:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
+from reinforge.core.column_names import plain_name
 from reinforge.core.scores import Score, Status
 from reinforge.data.cells import listed
 from reinforge.data.cells import structured as structured
@@ -30,8 +31,9 @@ def reads_row(function: Callable[..., Score]) -> Callable[..., Score]:
 
 
 def cells(row: Mapping[str, Any], *names: str) -> list[Any]:
-    """The filled cells with these lower-case names, in the order of the names."""
-    found = (value for name in names for key, value in row.items() if key.lower() == name)
+    """The filled cells with these names, in the order of the names."""
+    named = [(plain_name(key), value) for key, value in row.items()]
+    found = (value for name in map(plain_name, names) for key, value in named if key == name)
     return [value for value in map(listed, found) if not _is_blank(value)]
 
 
