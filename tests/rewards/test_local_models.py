@@ -96,8 +96,8 @@ def test_a_reward_model_reads_every_turn_and_the_rows_template_arguments(classif
     spec, logits = classifier(["reward"], "{{ mode }}" + tiny.TEMPLATE)
     asked = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
     task = Task("t", asked, template_args={"mode": "m"})
-    exchanges = (Exchange("1", "no"), Exchange("2"))
+    exchanges = (Exchange("1", observation="no"), Exchange("2"))
     episode = Episode(task, (), completion="2", exchanges=exchanges)
-    (episode,) = asyncio.run(rewards(it=spec).score([episode]))
+    (episode,) = grade(rewards(it=spec), episode)
     text = "m<s>s:s<|end|>u:q<|end|>a:1<|end|>u:no<|end|>a:2<|end|>"
     assert episode.reward == approx(float(logits(text)))
