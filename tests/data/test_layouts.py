@@ -25,9 +25,7 @@ def test_a_verl_file_is_read_with_its_sources_and_its_own_columns(tmp_path):
     ]
 
 
-def test_squad_gives_a_task_for_each_question_and_says_that_the_passage_is_left_out(
-    tmp_path, caplog
-):
+def test_squad_gives_a_task_for_each_question_with_its_passage(tmp_path):
     def asked(question, *texts):
         return {"question": question, "answers": [{"text": t, "answer_start": 0} for t in texts]}
 
@@ -37,9 +35,8 @@ def test_squad_gives_a_task_for_each_question_and_says_that_the_passage_is_left_
     }
     path = tmp_path / "a.json"
     path.write_text(json.dumps({"data": [{"title": "Owls", "paragraphs": [paragraph]}]}))
-    with caplog.at_level("INFO", "reinforge"):
-        assert [task.answer for task in read_tasks(path)] == [["Owls", "owl"], None]
-    assert "{context}" in caplog.text
+    assert [task.answer for task in read_tasks(path)] == [["Owls", "owl"], None]
+    assert read_tasks(path)[0].prompt == "Owls hunt at night.\n\nWho?"
     task = read_tasks(path, set={"data.template": "{title}: {context} {question}"})[0]
     assert task.prompt == "Owls: Owls hunt at night. Who?"
 

@@ -285,7 +285,8 @@ def test_tools_and_calls_lose_the_nulls_that_arrow_pads_them_with(tmp_path, form
 
     def row(name, key, value, note):
         call = {"name": name, "arguments": {key: value}}
-        said = {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}
+        calls = [{"id": "a", "type": "function", "function": call}]
+        said = {"role": "assistant", "content": "", "tool_calls": calls}
         tool = {"name": name, "parameters": {"properties": {key: {"type": "string"}}}}
         chat = [{"role": "user", "content": "Go"}, said, {"role": "user", "content": "More"}]
         return {"prompt": chat, "tools": [tool], "answer": [call], "info": {"note": note}}

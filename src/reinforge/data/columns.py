@@ -91,6 +91,10 @@ def is_prompt_name(name: str) -> bool:
     return any(_is_in(tier, name) for tier in _PROMPTS)
 
 
+def is_answer_name(name: str) -> bool:
+    return any(_is_in(tier, name) for tier in _ANSWERS)
+
+
 def may_hold_prompt(name: str, settings: SourceSettings) -> bool:
     return (
         is_prompt_name(name)

@@ -11,7 +11,7 @@ from reinforge.core.column_names import find_column, plain_name
 from reinforge.core.errors import UserError
 from reinforge.core.records import Message, Prompt, Role
 from reinforge.data.cells import is_empty
-from reinforge.data.columns import is_prompt_name, names_in
+from reinforge.data.columns import is_answer_name, is_prompt_name, names_in
 from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, is_trained
 from reinforge.data.messages import as_reply, as_text_or_chat
 
@@ -133,7 +133,11 @@ def reply_columns(head: Sequence[Row], settings: SourceSettings, chats: bool) ->
     is_judged = scores or (label and settings.version > 1)
     texts = one(_REPLIES) or (one(["output"]) if is_judged else ())
     if not texts and (chats or scores or label):
-        texts = tuple(n for n in one(_CHATS) if any(_answers(r.get(n), settings) for r in head))
+        # A chat that ends with a question is the prompt of the answer beside it.
+        last = settings.version > 1 and any(is_answer_name(n) and n != label for n in names)
+        texts = tuple(
+            n for n in one(_CHATS) if any(_answers(row.get(n), settings, last) for row in head)
+        )
     return ReplyColumns(texts, scores, label) if texts else ReplyColumns()
 
 
@@ -170,12 +174,14 @@ def _shared_messages(first: list[Message], second: list[Message]) -> int:
     return count
 
 
-def _answers(cell: Any, settings: SourceSettings) -> bool:
+def _answers(cell: Any, settings: SourceSettings, last: bool) -> bool:
+    """Whether the assistant speaks in the chat; with `last`, at its end."""
     try:
         chat = as_text_or_chat(cell, "", "", settings)
     except UserError:
         return True  # so that the row's own message is given
-    return isinstance(chat, list) and any(message["role"] == "assistant" for message in chat)
+    roles = [message["role"] for message in chat] if isinstance(chat, list) else []
+    return "assistant" in (roles[-1:] if last else roles)
 
 
 def _number(row: Row, name: str, origin: str) -> float | None:
