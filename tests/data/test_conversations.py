@@ -166,6 +166,23 @@ def test_settings_place_or_hide_a_column(settings, prompt):
     assert one(WHO | {"context": "Text.", "choices": ["Ann", "Bo"]}, **settings).prompt == prompt
 
 
+def test_a_misspelt_hidden_column_is_refused():
+    with pytest.raises(UserError, match=r"no column 'contxt' .* Did you mean 'context'"):
+        one(WHO | {"context": "Ann."}, hidden_columns="contxt")
+
+
+@pytest.mark.parametrize("ending", [[user("Who?")], [user("Who?"), bot("Ann")]])
+def test_a_history_that_runs_on_to_the_answer_is_cut_before_the_question(ending):
+    assert one(WHO | {"history": [*EARLIER, *ending]}).prompt == [*EARLIER, user("Who?")]
+
+
+@pytest.mark.parametrize(
+    "row", [{"instruction": "2+2?", "output": "5"}, {"messages": [user("2+2?"), bot("5")]}]
+)
+def test_a_bad_reply_is_no_answer_for_a_reward(row):
+    assert [one(row | {"kto_tag": tag}).answer for tag in (False, True)] == [None, "5"]
+
+
 def test_the_policy_is_not_shown_a_judges_reference():
     settings = {"reward.judge.name": "judge", "reward.judge.reference": "context"}
     assert read_tasks([WHO | {"context": "Ann."}], set=settings)[0].prompt == "Who?"

@@ -73,7 +73,7 @@ def _show_examples(settings: Reading, as_json: bool) -> None:
         replies = sum(len(_replies(example)) for example in examples)
         print(f"{len(examples)} examples, with {replies} replies.", end=" ")
         print(f"Dropped: {counted(dropped) or 'none'}.")
-        if names := dict.fromkeys(name for own in unshown.values() for name in own):
+        if names := dict.fromkeys(name for group in unshown.values() for name in group):
             print(printable(f"Not shown to the model: {', '.join(names)}."))
 
 

@@ -66,9 +66,9 @@ class ContextColumns:
         return messages[0]["content"] if isinstance(prompt, str) else messages
 
     def system_in(self, row: Row, origin: str, settings: SourceSettings) -> str | None:
-        for cell in (row[name] for name in self.system if not is_empty(row.get(name))):
-            chat = cell if is_chat(cell) else [{"role": "system", "content": cell}]
-            said = as_text_or_chat(chat, "the system prompt", origin, settings) or ""
+        for name in (name for name in self.system if not is_empty(row.get(name))):
+            chat = row[name] if is_chat(row[name]) else [{"role": "system", "content": row[name]}]
+            said = as_text_or_chat(chat, "the system prompt", f"{origin}, {name}", settings) or ""
             return "\n\n".join(message["content"] for message in as_messages(said))
         return None
 
@@ -90,13 +90,13 @@ class ContextColumns:
     def template_args_in(self, row: Row, origin: str, settings: SourceSettings) -> dict[str, Any]:
         arguments: dict[str, Any] = {}
         for name in self.template_args:
-            own = {} if is_empty(row.get(name)) else structured(row[name])
-            if not isinstance(own, Mapping) or own.keys() & _RESERVED:
+            given = {} if is_empty(row.get(name)) else structured(row[name])
+            if not isinstance(given, Mapping) or given.keys() & _RESERVED:
                 raise UserError(
-                    f"{origin}: {name} is {own!r:.60}. It must be an object of the chat template's "
+                    f"{origin}: {name} is {given!r:.60}. It must be an object of the chat template's "
                     'own variables, or its JSON, as in {"enable_thinking": false}.'
                 )
-            arguments |= own
+            arguments |= given
         for cell in (structured(cell_at(row, name)) for name in self.tools):
             if not is_empty(cell) and cell:
                 arguments["tools"] = as_tools(cell, origin) if settings.version > 1 else cell
@@ -131,9 +131,9 @@ def choose_context(
     prompt = plain_name(columns.prompt or "")
     is_asked = has_replies or columns.answer or prompt == "question"
     passages = named(*(PASSAGES if is_asked else _PASSAGES), holds=lambda c: any(_prose(c)))
-    own = named("input") if prompt == "instruction" else ()
+    inputs = named("input") if prompt == "instruction" else ()
     options = _options(head, option_columns(free), columns.answer)
-    return ContextColumns(system, history, passages, own, options, tools, arguments)
+    return ContextColumns(system, history, passages, inputs, options, tools, arguments)
 
 
 def _options(head: Sequence[Row], names: tuple[str, ...], answer: str | None) -> tuple[str, ...]:

@@ -53,14 +53,14 @@ def load_examples(
             faults, rows = Counter[str](), read_rows(source)
             head = list(itertools.islice(rows, ROWS_FOR_NAMES))
             reader = RowReader(name, source, head, offline, offers=offers)
-            own = list(_examples(name, reader, itertools.chain(head, rows), faults))
-            if offline.replies_from == "data" and not all(example.replies for example in own):
+            kept = list(_examples(name, reader, itertools.chain(head, rows), faults))
+            if offline.replies_from == "data" and not all(example.replies for example in kept):
                 raise no_replies(source)
-            if not own:
+            if not kept:
                 raise nothing_left(name_of(source.source), faults)
-        own = own if source.version > 1 else [replace(each, has_weights=False) for each in own]
+        kept = kept if source.version > 1 else [replace(each, has_weights=False) for each in kept]
         is_compared = offline.examples in ("pairs", "scored")
-        examples += _by_prompt(own, source.version) if is_compared else own
+        examples += _by_prompt(kept, source.version) if is_compared else kept
         if unshown is not None:
             unshown[name] = reader.unshown
         dropped += faults
@@ -78,12 +78,12 @@ def _examples(
     name: str, reader: RowReader, rows: Iterable[tuple[str, Row]], faults: Counter[str]
 ) -> Iterator[Example]:
     for origin, row in rows:
-        if (own := reader(origin, row)).fault:
-            faults[own.fault] += 1
+        if (chat := reader(origin, row)).fault:
+            faults[chat.fault] += 1
             continue
-        task = task_of(own, origin, name)
-        example = Example.of(task, own.replies, whole=own.whole, history=own.history)
-        yield replace(example, id=digest([task.id, own.replies])) if own.replies else example
+        task = task_of(chat, origin, name)
+        example = Example.of(task, chat.replies, whole=chat.whole, history=chat.history)
+        yield replace(example, id=digest([task.id, chat.replies])) if chat.replies else example
 
 
 def no_replies(source: SourceSettings) -> UserError:

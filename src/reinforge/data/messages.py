@@ -161,8 +161,8 @@ def _call(call: Any, where: str) -> dict[str, Any]:
             f"{where}: the tool call {call!r:.120} cannot be read. Give it a name, and arguments "
             'that are an object or its JSON, as in {"name": "add", "arguments": {"a": 1}}.'
         )
-    own = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return {"id": call["id"], **own} if call.get("id") else own
+    wrapped = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": call["id"], **wrapped} if call.get("id") else wrapped
 
 
 def _function_in(value: Any) -> Mapping[str, Any]:

@@ -38,10 +38,10 @@ class Options:
         bare = [re.sub(rf"(?i)^\(?{a}[.):] *", "", t) for a, t in zip(LETTERS, texts, strict=False)]
         if all(new != old for new, old in zip(bare, texts, strict=False)):  # each has its letter
             texts[: len(bare)] = bare
-        own = tuple(map(str, labels)) if isinstance(labels, list) else ()
+        marks = tuple(map(str, labels)) if isinstance(labels, list) else ()
         return cls(
             dict(zip(LETTERS, texts, strict=False)) if 1 < len(texts) <= len(LETTERS) else {},
-            own if len(set(own)) == len(own) else (),
+            marks if len(set(marks)) == len(marks) else (),
             len(names) > 1 and names[0].endswith("1"),
         )
 

@@ -29,6 +29,9 @@ def build_prompt(
         asked = [i for i, m in enumerate(prompt) if m["role"] == "user" and m["content"].strip()]
         if not asked:
             raise UserError(f"{origin}: the chat has no user message. Add one, or remove the row.")
+    history = context.history_in(row, origin, settings)
+    if history:
+        history = _before(history, prompt, cell_at(row, columns.answer or ""))
     prompt = context.question(prompt, row)
     if settings.template is not None and isinstance(prompt, list):
         last = prompt[asked[-1]]
@@ -36,8 +39,7 @@ def build_prompt(
         prompt[asked[-1]] = {**last, "content": text}
     elif settings.template is not None and isinstance(prompt, str):
         prompt = _filled(settings.template, prompt, row, columns, origin)
-    history = context.history_in(row, origin, settings)
-    if not all(message in as_messages(prompt) for message in history):  # a chat may repeat it
+    if history:
         both = [*history, *as_messages(prompt)]
         prompt = with_one_system(sorted(both, key=lambda message: message["role"] != "system"))
     if columns.image is not None:
@@ -45,6 +47,17 @@ def build_prompt(
     prompt = _with_system(prompt, context.system_in(row, origin, settings) or settings.system)
     refuse_half_characters(prompt, "the prompt", origin)
     return prompt, reply
+
+
+def _before(history: list[Message], prompt: Prompt, answer: object) -> list[Message]:
+    """A chat may repeat its history, and a log may end with the question and even its answer."""
+    messages = as_messages(prompt)
+    if all(message in messages for message in history):
+        return []
+    for ending in (messages, [*messages, {"role": "assistant", "content": str(answer)}]):
+        if history[-len(ending) :] == ending:
+            return history[: -len(ending)]
+    return history
 
 
 def _no_prompt(row: Row, column: str, origin: str) -> UserError:

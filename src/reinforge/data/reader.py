@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
@@ -13,7 +14,7 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Message
 from reinforge.data.cells import cell_at, is_empty, is_within
 from reinforge.data.columns import choose_columns, is_prompt_name, names_in
-from reinforge.data.context import ContextColumns, choose_context
+from reinforge.data.context import PASSAGES, ContextColumns, choose_context
 from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, as_messages, is_trained
 from reinforge.data.dropped import nothing_left
 from reinforge.data.images import choose_image_column
@@ -53,7 +54,7 @@ class RowReader:
         self._names = names_in(rows)
         reads = offline and offline.replies_from in (None, "data") and not offline.teacher
         self._imitates = bool(reads and offline and offline.examples == "demonstrations")
-        found = reply_columns(rows, settings, chats=self._imitates)
+        self._found = found = reply_columns(rows, settings, chats=self._imitates)
         # Where no reply is read, a pair of whole chats still holds the prompt.
         seeks_prompt = not reads and need_prompt and settings.version > 1
         self._pair = found if seeks_prompt and not settings.prompt_column else ReplyColumns()
@@ -63,15 +64,22 @@ class RowReader:
             is_prompt_name(n) and n not in self._replies.names for n in self._names
         )
         first = [self._split(origin, row) for origin, row in head]
-        rows = [cells for own, cells in first if not own.fault]
+        rows = [cells for chat, cells in first if not chat.fault]
         if not rows:
-            raise nothing_left(shown, Counter(own.fault for own, _ in first))
+            raise nothing_left(shown, Counter(chat.fault for chat, _ in first))
         self._choose_columns(rows, settings, offers)
         self._is_document = self._imitates and not self._replies.texts and self._holds_documents()
         self.context = choose_context(rows, self.columns, settings, bool(self._replies.texts))
-        is_whole = self._is_document or all(own.whole for own, _ in first if not own.fault)
+        is_whole = self._is_document or all(chat.whole for chat, _ in first if not chat.fault)
         if is_whole or (settings.version == 1 and not offline):
             self.context = ContextColumns()
+        for hidden in settings.hidden_columns or ():
+            is_known = hidden in PASSAGES or find_column(hidden.partition(".")[0], self._names)
+            if not is_known and (meant := get_close_matches(hidden, self.context.names, 1, 0.8)):
+                raise UserError(
+                    f"{shown} has no column {hidden!r} to hide from the model. Did you mean "
+                    f"{meant[0]!r}?"
+                )
 
     @property
     def unshown(self) -> list[str]:
@@ -91,53 +99,67 @@ class RowReader:
 
     def __call__(self, origin: str, row: Row) -> Conversation:
         columns, settings = self.columns, self._settings
-        own, cells = self._split(origin, row)
+        conversation, cells = self._split(origin, row)
         texts = (cell_at(cells, name) for name in (columns.prompt or "", *self.context.input))
         lacks_prompt = not settings.template and all(map(is_empty, texts))
-        if own.fault or (lacks_prompt and (self._replies.texts or self._is_document)):
-            return Conversation(fault=own.fault or "empty")
+        if conversation.fault or (lacks_prompt and (self._replies.texts or self._is_document)):
+            return Conversation(fault=conversation.fault or "empty")
         answer = None
         if self._need_prompt or not lacks_prompt:
             values = {**self._offers(self._name, cells), **cells} if self._offers else cells
             if settings.version == 1 and "lettered_choices" in values.keys() - cells.keys():
                 values = {**values, "lettered_choices": format_1_lines(cells)}
             prompt, closing = build_prompt(values, columns, self.context, settings, origin)
-            if closing and own.history and settings.version > 1:  # the assistant spoke twice
+            if (
+                closing and conversation.history and settings.version > 1
+            ):  # the assistant spoke twice
                 prompt, closing = [*as_messages(prompt), closing], None
-            own, answer = replace(own, prompt=prompt), closing and self._answer_in(closing)
-        own = replace(
-            own,
-            answer=answer if columns.answer is None else cell_at(cells, columns.answer),
+            conversation, answer = (
+                replace(conversation, prompt=prompt),
+                closing and self._answer_in(closing),
+            )
+        answer = answer if columns.answer is None else cell_at(cells, columns.answer)
+        if not self._replies.texts and self._found.rejects(cells, columns.answer):
+            answer = None if settings.version > 1 else answer
+        conversation = replace(
+            conversation,
+            answer=answer,
             template_args=self.context.template_args_in(cells, origin, settings),
             columns=cells if self._replies.texts else row,
-            history=own.history and self._imitates,
+            history=conversation.history and self._imitates,
         )
         if self._is_document:
-            own = replace(own, replies=(Given(str(row[columns.prompt or ""])),), whole=True)
+            conversation = replace(
+                conversation, replies=(Given(str(row[columns.prompt or ""])),), whole=True
+            )
         elif self._imitates and not self._replies.texts:
-            own = replace(own, replies=(self._answer_as_reply(own, origin),))
-        if any(reply.is_empty for reply in own.replies):
+            conversation = replace(
+                conversation, replies=(self._answer_as_reply(conversation, origin),)
+            )
+        if any(reply.is_empty for reply in conversation.replies):
             return Conversation(fault="empty")
-        chats = [reply.content for reply in own.replies if not isinstance(reply.content, str)]
+        chats = [
+            reply.content for reply in conversation.replies if not isinstance(reply.content, str)
+        ]
         if settings.version > 1 and not all(any(map(is_trained, chat)) for chat in chats):
             return Conversation(fault=NO_WEIGHT)
-        return own
+        return conversation
 
     def _split(self, origin: str, row: Row) -> tuple[Conversation, Row]:
         """The row's replies, and its other cells with any prompt that lay within the replies."""
         found, settings = self._replies, self._settings
         if found.texts:
-            own = found.split(row, origin, settings, self._has_prompt)
+            conversation = found.split(row, origin, settings, self._has_prompt)
             row = {k: cell for k, cell in row.items() if k not in (*found.texts, *found.scores)}
-            prompt = own.prompt
+            prompt = conversation.prompt
         else:
-            own, prompt = Conversation(), self._pair.shared_prompt(row, origin, settings)
+            conversation, prompt = Conversation(), self._pair.shared_prompt(row, origin, settings)
         if prompt:
             row = {key: cell for key, cell in row.items() if not is_prompt_name(key)}
             row[settings.prompt_column or "prompt"] = prompt
         elif found.texts and self._has_prompt and "prompt" in row:
             row = {k: cell for k, cell in row.items() if k != "messages"}  # the chosen chat again
-        return own, row
+        return conversation, row
 
     def _choose_columns(
         self, rows: Sequence[Row], settings: SourceSettings, offers: Offers | None
@@ -174,8 +196,8 @@ class RowReader:
         calls = [call["function"] for call in closing.get("tool_calls", ())]
         return (calls or closing["content"]) if is_trained(closing) else None
 
-    def _answer_as_reply(self, own: Conversation, origin: str) -> Given:
-        name, answer, settings = self.columns.answer, own.answer, self._settings
+    def _answer_as_reply(self, conversation: Conversation, origin: str) -> Given:
+        name, answer, settings = self.columns.answer, conversation.answer, self._settings
         if name is None:
             raise UserError(
                 f"{name_of(settings.source)} holds no replies to imitate. Give it a `completion` "
@@ -184,7 +206,7 @@ class RowReader:
             )
         if self.columns.layout and isinstance(answer, list):
             answer = next(iter(answer), "")
-        options = self.context.options_in(own.columns)
+        options = self.context.options_in(conversation.columns)
         if options.texts and str(answer).strip().removesuffix(".0").isdecimal():
             if len(letters := options.meant_by(answer)) != 1:
                 raise UserError(

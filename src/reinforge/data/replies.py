@@ -81,6 +81,11 @@ class ReplyColumns:
             return []
         return first[: _shared_messages(first, second)]
 
+    def rejects(self, row: Row, answer_column: str | None) -> bool:
+        """Whether the row's answer is a reply that its label calls bad."""
+        is_reply = len(self.texts) == 1 and answer_column in (*self.texts, None)
+        return is_reply and _LABELS.get(_word(row.get(self.label or ""))) is False
+
     def _contents(self, row: Row, origin: str, settings: SourceSettings) -> list[Prompt]:
         return [as_reply(row.get(n), f"the reply ({n!r})", origin, settings) for n in self.texts]
 

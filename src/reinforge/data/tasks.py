@@ -61,8 +61,8 @@ def _tasks(name: str, reader: RowReader, rows: Iterable[tuple[str, Row]]) -> Ite
 
 
 def task_of(row: Conversation, origin: str, name: str) -> Task:
-    own = row.columns.get("data_source")  # verl's files name each row's source
-    source = name or (own if isinstance(own, str) else "")
+    named = row.columns.get("data_source")  # verl's files name each row's source
+    source = name or (named if isinstance(named, str) else "")
     key = digest([row.prompt, row.answer, row.columns, source])
     return Task(key, row.prompt, row.answer, row.columns, origin, source, row.template_args)
 

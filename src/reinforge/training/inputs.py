@@ -131,7 +131,7 @@ def with_private_columns_hidden(settings: Settings | Reading) -> DataSettings:
 
     if not private:
         return data
-    mix = {name: own.model_copy(update=hiding(own)) for name, own in data.mix.items()}
+    mix = {name: each.model_copy(update=hiding(each)) for name, each in data.mix.items()}
     return data.model_copy(update=hiding(data) | {"mix": mix})
 
 
