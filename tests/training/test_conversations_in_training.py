@@ -41,7 +41,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def check(model, tmp_path):
-    """Gives the first prompt that `train --check` shows, and the turns that are trained after it."""
+    """Gives the first prompt that `train --check` shows, and the turns that are trained."""
 
     def run(*rows, settings=None, **flags):
         shown, data = [], offline_rig.write(tmp_path / "rows.jsonl", rows)

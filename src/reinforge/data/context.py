@@ -93,7 +93,7 @@ class ContextColumns:
             given = {} if is_empty(row.get(name)) else structured(row[name])
             if not isinstance(given, Mapping) or given.keys() & _RESERVED:
                 raise UserError(
-                    f"{origin}: {name} is {given!r:.60}. It must be an object of the chat template's "
+                    f"{origin}: {name} is {given!r:.60}. It must be an object of the template's "
                     'own variables, or its JSON, as in {"enable_thinking": false}.'
                 )
             arguments |= given

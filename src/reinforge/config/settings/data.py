@@ -42,7 +42,7 @@ class SourceSettings(Table):
     image_column: str | Literal[False] | None = None
     """Holds a row's image, or a list of them. Default: found by its name. `false`: none."""
     hidden_columns: Strings | None = None
-    """Columns that the model is not shown, though they have a name such as `context` or `system`."""
+    """Columns that the model is not shown, though named like `context` or `system`."""
     system: str | None = None
     """A system prompt, for prompts that have none."""
     template: str | None = None
