@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from reinforge.cli.options import Json, Reward, Set
+from reinforge.core.messages import as_messages, message_text
 from reinforge.core.records import Role, Task
-from reinforge.data.conversation import Given, as_messages, message_text
+from reinforge.data.conversation import Given
 from reinforge.runs.files import strict_json
 from reinforge.runs.progress import printable, show_messages
 

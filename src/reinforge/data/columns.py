@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
+from reinforge.core.cells import cell_at, is_within
 from reinforge.core.column_names import find_column, plain_name
 from reinforge.core.errors import UserError, suggest
-from reinforge.data.cells import cell_at, is_within
+from reinforge.core.options import option_columns
 from reinforge.data.layouts import Layout, layout_of
-from reinforge.data.options import option_columns
 from reinforge.data.template import placeholders
 
 # The first tier that has a match decides. Two matches within a tier are an ambiguity.

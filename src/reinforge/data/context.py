@@ -8,14 +8,15 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
+from reinforge.core.cells import as_cell_text, cell_at, is_empty, structured
 from reinforge.core.column_names import find_column, plain_name
 from reinforge.core.errors import UserError
+from reinforge.core.messages import as_messages
+from reinforge.core.options import LETTERS, Options, option_columns
 from reinforge.core.records import Message, Prompt
-from reinforge.data.cells import as_cell_text, cell_at, is_empty, structured
 from reinforge.data.columns import Columns, is_chat
-from reinforge.data.conversation import Row, as_messages
+from reinforge.data.conversation import Row
 from reinforge.data.messages import as_text_or_chat, as_tools, refuse_half_characters
-from reinforge.data.options import LETTERS, Options, option_columns
 from reinforge.data.template import placeholders
 
 _PASSAGES = ("context", "contexts", "passage", "passages")

@@ -1,6 +1,5 @@
 """A row as every way of training reads it, whichever trainer's format it came in."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,14 +48,3 @@ class Conversation:
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def message_text(message: Message) -> str:
-    """Its content and its calls, for a person or a judge to read."""
-    calls = (call.get("function", call) for call in message.get("tool_calls") or ())
-    written = (json.dumps(call, ensure_ascii=False, default=str) for call in calls)
-    return "\n".join(filter(None, [str(message.get("content") or ""), *written]))
-
-
-def as_messages(prompt: Prompt) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)

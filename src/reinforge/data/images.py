@@ -9,10 +9,10 @@ from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
 from reinforge.core import images
+from reinforge.core.cells import cell_at, structured
 from reinforge.core.column_names import find_column
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Prompt
-from reinforge.data.cells import cell_at, structured
 from reinforge.data.columns import names_in
 
 PLACEHOLDER = "<image>"

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from reinforge.core.cells import cell_at
 from reinforge.core.errors import UserError
-from reinforge.data.cells import cell_at
 
 
 @dataclass(frozen=True)

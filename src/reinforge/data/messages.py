@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
+from reinforge.core.cells import is_empty, structured
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Message, Prompt
-from reinforge.data.cells import is_empty, structured
 from reinforge.data.columns import is_chat
 from reinforge.data.images import text_of_part
 

@@ -1,12 +1,13 @@
 """From a row to the text or the messages that the model is given."""
 
 from reinforge.config.settings.data import SourceSettings
+from reinforge.core.cells import as_cell_text, cell_at
 from reinforge.core.errors import UserError
+from reinforge.core.messages import as_messages
 from reinforge.core.records import Message, Prompt
-from reinforge.data.cells import as_cell_text, cell_at
 from reinforge.data.columns import Columns
 from reinforge.data.context import ContextColumns
-from reinforge.data.conversation import Row, as_messages
+from reinforge.data.conversation import Row
 from reinforge.data.images import with_images
 from reinforge.data.messages import as_text_or_chat, refuse_half_characters, with_one_system
 from reinforge.data.template import fill, placeholders

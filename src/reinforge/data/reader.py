@@ -9,16 +9,17 @@ from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
 from reinforge.config.settings.offline import OfflineSettings
+from reinforge.core.cells import cell_at, is_empty, is_within
 from reinforge.core.column_names import find_column, plain_name
 from reinforge.core.errors import UserError
+from reinforge.core.messages import as_messages
+from reinforge.core.options import format_1_lines, option_columns
 from reinforge.core.records import Message
-from reinforge.data.cells import cell_at, is_empty, is_within
 from reinforge.data.columns import choose_columns, is_prompt_name, names_in
 from reinforge.data.context import PASSAGES, ContextColumns, choose_context
-from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, as_messages, is_trained
+from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, is_trained
 from reinforge.data.dropped import nothing_left
 from reinforge.data.images import choose_image_column
-from reinforge.data.options import format_1_lines, option_columns
 from reinforge.data.prompts import build_prompt
 from reinforge.data.replies import ReplyColumns, reply_columns
 from reinforge.data.sources import name_of

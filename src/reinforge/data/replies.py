@@ -7,10 +7,10 @@ from os.path import commonprefix
 from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
+from reinforge.core.cells import is_empty
 from reinforge.core.column_names import find_column, plain_name
 from reinforge.core.errors import UserError
 from reinforge.core.records import Message, Prompt, Role
-from reinforge.data.cells import is_empty
 from reinforge.data.columns import is_answer_name, is_prompt_name, names_in
 from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, is_trained
 from reinforge.data.messages import as_reply, as_text_or_chat

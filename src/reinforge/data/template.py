@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 
-from reinforge.data.cells import is_within
+from reinforge.core.cells import is_within
 
 _PIECE = re.compile(
     # The arguments of a LaTeX command stay, or `\boxed{answer}` would give the answer away.

@@ -9,8 +9,8 @@ import transformers
 from torch import Tensor
 
 from reinforge.core.errors import UserError
+from reinforge.core.messages import as_messages
 from reinforge.core.records import Task
-from reinforge.data.conversation import as_messages
 from reinforge.models.classifiers import LAYOUT, average_into
 from reinforge.rewards.judges.material import prompt_text
 from reinforge.rewards.local_models import Frozen

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 from reinforge.config.parts import checked
 from reinforge.config.settings import PartSpec
+from reinforge.core.cells import structured
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.core.tracebacks import locate
-from reinforge.data.cells import structured
 from reinforge.rewards.calls import LOGGERS, Call, as_score, failure
 from reinforge.rewards.places import text_of
 from reinforge.rewards.scorer import Moment, Scorer

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from reinforge.config.parts import Result
+from reinforge.core.cells import cell_at
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Author, Episode, Group, Segment, Task
 from reinforge.core.scores import Place, Score
-from reinforge.data.cells import cell_at
 from reinforge.envs.episode import read_episode
 from reinforge.models.demonstrations import demonstration
 from reinforge.rewards.metrics import mean

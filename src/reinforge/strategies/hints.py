@@ -8,10 +8,10 @@ from typing import Any
 
 from reinforge.config.needs import needs
 from reinforge.config.parts import Result
+from reinforge.core.cells import cell_at
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Task
 from reinforge.core.seeds import derive_seed
-from reinforge.data.cells import cell_at
 from reinforge.objectives.ranges import Share
 from reinforge.rewards.judges import rubric
 from reinforge.strategies.guided import (

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 from reinforge.config.needs import greatest_settings, names, needs_of
 from reinforge.config.parts import Part
+from reinforge.core.cells import cell_at
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Task
-from reinforge.data.cells import cell_at
 
 
 def refuse_unmet_needs(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from reinforge.config.parts import Part
 from reinforge.config.settings.data import GENERATED
 from reinforge.core.column_names import plain_name
-from reinforge.data.options import option_columns
+from reinforge.core.options import option_columns
 from reinforge.data.tasks import Unshown
 from reinforge.rewards.functions import FunctionScorer, Verifying
 from reinforge.rewards.reward import Reward

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
+from reinforge.core.cells import cell_at
 from reinforge.core.errors import UserError, suggest
-from reinforge.data.cells import cell_at
 from reinforge.data.sources import read_rows
 from reinforge.data.text import Text
 

@@ -4,8 +4,8 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping
 
+from reinforge.core.messages import message_text
 from reinforge.core.records import Prompt
-from reinforge.data.conversation import message_text
 
 # A server encodes these as its model's control tokens, wherever they stand.
 _CONTROL = re.compile(

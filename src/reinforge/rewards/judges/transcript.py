@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from reinforge.core.messages import as_messages
 from reinforge.core.records import CallStatus, Episode, Message, ToolCall
-from reinforge.data.conversation import as_messages
 from reinforge.rewards.judges.material import prompt_text
 
 Line = tuple[str, str]  # a message's role and text

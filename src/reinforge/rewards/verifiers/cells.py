@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
+from reinforge.core.cells import listed
+from reinforge.core.cells import structured as structured
 from reinforge.core.column_names import plain_name
 from reinforge.core.scores import Score, Status
-from reinforge.data.cells import listed
-from reinforge.data.cells import structured as structured
 
 
 class BadRow(Exception):

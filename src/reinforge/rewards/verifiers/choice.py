@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from reinforge.core.options import LETTERS, Options
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
-from reinforge.data.options import LETTERS, Options
 from reinforge.rewards.verifiers import claims
 from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row
 from reinforge.rewards.verifiers.replies import marked, untagged

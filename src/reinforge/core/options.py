@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from reinforge.core.cells import is_empty, structured
 from reinforge.core.column_names import plain_name
-from reinforge.data.cells import is_empty, structured
 
 LETTERS = string.ascii_uppercase
 _LISTS = ("choices", "options", "endings", "answerchoices", "answeroptions", "alternatives")

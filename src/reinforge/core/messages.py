@@ -1,0 +1,16 @@
+"""A prompt as messages, and a message as text."""
+
+import json
+
+from reinforge.core.records import Message, Prompt
+
+
+def message_text(message: Message) -> str:
+    """Its content and its calls, for a person or a judge to read."""
+    calls = (call.get("function", call) for call in message.get("tool_calls") or ())
+    written = (json.dumps(call, ensure_ascii=False, default=str) for call in calls)
+    return "\n".join(filter(None, [str(message.get("content") or ""), *written]))
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
