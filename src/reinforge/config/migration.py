@@ -33,6 +33,7 @@ def format_1_defaults(tables: Tables, hardware: Sequence[Mapping[str, Any]] = ()
     used = {(own.get("device", "")[:4], own.get("precision")) for own in hardware}
     values = {
         "data.version": 1,
+        "eval.greedy": False,
         "model.adapter.experts": False if adapter and can_reach_experts(adapter) else None,
         "model.kernels": "tuned",  # they change only the rounding
         "model.precision": "float32" if used == {("cuda", "float32")} else "auto",
