@@ -16,11 +16,12 @@ import reinforge.control
 
 ROAD = f"{Path(__file__).parents[1]}/examples/control/speed_limit.py:Road"
 LIMIT = 10
+TARGETS = {"CartPole-v1": 475, "InvertedPendulum-v5": 950, "InvertedDoublePendulum-v5": 8000}
 
 
 def learn(seeds: range, steps: int) -> None:
-    for env, target in (("CartPole-v1", 475), ("InvertedPendulum-v5", 950)):
-        returns = [final_return(trained("ppo", env, steps, seed)[0]) for seed in seeds]
+    for env, target in TARGETS.items():
+        returns = [final_return(trained("ppo", env, steps, seed)[0], 50) for seed in seeds]
         print(f"ppo on {env}: {_listed(returns)} (target {target})", flush=True)
 
 

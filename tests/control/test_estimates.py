@@ -5,9 +5,15 @@ import pytest
 from gymnasium import spaces
 from scipy import integrate, stats
 
+from reinforge.analysis.statistics import Estimate
 from reinforge.control.datasets import Dataset
 from reinforge.control.evaluation.actors import actor_for
-from reinforge.control.evaluation.estimating import ESTIMATORS, estimate_actors
+from reinforge.control.evaluation.estimating import (
+    ESTIMATORS,
+    Estimates,
+    PolicyEstimates,
+    estimate_actors,
+)
 from reinforge.control.evaluation.importance import Weights
 from reinforge.core.errors import UserError
 
@@ -89,6 +95,17 @@ def test_the_intervals_cover_the_exact_value_about_as_often_as_they_claim():
     for estimator in ESTIMATORS:
         found = [getattr(own, estimator) for own in every]
         assert sum(own.low < exact(*POLICIES["fair"]) < own.high for own in found) >= 17
+
+
+def test_policies_whose_intervals_overlap_are_not_called_better():
+    ends = {"cql": (674, -193, 1542), "bc": (366, 358, 373), "random": (5, 1, 9)}
+    each = {name: PolicyEstimates(fitted_q=Estimate(*own)) for name, own in ends.items()}
+    found = Estimates(each, "fitted_q", Estimate(300), 1.0, 30, [])
+    assert found.as_json()["undecided"] == [["cql", "bc"], ["cql", "random"]]
+    assert found.verdicts == [
+        "We cannot tell whether cql is better than bc, random.",
+        "By fitted_q, bc is better than random.",
+    ]
 
 
 def test_episodes_without_noise_are_not_reweighted():

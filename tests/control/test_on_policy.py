@@ -291,6 +291,7 @@ def test_updates_are_those_of_stable_baselines3(name):
     theirs = sb3.PPO("MlpPolicy", envs, 3e-3, **options, seed=0, device="cpu")
     changes = {"control.envs": 4, "control.epochs": 8, "optim.lr": 3e-3, "network.normalize": False}
     changes |= {"objective.entropy_weight": 0.01, "objective.scale_rewards": False}
+    changes["control.minibatch"] = 128
     agent = agent_for(describe_spaces(envs.observation_space, envs.action_space), **changes)
     agent.load_state_dict(agent.state_dict() | towers_of(theirs.policy))
 

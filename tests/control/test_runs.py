@@ -14,6 +14,7 @@ import torch
 import reinforge
 from reinforge import ReinforgeError, Run, UserError
 from reinforge.cli.main import main
+from reinforge.config.recipes import load_recipe
 from reinforge.control import evaluate, load_policy, train
 from reinforge.control.saved import settings_of
 from reinforge.control.state import read_state
@@ -68,6 +69,12 @@ def test_the_commands_train_score_and_explain(cli, tmp_path, caplog):
         ([], "Give it --env"),
         (["--recipe", "grpo"], "It is one for `reinforge train`"),
         (["--env", "CartPole-v1", "--set", "control.epoch=2"], "Did you mean 'control.epochs'"),
+        (["--recipe", "her"], "(HER) is not supported"),
+        (["--recipe", "recurrent_ppo"], "FrameStackObservation"),
+        (["--recipe", "MaskablePPO"], "masks are not supported"),
+        (["--recipe", "herron"], "Did you mean 'heron'"),
+        (["--env", "CartPole-v1", "--set", "network.lstm=true"], "memory are not supported"),
+        (["--env", "CartPole-v1", "--set", "network.dropout=1"], "of network are: hidden, "),
         (["--env", "CartPole-v1", "--recipe", "reload"], "constraint.limit is not set"),
         (["--env", "CartPole-v1", "--data", "episodes"], "data has no use"),
         (["--env", "CartPole-v1", "--recipe", "dqn", "--set", "control.epochs=2"], "has no use"),
@@ -97,6 +104,31 @@ def test_a_run_that_is_stopped_and_extended_equals_one_that_is_not(tmp_path, env
         trained(tmp_path / "parts", 224, on_step=stop, **job)
     parts = train(out=tmp_path / "parts", steps=256, resume=True, set={"eval.episodes": 1})
     assert outcome(parts) == outcome(whole)
+
+
+@pytest.mark.parametrize("recipe", ["ppo", "ppo_lagrangian", "reload", "preference_ppo", "heron"])
+def test_on_policy_recipes_update_as_often_as_stable_baselines3(recipe):
+    control = load_recipe(recipe, "control").tables["control"]
+    assert (control["epochs"], control["minibatch"]) == (10, 64)
+
+
+@pytest.mark.evidence
+def test_default_ppo_balances_the_double_pendulum(tmp_path):
+    run = train(env="InvertedDoublePendulum-v5", out=tmp_path)
+    assert evaluate(run, episodes=50)["mean_return"] > 7000
+
+
+@pytest.mark.parametrize("again", [{}, {"recipe": "ppo", "env": "CartPole-v1"}])
+def test_a_run_resumes_with_the_minibatch_that_it_began_with(tmp_path, again):
+    trained(tmp_path, 32, set={"control.minibatch": 256})
+    assert settings_of(train(out=tmp_path, steps=64, resume=True, **again)).control.minibatch == 256
+
+
+def test_predict_says_that_it_takes_one_observation(tmp_path):
+    policy = load_policy(trained(tmp_path, 32))
+    with pytest.raises(UserError, match=r"one observation at a time.*vector \[4\]\.$") as caught:
+        policy.predict(np.zeros((3, 4)))
+    assert "observation_space" not in str(caught.value)
 
 
 def test_where_episodes_cannot_be_restored_new_ones_are_counted_from_zero(tmp_path, caplog):

@@ -133,3 +133,19 @@ def test_diagnoses(returns, row, names):
     metrics = [{"step": 1000 * step} | row for step in range(1, 11)]
     evals = [{"step": 5000 * i, "mean_return": value} for i, value in enumerate(returns)]
     assert [found.name for found in ControlRecords(metrics, evals, config).diagnoses] == names
+
+
+@pytest.mark.parametrize(
+    ("config", "rewards", "said", "unsaid"),
+    [
+        ("control.envs = 8\nnetwork.normalize = true", [20, 22], "more steps", "normalize"),
+        ("control.envs = 8\nnetwork.normalize = false", [20, 22], "normalize=true", "the same"),
+        ("control.envs = 8", [-200, -200], "reward partial progress", "more steps"),
+        ("control.envs = 0", [None, None], "data with better", "eval.episodes"),
+    ],
+)
+def test_a_stalled_run_gets_advice_that_applies(config, rewards, said, unsaid):
+    metrics = [{"step": step, "reward": reward} for step, reward in enumerate(rewards)]
+    evals = [{"step": step, "mean_return": 20} for step in range(2)]
+    (found,) = ControlRecords(metrics, evals, tomllib.loads(config)).diagnoses
+    assert said in str(vars(found)) and unsaid not in str(vars(found))

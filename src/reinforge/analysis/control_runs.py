@@ -86,8 +86,24 @@ class ControlRecords:
         elif _is_above(last, first):
             yield Diagnosis("levelled", "learned, then levelled off", change(first), kind="good")
         else:
-            cure = "Try more steps, or network.normalize=true; eval.episodes sharpens the measure."
+            cure = " ".join(self._cures_for_stalling())
             yield Diagnosis("stalled", "no clear progress", change(first), cure, "note")
+
+    def _cures_for_stalling(self) -> Iterator[str]:
+        """Only those that this run has not taken already."""
+        if not self.config["control"]["envs"]:
+            yield "Try more steps, or data with better episodes."
+        elif len(returns := column(self.metrics, "reward")) > 1 and len(set(returns)) == 1:
+            yield (
+                "Training episodes all earned the same, so there was nothing to learn from. If "
+                "more can be earned, reward partial progress, or start from recorded episodes."
+            )
+        else:
+            yield "Try more steps, or another optim.lr."
+        if not self.config.get("network", {}).get("normalize"):
+            yield "If observations are numbers of very different sizes, set network.normalize=true."
+        if self.evaluations[-1].get("std_return"):
+            yield "More eval.episodes would show a smaller change."
 
 
 def _with_interval(row: Row) -> Row:

@@ -94,9 +94,11 @@ def estimate(
     rows = {name: vars(own) for name, own in found.policies.items()}
     keys = [k for k in next(iter(rows.values())) if any(r[k] is not None for r in rows.values())]
     table = [[name, *(_shown(row[key], ".4g") for key in keys)] for name, row in rows.items()]
-    print(f"Returns in {found.horizon} steps, with 95% intervals, best first by {found.ranked_by}:")
+    print(f"Returns in {found.horizon} steps, with 95% intervals:")
     print(aligned([["policy", *keys], *table]))
     print(f"The recorded episodes themselves average {found.behaviour:.4g}.")
+    for sentence in found.verdicts:
+        print(printable(sentence))
 
 
 def _shown(value: object, spec: str) -> str:

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 import reinforge.recipes
+from reinforge.config.control_hints import unsupported
 from reinforge.config.paths import anchor
 from reinforge.config.tables import Tables, expand, merge, read_toml
 from reinforge.core.errors import UserError, suggest
@@ -58,6 +59,8 @@ def load_recipe(
     else:
         other: Family = "control" if family == "language" else "language"
         hint = suggest(name, recipe_names(family))
+        if family == "control":
+            hint = unsupported(name) or hint
         if name in recipe_names(other):
             hint = f"It is one for `{COMMANDS[other]} train`."
         raise UserError(

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from reinforge.config.control_hints import setting_hint
 from reinforge.config.migration import Defaults, migrated, with_defaults
 from reinforge.config.paths import anchor
 from reinforge.config.peer_names import peer_hint
@@ -140,6 +141,8 @@ def validate(kind: type[T], tables: Tables, prefix: tuple[str, ...] = ()) -> T:
         known = [".".join((*prefix, name)) for name in setting_keys(kind)]
         same_ending = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
         hint = f"Did you mean {same_ending[0]!r}?" if len(same_ending) == 1 else suggest(key, known)
+        if kind is ControlSettings and len(same_ending) != 1:
+            hint = setting_hint(key, known) or hint
         raise UserError(f"Unknown setting {key}. {hint}")
     if problem["type"] == "missing":
         raise UserError(f"{key} is not set. Give it with {_FLAGS.get(key, f'--set {key}=VALUE')}.")

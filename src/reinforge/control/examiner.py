@@ -8,12 +8,14 @@ from reinforge.control.envs.opening import open_envs
 from reinforge.control.episodes import Played, play
 from reinforge.control.policy import Policy
 from reinforge.control.records import Envs
-from reinforge.core.errors import UserError
+from reinforge.control.spaces import Spaces
 
 _MOST_ENVS = 16
 
 
 class Examiner:
+    _stated: Spaces  # by the environments, which are stepped in the policy's
+
     def __init__(self, settings: ControlSettings) -> None:
         self._settings = settings
         self._envs: Envs | None = None
@@ -24,11 +26,9 @@ class Examiner:
         if self._envs is None:
             count = min(own.episodes, _MOST_ENVS)
             self._envs = open_envs(settings.env, count, settings.control.vector, policy.device)
-        if self._envs.spaces != policy.spaces:
-            raise UserError(
-                f"The policy was trained for {policy.spaces}, and {label_of(settings.env.name)} "
-                f"has {self._envs.spaces}. Choose an environment with the same spaces."
-            )
+            self._stated = self._envs.spaces
+        policy.fit_to(self._stated, label_of(settings.env.name))
+        self._envs.spaces = Spaces(policy.spaces.observation, policy.env_actions)
         reads = [settings.cost_key]
         return play(policy, self._envs, own.episodes, seed, own.deterministic, reads, own.max_steps)
 

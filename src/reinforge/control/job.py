@@ -62,9 +62,10 @@ class ControlJob:
             learned |= self._reward.learn(step * settings.stride)
         for name, value in learned.items():
             if isinstance(value, float) and not math.isfinite(value):
+                clip = "" if settings.optim.max_grad_norm else ", or set optim.max_grad_norm"
                 raise ReinforgeError(
                     f"Learning diverged by step {step * settings.stride}: {name} is {value}. No "
-                    "checkpoint has been touched. Lower optim.lr, or set optim.max_grad_norm."
+                    f"checkpoint has been touched. Lower optim.lr{clip}."
                 )
         self._rollouts, self.savable = step, True
         return Outcome(row | {"env_steps": self._env_steps} | learned, episodes=None)

@@ -6,9 +6,11 @@ import logging
 import os
 import platform
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Generator
 
@@ -19,11 +21,12 @@ from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import ReplaySettings
 from reinforge.control.envs.opening import factory_of, open_envs
 from reinforge.control.examiner import Examiner
+from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.job import STATE, ControlJob
 from reinforge.control.on_policy.agent import OnPolicyAgent
-from reinforge.control.policy import read_policy
+from reinforge.control.policy import read_blueprint, read_policy
 from reinforge.control.records import Agent, Envs, LearnedReward, Transitions
-from reinforge.control.spaces import FactoredActions, Spaces
+from reinforge.control.spaces import ContinuousActions, FactoredActions, Spaces
 from reinforge.control.state import read_state, under
 from reinforge.control.tuning import device_of, tuned
 from reinforge.control.wording import wording
@@ -48,6 +51,7 @@ FREE_ON_RESUME = (
     "control.threads",
     "data.source",
 )
+_WIDE = 1e4  # a range of actions that may be real, or may stand for none
 log = logging.getLogger("reinforge")
 
 
@@ -55,15 +59,18 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
     keep_freed_memory()
     settings, device = _with_env(settings), device_of(settings.control)
     with contextlib.ExitStack() as stack:
-        envs = _opened(settings, device, stack)
-        spaces, data, identity = envs.spaces if envs else None, None, {}
+        envs, data, identity = _opened(settings, device, stack), None, {}
+        if envs:
+            spaces = envs.spaces = _in_earlier_units(envs.spaces, settings, run)
         if settings.data:
             from reinforge.control.datasets import load_data
+            from reinforge.control.datasets.reading import spaces_of
 
+            if not envs:
+                spaces = _in_earlier_units(spaces_of(settings.data.source), settings, run)
             loaded = load_data(settings.data, spaces)
-            spaces, data = loaded.spaces, loaded.transitions
+            data = loaded.transitions
             identity["training data"] = loaded.fingerprint
-        assert spaces is not None
         identity["spaces of the environment"] = f"{derive_seed(repr(spaces)):x}"
         generator = Generator(device).manual_seed(derive_seed(settings.seed, "start"))
         with tuned(settings.control, spaces):
@@ -78,6 +85,7 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
         describe(run, config, identity, code, _details(settings, agent, identity))
         place = label_of(settings.env.name) if settings.env else "recorded episodes"
         log.info("Training on %s (%s), on %s. Run folder: %s", place, spaces, device, run.path)
+        _warn_of_wide_bounds(spaces)
 
         examiner = stack.enter_context(Examiner(settings))
         stepped = envs if settings.control.envs else None
@@ -121,6 +129,30 @@ def _opened(
     return envs
 
 
+def _in_earlier_units(spaces: Spaces, settings: ControlSettings, run: Run) -> Spaces:
+    """A policy that goes on learning keeps the scale of its actions."""
+    kept = map(run.checkpoints.path, run.checkpoints.steps())
+    for folder in (*kept, *map(Path, filter(None, [settings.network.checkpoint]))):
+        with contextlib.suppress(UserError):  # damage is reported when the weights are read
+            earlier = read_blueprint(folder).spaces
+            return replace(spaces, action=earlier.action) if earlier == spaces else spaces
+    return spaces
+
+
+def _warn_of_wide_bounds(spaces: Spaces) -> None:
+    if not isinstance(actions := spaces.action, ContinuousActions) or spaces.is_guessed:
+        return
+    stated = np.array([actions.low, actions.high])
+    if (np.isfinite(stated) & np.isinf(actions.ends)).any():
+        log.info("The actions are %s. So large a bound counts as none.", actions)
+    if (np.nan_to_num(np.diff(actions.ends, axis=0), posinf=0) >= _WIDE).any():
+        log.warning(
+            "The actions are %s, and the policy explores all of that range. If the bounds only "
+            "mean 'unbounded', make them infinite, or narrow them to where good actions lie.",
+            actions,
+        )
+
+
 def _built(
     settings: ControlSettings, spaces: Spaces, generator: Generator, data: Transitions | None
 ) -> tuple[Agent, LearnedReward | None]:
@@ -151,11 +183,17 @@ def _inherit(agent: Agent, folder: Path, replay: ReplaySettings | None) -> None:
         )
     earlier = read_policy(folder)
     theirs, own = earlier.blueprint, agent.policy.blueprint
+    if theirs.spaces != own.spaces:
+        cure = RETRAIN if theirs.spaces.is_guessed else "Choose an environment with the same."
+        raise UserError(
+            f"The policy in {folder} does not fit, because the spaces differ (were "
+            f"{theirs.spaces}; now {own.spaces}). {cure}"
+        )
     if replay and replay.guide and not replay.guide.run and theirs.head != own.head:
         log.info("The policy in %s is of another kind, so it serves only as the guide.", folder)
         return
     kind = "replay.policy" if replay else "its kind"
-    pairs = {"the spaces": (theirs.spaces, own.spaces), kind: (theirs.head, own.head)}
+    pairs = {kind: (theirs.head, own.head)}
     pairs |= {f"network.{key}": (was, getattr(own.network, key)) for key, was in theirs.network}
     if changes := [f"{k} (was {was}, now {now})" for k, (was, now) in pairs.items() if was != now]:
         raise UserError(

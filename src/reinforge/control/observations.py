@@ -11,7 +11,16 @@ from torch import Tensor
 
 from reinforge.core.errors import UserError
 
-_DESCRIBE = "Make the environment's observation_space describe what it returns."
+
+class Misfit(UserError):
+    """An observation is not in its space. It is the environment's, unless a caller knows better."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return f"{self.finding}. Make the environment's observation_space describe what it returns."
 
 
 @dataclass(frozen=True)
@@ -58,9 +67,9 @@ class Field:
             for row, i in (~is_known).nonzero().tolist():
                 if meant is None or meant[row]:
                     place = f"Element {i} of the" if self.shape else "The"
-                    raise UserError(
+                    raise Misfit(
                         f"{place} {self.label} is {values[row, i].item()}, and its space has "
-                        f"{self.starts[i]} to {self.starts[i] + self.counts[i] - 1}. {_DESCRIBE}"
+                        f"{self.starts[i]} to {self.starts[i] + self.counts[i] - 1}"
                     )
         return columns
 
@@ -113,10 +122,8 @@ class ObservationSpace:
         )
 
 
-def _misfit(error: Exception) -> UserError:
-    return UserError(
-        f"An observation does not fit its space ({type(error).__name__}: {error}). {_DESCRIBE}"
-    )
+def _misfit(error: Exception) -> Misfit:
+    return Misfit(f"An observation does not fit its space ({type(error).__name__}: {error})")
 
 
 def _stacked(items: list[Any], paths: list[tuple[str | int, ...]]) -> Any:

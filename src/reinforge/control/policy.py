@@ -9,9 +9,11 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Generator, Tensor, nn
 
 from reinforge.config.settings.control import NetworkSettings
+from reinforge.control.guessed_spaces import RETRAIN, could_be, translated
 from reinforge.control.heads import HEADS, Factored, Head
 from reinforge.control.networks import MLP, Encoder, Normalizer
-from reinforge.control.spaces import Actions, ContinuousActions, FactoredActions, Spaces
+from reinforge.control.observations import Misfit
+from reinforge.control.spaces import FAR, Actions, ContinuousActions, FactoredActions, Spaces
 from reinforge.control.state import read_state, write_state
 from reinforge.core.errors import UserError
 from reinforge.runs.files import read_json, write_json
@@ -30,6 +32,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: Spaces, network: NetworkSettings, head: str) -> None:
         super().__init__()
         self.spaces = spaces
+        self.env_actions = spaces.action  # those that it is played in: see `fit_to`
         self.blueprint = Blueprint(spaces, network.model_copy(update={"checkpoint": None}), head)
         self.normalizer = Normalizer(spaces.observation, network.normalize)
         self.encoder = Encoder(spaces.observation, network.image_features)
@@ -46,6 +49,19 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def fit_to(self, spaces: Spaces, place: str, name: str = "The policy") -> None:
+        """Act in these spaces from now on. They must be its own, unless its own were guessed."""
+        if self.spaces == spaces:
+            self.env_actions = self.spaces.action
+        elif self.spaces.is_guessed and could_be(self.spaces, spaces):
+            self.env_actions = spaces.action
+        else:
+            cure = RETRAIN if self.spaces.is_guessed else "Choose one with the same spaces."
+            raise UserError(
+                f"{name} does not fit {place}. It was trained for {self.spaces}, and that has "
+                f"{spaces}. {cure}"
+            )
+
     def outputs(self, observation: Tensor) -> Tensor:
         """[n, head.width], for the head to read."""
         return self.mlp(self.encoder(self.normalizer(observation))).squeeze(0)
@@ -56,7 +72,12 @@ class Policy(nn.Module):
     ) -> Tensor:
         """In the agent's units, which `Envs.step` takes."""
         outputs = self.outputs(observation)
-        return self.head.mode(outputs) if deterministic else self.head.sample(outputs, generator)
+        action = self.head.mode(outputs) if deterministic else self.head.sample(outputs, generator)
+        return self._for_env(action)
+
+    def _for_env(self, action: Tensor) -> Tensor:
+        own, played = self.spaces.action, self.env_actions
+        return action if played is own else translated(action, own, played)
 
     def log_prob(self, observation: Tensor, action: Tensor) -> Tensor:
         """Of actions in the agent's units. Only where `head.is_stochastic`."""
@@ -64,12 +85,19 @@ class Policy(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         """The likeliest action, in the environment's units."""
-        return self.spaces.action.to_env(self.head.mode(self.outputs(observation)))
+        return self.env_actions.to_env(self._for_env(self.head.mode(self.outputs(observation))))
 
     @torch.no_grad()
     def predict(self, observation: Any) -> Any:
-        """The same, from one observation as Gymnasium gives it, to what `env.step` takes."""
-        action = self(self.spaces.observation.stack([observation]).to(self.device))[0]
+        """The likeliest action for one observation from Gymnasium, as `env.step` takes it."""
+        try:
+            row = self.spaces.observation.stack([observation])
+        except Misfit as error:
+            raise UserError(
+                f"{error.finding}. predict takes one observation at a time, in the space that the "
+                f"policy was trained for: {self.spaces.observation}."
+            ) from error
+        action = self(row.to(self.device))[0]
         return (
             action.numpy(force=True) if action.ndim or action.is_floating_point() else int(action)
         )
@@ -79,14 +107,18 @@ class Policy(nn.Module):
         write_state(folder / "policy.safetensors", self.state_dict())
 
 
-def read_policy(folder: Path) -> Policy:
-    """From a run's `model` folder, or a checkpoint's."""
+def read_blueprint(folder: Path) -> Blueprint:
     try:
-        plan = TypeAdapter(Blueprint).validate_python(read_json(folder / "policy.json"))
+        return TypeAdapter(Blueprint).validate_python(read_json(folder / "policy.json"))
     except ValidationError as error:
         raise UserError(
             f"{folder / 'policy.json'} is damaged ({error.errors()[0]['msg']}). Restore it."
         ) from None
+
+
+def read_policy(folder: Path) -> Policy:
+    """From a run's `model` folder, or a checkpoint's."""
+    plan = read_blueprint(folder)
     with torch.random.fork_rng([]):
         policy = Policy(plan.spaces, plan.network, plan.head)
     try:
@@ -109,6 +141,7 @@ def _head_for(actions: Actions, head: str) -> Head:
     if kind.is_squashed and isinstance(actions, ContinuousActions) and not actions.is_bounded:
         raise UserError(
             f"This recipe's policy ({head}) needs bounded actions, and the environment takes "
-            f"{actions}. Give its Box finite bounds."
+            f"{actions}. A bound of {FAR:g} or more counts as none. Give its Box the range in "
+            "which good actions lie, or choose ppo, which needs no bounds."
         )
     return Factored(actions.counts) if isinstance(actions, FactoredActions) else kind(actions.size)

@@ -4,7 +4,7 @@ Inside, a discrete action is an index from 0, or a row of them if it has several
 continuous one is a flat row in which the bounds are -1 and 1.
 """
 
-import math
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +17,8 @@ from torch import Tensor
 
 from reinforge.control.observations import Field, ObservationSpace
 from reinforge.core.errors import UserError
+
+FAR = 1e8  # a bound so large is a way to write "unbounded", as the largest float32 is
 
 
 @dataclass(frozen=True)
@@ -65,20 +67,32 @@ class ContinuousActions:
     shape: tuple[int, ...]
     low: tuple[float, ...]
     high: tuple[float, ...]
+    # A policy that was stored without this scaled to any finite bounds, and centred the rest on 0.
+    is_anchored: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     @property
     def size(self) -> int:
         return len(self.low)
 
-    @property
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """Rows: the low and high bounds that count."""
+        stated = np.array([self.low, self.high])
+        return real_bounds(*stated) if self.is_anchored else stated
+
+    @cached_property
     def is_bounded(self) -> bool:
-        return all(map(math.isfinite, self.low + self.high))
+        return bool(np.isfinite(self.ends).all())
 
     @cached_property
     def _frame(self) -> Tensor:
-        """Rows: low, high, centre, radius. An element without both bounds is not rescaled."""
+        """Rows: low, high, centre, radius. An element without both bounds is not rescaled.
+
+        Its centre is the allowed action nearest to 0, or every early sample might be clipped.
+        """
         low, high = np.array(self.low), np.array(self.high)
-        ends = np.where(np.isfinite(low) & np.isfinite(high), [low, high], [[-1.0], [1.0]])
+        anchor = np.clip(0, low, high) * self.is_anchored
+        ends = np.where(np.isfinite(self.ends).all(0), self.ends, [anchor - 1, anchor + 1])
         radius = np.maximum((ends[1] - ends[0]) / 2, np.finfo(np.float32).tiny)
         with torch.inference_mode(False):
             return torch.tensor(np.stack([low, high, ends.mean(0), radius]), dtype=torch.float32)
@@ -102,9 +116,18 @@ Actions = DiscreteActions | FactoredActions | ContinuousActions
 class Spaces:
     observation: ObservationSpace
     action: Actions
+    # From the values in a data set, which does not state them.
+    is_guessed: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"observations: {self.observation}; actions: {self.action}"
+
+
+def real_bounds(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Rows: low and high, infinite where one is FAR times the allowed action nearest to 0, or 1."""
+    ends = np.array([low, high], float)
+    is_far = np.abs(ends) / FAR >= np.abs(np.clip(0, *ends)).clip(min=1)
+    return np.where(is_far, np.copysign(np.inf, ends), ends)
 
 
 def describe_spaces(observation: Any, action: Any) -> Spaces:
@@ -121,7 +144,7 @@ def as_gymnasium(described: Spaces) -> tuple[Space, Space]:
         return observation, spaces.Discrete(action.size, start=action.start)
     if isinstance(action, FactoredActions):
         return observation, _multi_discrete(action)
-    low, high = (np.array(e, np.float32).reshape(action.shape) for e in (action.low, action.high))
+    low, high = action.ends.astype(np.float32).reshape(2, *action.shape)
     return observation, spaces.Box(low, high)
 
 
@@ -163,7 +186,8 @@ def _actions(space: Any) -> Actions:
     if isinstance(space, spaces.MultiDiscrete):
         return FactoredActions(tuple(map(int, space.shape)), _flat(space.start), _flat(space.nvec))
     if isinstance(space, spaces.Box) and np.issubdtype(space.low.dtype, np.floating):
-        return ContinuousActions(tuple(map(int, space.shape)), _flat(space.low), _flat(space.high))
+        shape = tuple(map(int, space.shape))
+        return ContinuousActions(shape, _flat(space.low), _flat(space.high), is_anchored=True)
     raise UserError(
         f"The action space is {space}, which is not supported. Wrap the environment so that it "
         "takes Discrete, MultiDiscrete, MultiBinary, or a Box of floats."

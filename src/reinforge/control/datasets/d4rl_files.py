@@ -58,21 +58,27 @@ def read_d4rl(path: Path) -> Dataset:
 
 
 def d4rl_spaces(path: Path) -> tuple[Space, Space]:
-    """The file does not give them, but continuous actions are by custom from -1 to 1."""
+    """The file does not state them, so they are guessed from its values."""
     stored = _read(path)
-    actions = stored["actions"]
-    if (
-        isinstance(actions, np.ndarray)
-        and actions.dtype.kind in "iu"
-        and actions.size == len(actions)
-    ):
+    return _space(stored["observations"]), _action_space(stored["actions"], path)
+
+
+def _action_space(actions: Arrays, path: Path) -> Space:
+    if not isinstance(actions, np.ndarray):
+        raise UserError(f"{path} has a group of actions. Store them as one array.")
+    if actions.dtype.kind in "iu" and actions.size == len(actions):
         lowest = min(int(actions.min()), 0)
-        action_space: Space = spaces.Discrete(int(actions.max()) + 1 - lowest, start=lowest)
-    elif (np.abs(actions) > 1.0001).any():
-        raise UserError(f"{path} has actions beyond -1 to 1, and gives no bounds. Give --env.")
-    else:
-        action_space = spaces.Box(-1, 1, actions.shape[1:])
-    return _space(stored["observations"]), action_space
+        return spaces.Discrete(int(actions.max()) + 1 - lowest, start=lowest)
+    # A value that is not finite is refused later, with its place.
+    values = np.nan_to_num(actions.astype(np.float32), posinf=0, neginf=0)
+    if (np.abs(values) <= 1.0001).all():  # D4RL's custom
+        return spaces.Box(-1, 1, actions.shape[1:])
+    if (values == values.round()).all():
+        raise UserError(
+            f"The actions in {path} are all whole numbers, which may be choices or amounts. Store "
+            "choices as one column of integers, or give --env, which says what they are."
+        )
+    return spaces.Box(np.asarray(values.min(0)), np.asarray(values.max(0)))
 
 
 def _space(values: Arrays) -> Space:

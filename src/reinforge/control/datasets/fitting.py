@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from reinforge.control.datasets.dataset import Arrays, Dataset
+from reinforge.control.spaces import real_bounds
 from reinforge.core.errors import UserError
 
 _ROUNDING = 1e-4  # of an action's range
@@ -31,7 +32,7 @@ def check_recorded_in(source: str, what: str, recorded: Space, space: Space) -> 
     elif isinstance(recorded, spaces.Box) and isinstance(space, spaces.Box):
         agree = recorded.shape == space.shape and (
             what == "observation"  # these bounds are often loose, and change between versions
-            or np.allclose([recorded.low, recorded.high], [space.low, space.high])
+            or np.allclose(*(real_bounds(box.low, box.high) for box in (recorded, space)))
         )
     else:
         # The arrays inside these are checked one by one, and the integer types may differ.
@@ -61,7 +62,8 @@ class _Fit:
         actions = self.values(values, space, "action")
         if not isinstance(space, spaces.Box):
             return actions
-        slack = _ROUNDING * np.nan_to_num(space.high - space.low, posinf=1.0)
+        low, high = real_bounds(space.low, space.high)
+        slack = _ROUNDING * np.nan_to_num(high - low, posinf=1.0)
         outside = (actions < space.low - slack) | (actions > space.high + slack)
         self._refuse(outside, actions, "action", space)
         return actions.clip(space.low, space.high)

@@ -7,7 +7,7 @@ import torch
 from reinforge.config.settings.control_data import ControlDataSettings
 from reinforge.control.datasets.reading import read_dataset, spaces_of
 from reinforge.control.records import Transitions
-from reinforge.control.spaces import Spaces, as_gymnasium, describe_spaces
+from reinforge.control.spaces import Spaces, as_gymnasium
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Data:
 
 def load_data(settings: ControlDataSettings, described: Spaces | None) -> Data:
     """Without an environment's spaces, those of the data set serve."""
-    described = described or describe_spaces(*spaces_of(settings.source))
+    described = described or spaces_of(settings.source)
     dataset = read_dataset(settings.source, *as_gymnasium(described))
     transitions = Transitions(
         observation=described.observation.pack(dataset.observations),

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from reinforge.control.datasets import minari_sets
 from reinforge.control.datasets.d4rl_files import d4rl_spaces, read_d4rl
 from reinforge.control.datasets.dataset import Dataset
 from reinforge.control.datasets.fitting import check_recorded_in, fitted
+from reinforge.control.spaces import Spaces, describe_spaces
 from reinforge.core.errors import UserError
 
 Source = str | os.PathLike[str]
@@ -40,11 +42,19 @@ def read_dataset(source: Source, observation_space: Space, action_space: Space) 
     return fitted(dataset, name, observation_space, action_space)
 
 
-def spaces_of(source: Source) -> tuple[Space, Space]:
-    """The observation and action spaces that it was recorded in."""
+def spaces_of(source: Source) -> Spaces:
+    """Those that it was recorded in, or for an HDF5 file a guess at them."""
     path = _locate(source)
     with _explained(source):
-        return d4rl_spaces(path) if path.is_file() else minari_sets.spaces_in(path)
+        if not path.is_file():
+            return describe_spaces(*minari_sets.spaces_in(path))
+        guessed = replace(describe_spaces(*d4rl_spaces(path)), is_guessed=True)
+    log.warning(
+        "%s does not state its spaces, so they are guessed from its values (%s). A policy takes no "
+        "action outside them. If the real ones differ, train with --env.",
+        *(source, guessed),
+    )
+    return guessed
 
 
 def metadata_of(source: Source) -> dict[str, Any]:

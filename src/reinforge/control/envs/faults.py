@@ -35,8 +35,8 @@ def check_step(step: Transitions, spaces: Spaces) -> None:
         return
     if not step.action.isfinite().all():
         raise ReinforgeError(
-            "The policy's action is NaN, so learning has diverged. Lower optim.lr, or set "
-            "optim.max_grad_norm or network.normalize."
+            "The policy's action is NaN, so learning has diverged. Lower optim.lr, and see that "
+            "optim.max_grad_norm and network.normalize are on."
         )
     check_observation(step.next_observation, spaces)
     numbers = {"the reward": step.reward} | {f"info[{k!r}]": v for k, v in step.info.items()}

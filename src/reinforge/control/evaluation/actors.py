@@ -12,6 +12,7 @@ from gymnasium import spaces
 from scipy.special import ndtr, ndtri
 
 from reinforge.control.datasets.dataset import Arrays, arrays_in
+from reinforge.control.spaces import real_bounds
 from reinforge.core.errors import UserError
 
 Choose = Callable[[Arrays], np.ndarray]  # a batch of observations to actions, in their own units
@@ -46,7 +47,7 @@ def actor_for(choose: Choose | None, space: Any, noise: float) -> Actor:
             f"--noise and `random` need Discrete or Box actions, and these are {space}. Give a "
             "run, without --noise."
         )
-    if choose is None and not space.is_bounded():
+    if choose is None and not np.isfinite(real_bounds(space.low, space.high)).all():
         raise UserError(f"There is no uniform policy in {space}. Give a run, with --noise.")
     return Gaussian(choose, space, noise) if choose else Uniform(space)
 
@@ -126,7 +127,7 @@ class Gaussian:
 
     def _shape(self, means: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The deviation, and the probability below the bounds and between them."""
-        low, high = self.space.low.astype(float), self.space.high.astype(float)
+        low, high = real_bounds(self.space.low, self.space.high)
         deviation = self.noise * np.nan_to_num((high - low) / 2, posinf=1.0)
         below = ndtr((low - means) / deviation)
         return deviation, below, ndtr((high - means) / deviation) - below

@@ -31,12 +31,8 @@ class Candidate:
     def choose(self, observations: Arrays) -> np.ndarray:
         return likeliest(self.policy, observations)
 
-    def check_fits(self, spaces: Spaces, place: str) -> None:
-        if self.policy.spaces != spaces:
-            raise UserError(
-                f"{self.name} does not fit {place}. The policy has {self.policy.spaces}, and that "
-                f"has {spaces}. Give runs of one environment."
-            )
+    def fit_to(self, spaces: Spaces, place: str) -> None:
+        self.policy.fit_to(spaces, place, self.name)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """`control estimate`: what policies would earn, judged from recorded episodes alone."""
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from reinforge.control.evaluation.actors import Actor, actor_for
 from reinforge.control.evaluation.candidates import RANDOM, Checkpoints, Names, candidates
 from reinforge.control.evaluation.fitted_q import WIDEST, Features, fit_q
 from reinforge.control.evaluation.importance import Weights
-from reinforge.control.spaces import as_gymnasium, describe_spaces
+from reinforge.control.spaces import as_gymnasium
 from reinforge.core.errors import UserError
 
 ESTIMATORS = ("importance_sampling", "weighted", "doubly_robust", "fitted_q")
@@ -43,16 +44,36 @@ class PolicyEstimates:
 
 @dataclass(frozen=True)
 class Estimates:
-    policies: dict[str, PolicyEstimates]  # the best first
+    policies: dict[str, PolicyEstimates]  # the highest estimate first
     ranked_by: str
     behaviour: Estimate  # the mean return of the recorded episodes
     discount: float
     horizon: int
     warnings: list[str]
 
+    @property
+    def undecided(self) -> list[tuple[str, str]]:
+        """The pairs whose order the data do not show: their intervals overlap, or one has none."""
+        ends = {name: getattr(own, self.ranked_by).interval for name, own in self.policies.items()}
+        pairs = itertools.combinations(ends, 2)
+        return [(a, b) for a, b in pairs if not (ends[a] and ends[b] and ends[a][0] > ends[b][1])]
+
+    @property
+    def verdicts(self) -> list[str]:
+        """What can be said of each policy against those with lower estimates."""
+        names, undecided, sentences = list(self.policies), self.undecided, []
+        for place, name in enumerate(names, 1):
+            near = [other for other in names[place:] if (name, other) in undecided]
+            if beaten := [other for other in names[place:] if other not in near]:
+                sentences.append(f"By {self.ranked_by}, {name} is better than {', '.join(beaten)}.")
+            if near:
+                sentences.append(f"We cannot tell whether {name} is better than {', '.join(near)}.")
+        return sentences
+
     def as_json(self) -> dict[str, Any]:
         return {
             "ranking": list(self.policies),
+            "undecided": list(map(list, self.undecided)),
             "ranked_by": self.ranked_by,
             "policies": {name: own.as_json() for name, own in self.policies.items()},
             **self.behaviour.as_json("behaviour_return"),
@@ -73,9 +94,10 @@ def estimate(
 ) -> Estimates:
     """Estimate and rank policies without an environment, as `reinforge control estimate` does."""
     found, has_random = candidates(policies, checkpoint)
-    for candidate in found[1:]:
-        candidate.check_fits(found[0].policy.spaces, found[0].name)
-    spaces = found[0].policy.spaces if found else describe_spaces(*spaces_of(data))
+    surest = min(found, key=lambda candidate: candidate.policy.spaces.is_guessed, default=None)
+    spaces = surest.policy.spaces if surest else spaces_of(data)
+    for candidate in found:
+        candidate.fit_to(spaces, f"the environment of {(surest or candidate).name}")
     observed, acted = as_gymnasium(spaces)
     dataset = read_dataset(data, observed, acted)
     actors = {candidate.name: actor_for(candidate.choose, acted, noise) for candidate in found}

@@ -72,7 +72,7 @@ def record(
         spaces = world.observation_space, world.action_space
         described = describe_spaces(*spaces)
         for candidate in found:
-            candidate.check_fits(described, "the environment")
+            candidate.fit_to(described, "the environment")
         plan: list[tuple[Candidate | None, float]] = [(c, n) for c in found for n in levels]
         plan += [(None, 0.0)] * has_random
         actors = [

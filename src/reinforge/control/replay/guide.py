@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import GuideSettings
+from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.policy import Policy, read_policy
 from reinforge.control.records import Transitions
 from reinforge.control.saved import load_policy
@@ -109,8 +110,6 @@ def load_guide(
             "with --set replay.guide=RUN."
         )
     if policy.spaces != spaces:
-        raise UserError(
-            f"The guide has {policy.spaces}, and the environment has {spaces}. Choose a run on "
-            "the same environment."
-        )
+        cure = RETRAIN if policy.spaces.is_guessed else "Choose a run on the same environment."
+        raise UserError(f"The guide has {policy.spaces}, and the environment has {spaces}. {cure}")
     return Guide(policy.to(device), guide, settings.control.envs)
