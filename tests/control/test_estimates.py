@@ -99,7 +99,7 @@ def test_the_intervals_cover_the_exact_value_about_as_often_as_they_claim():
 
 def test_policies_whose_intervals_overlap_are_not_called_better():
     ends = {"cql": (674, -193, 1542), "bc": (366, 358, 373), "random": (5, 1, 9)}
-    each = {name: PolicyEstimates(fitted_q=Estimate(*own)) for name, own in ends.items()}
+    each = {name: PolicyEstimates(fitted_q=Estimate(*row)) for name, row in ends.items()}
     found = Estimates(each, "fitted_q", Estimate(300), 1.0, 30, [])
     assert found.as_json()["undecided"] == [["cql", "bc"], ["cql", "random"]]
     assert found.verdicts == [

@@ -182,19 +182,19 @@ def _inherit(agent: Agent, folder: Path, replay: ReplaySettings | None) -> None:
             "another, or start from the run's last with --from RUN."
         )
     earlier = read_policy(folder)
-    theirs, own = earlier.blueprint, agent.policy.blueprint
-    if theirs.spaces != own.spaces:
-        cure = RETRAIN if theirs.spaces.is_guessed else "Choose an environment with the same."
+    stored, wanted = earlier.blueprint, agent.policy.blueprint
+    if stored.spaces != wanted.spaces:
+        cure = RETRAIN if stored.spaces.is_guessed else "Train in the same environment."
         raise UserError(
             f"The policy in {folder} does not fit, because the spaces differ (were "
-            f"{theirs.spaces}; now {own.spaces}). {cure}"
+            f"{stored.spaces}; now {wanted.spaces}). {cure}"
         )
-    if replay and replay.guide and not replay.guide.run and theirs.head != own.head:
+    if replay and replay.guide and not replay.guide.run and stored.head != wanted.head:
         log.info("The policy in %s is of another kind, so it serves only as the guide.", folder)
         return
     kind = "replay.policy" if replay else "its kind"
-    pairs = {kind: (theirs.head, own.head)}
-    pairs |= {f"network.{key}": (was, getattr(own.network, key)) for key, was in theirs.network}
+    pairs = {kind: (stored.head, wanted.head)}
+    pairs |= {f"network.{key}": (was, getattr(wanted.network, key)) for key, was in stored.network}
     if changes := [f"{k} (was {was}, now {now})" for k, (was, now) in pairs.items() if was != now]:
         raise UserError(
             f"The policy in {folder} does not fit, because this differs: {'; '.join(changes)}. "

@@ -76,8 +76,8 @@ class Policy(nn.Module):
         return self._for_env(action)
 
     def _for_env(self, action: Tensor) -> Tensor:
-        own, played = self.spaces.action, self.env_actions
-        return action if played is own else translated(action, own, played)
+        learned, played = self.spaces.action, self.env_actions
+        return action if played is learned else translated(action, learned, played)
 
     def log_prob(self, observation: Tensor, action: Tensor) -> Tensor:
         """Of actions in the agent's units. Only where `head.is_stochastic`."""

@@ -54,7 +54,7 @@ class Estimates:
     @property
     def undecided(self) -> list[tuple[str, str]]:
         """The pairs whose order the data do not show: their intervals overlap, or one has none."""
-        ends = {name: getattr(own, self.ranked_by).interval for name, own in self.policies.items()}
+        ends = {name: getattr(row, self.ranked_by).interval for name, row in self.policies.items()}
         pairs = itertools.combinations(ends, 2)
         return [(a, b) for a, b in pairs if not (ends[a] and ends[b] and ends[a][0] > ends[b][1])]
 
