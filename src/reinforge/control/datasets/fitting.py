@@ -32,7 +32,9 @@ def check_recorded_in(source: str, what: str, recorded: Space, space: Space) -> 
     elif isinstance(recorded, spaces.Box) and isinstance(space, spaces.Box):
         agree = recorded.shape == space.shape and (
             what == "observation"  # these bounds are often loose, and change between versions
-            or np.allclose(*(real_bounds(box.low, box.high) for box in (recorded, space)))
+            or np.allclose(
+                real_bounds(recorded.low, recorded.high), real_bounds(space.low, space.high)
+            )
         )
     else:
         # The arrays inside these are checked one by one, and the integer types may differ.
