@@ -15,6 +15,8 @@ from reinforge.learner.learner import LocalLearner
 from reinforge.objectives.objective import Objective
 
 TASK = Task("task", "prompt")
+# For checks of `logprob_gap`: activations that the learner reused would agree in any case.
+RECOMPUTED = "learner.reuse_gb=0"
 
 
 def settings(recipe="grpo", **overrides):

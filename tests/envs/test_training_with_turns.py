@@ -131,7 +131,7 @@ HTTP = openai.DefaultHttpxClient()  # making one for each episode is slow
 def test_an_openai_agent_trains_and_improves(job, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     job |= {"agent": f"{tmp_path}/agent.py:run", "reward": None, "steps": 10}
-    run = reinforge.train(**rig.changed(job, "eval.holdout=4", "eval.samples=4"))
+    run = reinforge.train(**rig.changed(job, rig.RECOMPUTED, "eval.holdout=4", "eval.samples=4"))
     before, after = (row["mean_reward"] for row in run.evals)
     assert before < 0.3 and after > before + 0.4
     assert max(row["logprob_gap"] for row in run.metrics) < 1e-4

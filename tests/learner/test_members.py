@@ -10,6 +10,7 @@ import pytest
 import rig
 import tiny
 import torch
+import walks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reinforge import Author, Episode, Segment, Task
@@ -23,10 +24,6 @@ from reinforge.models.chat import Chat
 from reinforge.models.source import open_model
 from reinforge.objectives.views import Text
 
-SPLIT_HERE = [
-    "aligndistil", "archer_turns", "distill", "laser", "ma_rlhf", "mopd", "nlpo", "poad", "ppo",
-    "rl_v", "rlrt", "rto", "self_distill",
-]  # fmt: skip
 NAMED = {
     "aligndistil": {"models.dpo": "a", "models.reverse_dpo": "b"},
     "archer_turns": {"credit.newest.weight": 1.0},
@@ -123,7 +120,7 @@ def twin(folder, learner, label):
     return model
 
 
-@pytest.mark.parametrize("recipe", SPLIT_HERE)
+@pytest.mark.parametrize("recipe", walks.WITH_OTHER_MODELS)
 def test_no_members_gradient_depends_on_splits_or_row_order(build, recipe):
     method, learner = build(recipe)
     expected, _ = learn(method, learner)

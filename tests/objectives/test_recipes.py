@@ -23,8 +23,14 @@ from reinforge.models.networks.network import trainable
 
 RECIPES = {recipe.name: recipe for recipe in reinforge.list_recipes()}
 # Recipes that differ only in how replies are drawn, kept or rewarded share an objective.
-# A recipe of stages has no objective but those of the recipes that it names.
-WALKED = [n for n in walks.recipes_but("SPLIT_HERE")[::-1] if "stages" not in RECIPES[n].tables]
+# A recipe of stages has no objective but those of the recipes that it names. Those with a dense
+# reward have PPO's, and training/test_offline_recipes.py splits those on fixed replies.
+WALKED = [
+    name
+    for name, recipe in reversed(RECIPES.items())
+    if name not in walks.WITH_OTHER_MODELS
+    and not recipe.tables.keys() & {"stages", "dense_reward", "offline"}
+]
 DISTINCT = list(
     {json.dumps(RECIPES[n].tables.get("objective"), sort_keys=True): n for n in WALKED}.values()
 )

@@ -8,7 +8,8 @@ import pytest
 import rig
 import tiny
 import torch
-from rig import changed, largest_gap
+import walks
+from rig import RECOMPUTED, changed, largest_gap
 from strategies.strategy_rig import OBJECTIVES, check_strategy, under_objective
 
 import reinforge
@@ -17,11 +18,11 @@ from reinforge.core.protocols import Reply
 from reinforge.core.records import Draw, Finish
 from reinforge.sampling.sampler import LocalSampler
 
-TRAINED_HERE = [
+GUIDED = [
     "g2rpo_a", "guide", "prefixrl", "questa", "relift", "rl_plus", "ruscarl", "seele", "self",
 ]  # fmt: skip
 # Each with the settings under which it acts within four steps, on four tasks.
-STRATEGIES = {name: [] for name in [*TRAINED_HERE, "dots", "e3_rl", "paced_rl", "r3l"]} | {
+STRATEGIES = {name: [] for name in [*GUIDED, "dots", "e3_rl", "paced_rl", "r3l"]} | {
     "pre_grpo": ["strategy.tasks.fewest=2"],
     "composition_rl": ["strategy.tasks.solved_at=0.1"],
     "relift": ["strategy.batch.interleave.size=1"],
@@ -50,15 +51,18 @@ def guided(job, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", STRATEGIES)
-def test_it_resumes_bit_for_bit_and_runs_with_other_objectives(guided, tmp_path, recipe):
-    job = changed(guided, *STRATEGIES[recipe])
-    run = check_strategy(job, tmp_path, recipe)
+def test_it_resumes_bit_for_bit(guided, tmp_path, recipe):
+    run = check_strategy(changed(guided, RECOMPUTED, *STRATEGIES[recipe]), tmp_path, recipe)
     fresh = [row for row in run.metrics if row["tokens_generated"] and not row.get("replayed")]
     assert largest_gap(fresh) < 1e-4
-    for objective in OBJECTIVES[1:]:
-        file = under_objective(recipe, objective, tmp_path)
-        run = reinforge.train(**changed(job, recipe=file, out=tmp_path / objective, steps=2))
-        assert any(row["grad_norm"] for row in run.metrics)
+
+
+@pytest.mark.parametrize("objective", walks.in_ci(OBJECTIVES[1:], ["cispo"]))
+@pytest.mark.parametrize("recipe", STRATEGIES)
+def test_it_runs_under_two_more_objectives(guided, tmp_path, recipe, objective):
+    file = under_objective(recipe, objective, tmp_path)
+    run = reinforge.train(**changed(guided, *STRATEGIES[recipe], recipe=file, steps=2))
+    assert any(row["grad_norm"] for row in run.metrics)
 
 
 @pytest.mark.parametrize("recipe", ["questa", "g2rpo_a", "ruscarl"])

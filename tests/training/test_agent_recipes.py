@@ -4,16 +4,15 @@ from statistics import mean
 
 import pytest
 import turns_rig
+import walks
 from grading_rig import MockServer
-from rig import changed, largest_gap
+from rig import RECOMPUTED, changed, largest_gap
 
 import reinforge
 
-TRAINED_HERE = [
-    "deepretrieval", "r1_searcher", "r_search", "search_r1", "search_r1_format", "zerosearch",
-    "grpo_tcr", "still_3", "rlfactory", "rltr", "g_ra", "starpo", "turn_rloo", "userrl",
-    "starpo_s", "steppo",
-]  # fmt: skip
+SEARCHING = ["r1_searcher", "r_search", "search_r1", "search_r1_format"]
+CALLING = ["grpo_tcr", "still_3", "rlfactory", "rltr"]
+PLAYING = ["g_ra", "starpo", "starpo_s", "steppo", "turn_rloo", "userrl"]
 SHORT = "rollout.prompts=2", "rollout.group_size=12", "rollout.max_tokens=3", "optim.lr=0.02"
 
 
@@ -32,14 +31,14 @@ def python(code: str):
 
 
 def rises(job, *settings, **arguments):
-    run = reinforge.train(**changed(job, *SHORT, *settings, steps=8, **arguments))
+    run = reinforge.train(**changed(job, *SHORT, RECOMPUTED, *settings, steps=8, **arguments))
     rewards = [row["reward"] for row in run.metrics]
     assert mean(rewards[-2:]) > mean(rewards[:2]) + 0.2, rewards
     assert largest_gap(run.metrics) < 1e-4
     return run
 
 
-@pytest.mark.parametrize("recipe", ["r1_searcher", "r_search", "search_r1", "search_r1_format"])
+@pytest.mark.parametrize("recipe", walks.in_ci(SEARCHING, ["search_r1"]))
 def test_the_search_recipes_learn_to_search(job, model, tmp_path, recipe):
     settings = f"tool.search.corpus={turns_rig.corpus(tmp_path)}", "rollout.max_turns=2"
     run = rises(job, *settings, recipe=recipe, model=model, reward=called)
@@ -48,6 +47,7 @@ def test_the_search_recipes_learn_to_search(job, model, tmp_path, recipe):
     assert "Doc 1(Title: Sums) the sum is 4" in results
 
 
+@pytest.mark.evidence
 def test_a_query_is_rewarded_by_what_it_retrieves(job, model, tmp_path):
     rows = [{"prompt": f"q{n}", "relevant": ["Sums"]} for n in range(4)]
     corpus = f"tool.search.corpus={turns_rig.corpus(tmp_path)}"
@@ -61,7 +61,7 @@ def test_a_model_plays_the_search_engine(job, model):
     assert any("sum" in question for question in server.questions)
 
 
-@pytest.mark.parametrize("recipe", ["grpo_tcr", "still_3", "rlfactory", "rltr"])
+@pytest.mark.parametrize("recipe", walks.in_ci(CALLING, ["still_3"]))
 def test_the_tool_recipes_learn_to_call(job, model, recipe):
     stops = {"rollout.stop_ids": list(range(5, 35))}  # so that most episodes end in good form
     rises(
@@ -75,7 +75,7 @@ def test_the_tool_recipes_learn_to_call(job, model, recipe):
     )
 
 
-@pytest.mark.parametrize("recipe", ["g_ra", "starpo", "starpo_s", "steppo", "turn_rloo", "userrl"])
+@pytest.mark.parametrize("recipe", walks.in_ci(PLAYING, ["turn_rloo"]))
 def test_the_turn_recipes_learn_from_an_environments_rewards(job, recipe):
     del job["reward"]
     run = rises(job, {"env": turns_rig.Digits}, recipe=recipe)

@@ -6,25 +6,15 @@ import statistics
 import plain
 import pytest
 import tiny
-from rig import changed, final_weights, largest_gap
+import walks
+from rig import RECOMPUTED, changed, final_weights, largest_gap
 from safetensors.torch import load_file
 
 import reinforge
 from reinforge import UserError
 from reinforge.models.heads import read_heads
 
-TRAINED_HERE = [
-    "archer_turns",
-    "hmpo",
-    "laser",
-    "ma_rlhf",
-    "nlpo",
-    "poad",
-    "ppo",
-    "rl_v",
-    "rlrt",
-    "rto",
-]
+SINGLE_TURN = ["hmpo", "laser", "ma_rlhf", "nlpo", "ppo", "rl_v", "rlrt", "rto"]
 SHORT = (
     "rollout.group_size=8",
     "rollout.max_tokens=2",
@@ -80,10 +70,10 @@ def late(run, name):
     return statistics.mean(row[name] for row in run.metrics[-4:] if row.get(name) is not None)
 
 
-@pytest.mark.parametrize("recipe", [r for r in TRAINED_HERE if r not in ("archer_turns", "poad")])
+@pytest.mark.parametrize("recipe", walks.in_ci(SINGLE_TURN, ["ppo"]))
 def test_the_held_out_reward_rises(job, tiny_model, recipe):
     dpo = [f"objective.models.dpo={tiny_model(seed=1)}"] if recipe == "rto" else []
-    settings = *SHORT, STOPS, *SETTINGS.get(recipe, ()), *dpo
+    settings = *SHORT, STOPS, RECOMPUTED, *SETTINGS.get(recipe, ()), *dpo
     run = reinforge.train(**changed(job, *settings, recipe=recipe, reward=stops, steps=9))
     assert rise(run) > 0.3
     assert largest_gap(run.metrics) < 1e-4
@@ -92,7 +82,9 @@ def test_the_held_out_reward_rises(job, tiny_model, recipe):
         assert late(run, "value") > 0.5 and late(run, "value_loss") < run.metrics[1]["value_loss"]
 
 
-@pytest.mark.parametrize(("recipe", "steps"), [("archer_turns", 22), ("poad", 6)])
+@pytest.mark.parametrize(
+    ("recipe", "steps"), walks.in_ci([("archer_turns", 22), ("poad", 6)], [("poad", 6)])
+)
 def test_credit_reaches_an_earlier_turn(job, recipe, steps):
     del job["reward"]
     turns = "rollout={group_size = 4, max_tokens = 1, max_turns = 2}", "optim.epochs=2"
@@ -107,7 +99,9 @@ def test_credit_reaches_an_earlier_turn(job, recipe, steps):
     assert rise(run) > 0.3
 
 
-@pytest.mark.parametrize(("recipe", "steps"), [("laser", 20), ("rl_v", 34)])
+@pytest.mark.parametrize(
+    ("recipe", "steps"), walks.in_ci([("laser", 20), ("rl_v", 34)], [("laser", 20)])
+)
 def test_the_model_learns_to_tell_its_right_replies_from_its_wrong_ones(job, recipe, steps):
     """Each step's figures are of new replies. A KL term keeps both kinds of reply coming."""
     alone = "objective={surrogate = 'none', advantage = 'none', credit = 'none'}"

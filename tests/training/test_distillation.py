@@ -7,12 +7,19 @@ import plain
 import pytest
 import tiny
 import torch
+import walks
 from rig import changed, final_weights
 
 import reinforge
 from reinforge import UserError
 
-TRAINED_HERE = ["aligndistil", "distill", "mopd", "self_distill"]
+LESSONS = [
+    ("distill", ["models.teacher={0}"]),
+    ("distill", ["models.teacher={0}", "signals.divergence.direction=forward"]),
+    ("mopd", ["models.teacher={0}"]),
+    ("aligndistil", ["models.dpo={0}", "models.reverse_dpo={1}", "signals.divergence.reach=0.5"]),
+    ("self_distill", ['models.teacher.context.template=" it is {{}} for sure"']),
+]
 
 
 @pytest.fixture
@@ -28,19 +35,7 @@ def teachers(tiny_model):
     return tiny_model("qwen2", seed=1), tiny_model("gpt2", seed=2)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "settings"),
-    [
-        ("distill", ["models.teacher={0}"]),
-        ("distill", ["models.teacher={0}", "signals.divergence.direction=forward"]),
-        ("mopd", ["models.teacher={0}"]),
-        (
-            "aligndistil",
-            ["models.dpo={0}", "models.reverse_dpo={1}", "signals.divergence.reach=0.5"],
-        ),
-        ("self_distill", ['models.teacher.context.template=" it is {{}} for sure"']),
-    ],
-)
+@pytest.mark.parametrize(("recipe", "settings"), walks.in_ci(LESSONS, LESSONS[:1]))
 def test_the_held_out_kl_falls(lesson, teachers, recipe, settings):
     settings = [f"objective.{setting.format(*teachers)}" for setting in settings]
     run = reinforge.train(**changed(lesson, *settings, recipe=recipe))

@@ -6,21 +6,12 @@ import offline_rig as data
 import plain
 import pytest
 import torch
+import walks
 from offline_rig import train
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reinforge.runs.run import measure_of
 
-TRAINED_HERE = [
-    "sft", "dpo", "ipo", "simpo", "rpo", "kto", "tgdpo", "t_reg", "reward_model", "odin",
-    "rejection_sampling", "return_conditioned", "a_lol", "o1_pruner", "reasonmaxxer",
-    "teacher_sft", "redistillation", "self_revision", "red", "abc", "rlmt",
-]  # fmt: skip
-SPLIT_HERE = [
-    "sft", "dpo", "ipo", "simpo", "rpo", "kto", "tgdpo", "t_reg", "reward_model", "odin",
-    "rejection_sampling", "return_conditioned", "a_lol", "o1_pruner", "reasonmaxxer",
-    "teacher_sft", "redistillation", "self_revision", "red", "abc", "rlmt",
-]  # fmt: skip
 PAIRED = ["sft", "dpo", "ipo", "simpo", "rpo", "kto", "tgdpo", "t_reg", "reward_model", "odin"]
 SCORED = ["rejection_sampling", "return_conditioned", "a_lol", "o1_pruner", "reasonmaxxer"]
 SAMPLED = {"rollout__max_tokens": 6, "rollout__group_size": 4, "eval__holdout": 8}
@@ -53,7 +44,7 @@ def gain(run):
     return last[measure_of(last)] - first[measure_of(first)]
 
 
-@pytest.mark.parametrize("recipe", PAIRED)
+@pytest.mark.parametrize("recipe", walks.in_ci(PAIRED, ["sft", "dpo", "reward_model"]))
 def test_it_learns_from_pairs(trained, recipe):
     run = trained(recipe)
     first, last = run.evals[0], run.evals[-1]
@@ -63,14 +54,16 @@ def test_it_learns_from_pairs(trained, recipe):
     assert {(row["reward"], row["tokens_generated"]) for row in run.metrics} == {(None, None)}
 
 
-@pytest.mark.parametrize("recipe", SCORED)
+@pytest.mark.parametrize("recipe", walks.in_ci(SCORED, ["a_lol"]))
 def test_it_learns_from_scored_replies(tiny_model, tmp_path, recipe):
     rows = data.unpaired("reward", 1, 0)
     run = train(recipe, tiny_model(), rows, tmp_path / "run", eval__holdout=8)
     assert gain(run) > 0.05
 
 
-@pytest.mark.parametrize("recipe", ["rejection_sampling", "a_lol", "kto"])
+@pytest.mark.parametrize(
+    "recipe", walks.in_ci(["rejection_sampling", "a_lol", "kto"], ["rejection_sampling"])
+)
 def test_it_raises_the_reward_from_replies_that_it_draws_once(tiny_model, tmp_path, recipe):
     options = SAMPLED | {"rollout__group_size": 8, "eval__samples": 8, "optim__lr": 0.003}
     run = train(recipe, tiny_model(), PROMPTS, tmp_path / "run", 12, data.digits, **options)
@@ -93,7 +86,7 @@ def test_self_revision_imitates_the_rewrites(tiny_model, tmp_path):
     assert gain(run) > 0.1
 
 
-@pytest.mark.parametrize("recipe", ["red", "abc", "rlmt"])
+@pytest.mark.parametrize("recipe", walks.in_ci(["red", "abc", "rlmt"], ["red"]))
 def test_it_raises_a_learned_reward(trained, tiny_model, tmp_path, recipe):
     options = SAMPLED | {"eval__samples": 2, "rollout__prompts": 4}
     reward = str(trained("reward_model").path)

@@ -1,23 +1,35 @@
 """Recipes through the real loop."""
 
+import itertools
 import statistics
 from pathlib import Path
 
 import plain
 import pytest
 import tiny
+import torch
 import walks
-from rig import changed, final_weights, largest_gap
+from rig import RECOMPUTED, changed, final_weights, largest_gap
 from safetensors.torch import load_file
 
 import reinforge
 from reinforge import UserError
-from reinforge.config.recipes import recipe_names
 
-TRAINED_HERE = ["rlsc"]  # it needs no reward
 EXAMPLE = Path(__file__).parents[2] / "examples/my_recipe.toml"
-WALKED = [*walks.recipes_but("TRAINED_HERE"), EXAMPLE]
-FAMILIES = ["grpo", "dapo", "dr_grpo", "rloo", "cispo", "gspo", "reinforce_pp", "rover", EXAMPLE]
+# These need other data, models or tools, as do those on fixed replies, and have tests of their own.
+NEED_ANOTHER_JOB = [
+    "abc", "aligndistil", "archer_turns", "deepretrieval", "distill", "g2rpo_a", "g_ra", "grpo_tcr",
+    "guide", "hmpo", "laser", "ma_rlhf", "mopd", "nlpo", "poad", "ppo", "prefixrl", "questa",
+    "r1_searcher", "r_search", "red", "relift", "rl_plus", "rl_v", "rlfactory", "rlmt", "rlrt",
+    "rlsc", "rltr", "rto", "ruscarl", "search_r1", "search_r1_format", "seele", "self",
+    "self_distill", "starpo", "starpo_s", "steppo", "still_3", "turn_rloo", "userrl", "zerosearch",
+]  # fmt: skip
+WALKED = [
+    recipe.name
+    for recipe in reinforge.list_recipes()
+    if recipe.name not in NEED_ANOTHER_JOB and not recipe.tables.keys() & {"offline", "stages"}
+] + [EXAMPLE]
+FAMILIES = ["grpo", "rloo", "rover", EXAMPLE]
 SHORT = (
     "rollout.group_size=8",
     "rollout.max_tokens=3",
@@ -31,38 +43,14 @@ def stops(episode):
     return episode.finish == "stop"
 
 
-def odd(completion):
-    """No policy masters this in a step, so both steps have groups with a spread."""
-    return sum(map(ord, completion)) % 2
-
-
-def assert_sampler_and_learner_agree(run):
-    reuses = '"sampler_ratio"' in run.config.read_text()  # it may train on older replies
-    assert largest_gap(run.metrics[: 1 if reuses else None]) < 1e-4
-
-
 @pytest.mark.parametrize("recipe", walks.in_ci(WALKED, FAMILIES), ids=lambda r: Path(r).stem)
 def test_every_recipe_raises_the_reward(job, recipe):
-    run = reinforge.train(**changed(job, *SHORT, recipe=recipe, reward=stops, steps=9))
+    """GRPO alone solves this. test_recipe_updates.py shows that each recipe's own parts act."""
+    run = reinforge.train(**changed(job, *SHORT, RECOMPUTED, recipe=recipe, reward=stops, steps=9))
     rewards = [row["reward"] for row in run.metrics]
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:2]) + 0.2, rewards
-    assert_sampler_and_learner_agree(run)
-
-
-@pytest.mark.parametrize("recipe", WALKED, ids=lambda r: Path(r).stem)
-def test_every_recipe_takes_two_steps(job, recipe):
-    """objectives/test_recipes.py shows that no two objectives give the same update."""
-    recomputed = "learner.reuse_gb=0"  # reused activations would agree with the sampler's anyway
-    run = reinforge.train(**changed(job, *SHORT, recomputed, recipe=recipe, reward=odd, steps=2))
-    assert [row["grad_norm"] > 0 for row in run.metrics] == [True, True]
-    assert_sampler_and_learner_agree(run)
-
-
-@pytest.mark.parametrize("kind", ["TRAINED_HERE", "SPLIT_HERE"])
-def test_a_file_that_takes_a_recipe_over_uses_it(kind):
-    for recipe, source in walks.claimed(kind).items():
-        assert recipe in recipe_names()
-        assert source.count(kind) > 1 or source.count(f'"{recipe}"') > 1, recipe
+    reuses = '"sampler_ratio"' in run.config.read_text()  # it may train on older replies
+    assert largest_gap(run.metrics[: 1 if reuses else None]) < 1e-4
 
 
 def test_self_confidence_rises_with_no_reward(job):
@@ -158,11 +146,42 @@ def test_attention_signals_are_refused_on_the_plain_path(job, tiny_model):
         reinforge.train(**changed(job, recipe="flowtracer", model=tiny_model("mamba")))
 
 
-def test_parts_combine_across_papers(job):
-    overrides = "objective.ratio=sequence_mean_ratio", "objective.advantage=pass_at_k"
-    more = "objective.advantage.k=2", "objective.correct_at=0.3", "optim.epochs=2"
-    run = reinforge.train(**changed(job, *overrides, *more, recipe="dapo", steps=1))
-    assert run.metrics[0]["grad_norm"] > 0
+def test_parts_of_three_papers_combine_into_the_gradient_of_their_formulas(job, tmp_path):
+    """DAPO's clip and mean over tokens, GSPO's ratio and the pass@2 advantage, off-policy."""
+    groups = {}
+
+    def note(reward, episodes):
+        for episode in episodes:
+            groups.setdefault(episode.task.id, {})[episode] = episode.reward >= 0.3
+        return reward
+
+    parts = {"ratio": "sequence_mean_ratio", "advantage": {"name": "pass_at_k", "k": 2}}
+    parts |= {"correct_at": 0.3, "credit": {"note": note}}
+    # With no momentum, Adam's first moment is the last gradient.
+    optim = {"lr": 0.001, "betas": [0, 0.99], "max_grad_norm": 0}
+    settings = {"objective": parts, "optim": optim, "shaping.overlong": "none"}
+    job = changed(job, settings, SHORT[2], recipe="dapo", steps=1)
+    old = plain.load(job["model"])
+    new = plain.load(reinforge.train(**job | {"out": tmp_path / "first update"}).model)
+    groups.clear()
+    run = reinforge.train(**changed(job, "optim.epochs=2"))
+
+    gains, clipped = [], []
+    for group in groups.values():
+        passes = {pair: any(map(group.get, pair)) for pair in itertools.combinations(group, 2)}
+        mean, spread = statistics.mean(passes.values()), statistics.pstdev(passes.values())
+        for episode in group:
+            with_it = statistics.mean(passed for pair, passed in passes.items() if episode in pair)
+            advantage, (turn,) = (with_it - mean) / (spread + 1e-6), episode.turns
+            moved = plain.turn_logprobs(new, turn) - plain.turn_logprobs(old, turn).detach()
+            ratio = moved.mean().exp()
+            gain = min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
+            gains += [gain] * len(turn.ids)
+            clipped += [bool(gain != ratio * advantage)] if advantage else []
+    assert set(clipped) == {True, False}
+    expected = plain.gradient(new, -torch.stack(gains).mean())
+    moments = load_file(run.checkpoint() / "optimizer.safetensors")
+    plain.assert_same_gradient({name: moments[f"{name}.exp_avg"] for name in expected}, expected)
 
 
 def test_counts_and_the_temperature_follow_schedules(job):

@@ -17,8 +17,6 @@ from reinforge.config.stages import staged_tables, stages_of
 from reinforge.rewards.judges.questions import Answer
 from reinforge.rewards.local_models import LocalJudge
 
-TRAINED_HERE = ["constitutional_ai"]
-SPLIT_HERE = ["constitutional_ai"]  # its stages are recipes that are checked by themselves
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PIPELINE = """
 data = "pairs.jsonl"

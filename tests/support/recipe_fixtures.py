@@ -1,0 +1,352 @@
+"""For each built-in recipe, a tiny job in which what is special about the recipe acts.
+
+A recipe that is not in `LANGUAGE` gets the default `Fixture()`. Only the public API is used, so
+benchmarks/gradients.py can run the same jobs before and after a change to the source.
+"""
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import offline_rig
+import tiny
+import turns_rig
+from grading_rig import MockServer
+
+import reinforge
+from reinforge import control
+
+
+class Workspace(contextlib.ExitStack):
+    """Trains recipes under `folder`. Each model, data set and run is made once."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self._runs = Path(folder), {}
+
+    def train(self, family, recipe, fixture=None):
+        fixture = fixture or fixture_of(family, recipe)
+        if (key := repr((family, recipe, fixture))) not in self._runs:
+            out = self.folder / f"run-{len(self._runs)}"
+            self._runs[key] = out  # taken now, since a fixture may need another run first
+            arguments = self._made(fixture.arguments)
+            settings = [self._made(layer) for layer in (BASE[family], fixture.shared, fixture.own)]
+            train = reinforge.train if family == "language" else control.train
+            try:
+                train(recipe=recipe, out=out, seed=0, set=settings, **arguments)
+            except BaseException:
+                self._runs[repr(out)] = self._runs.pop(key)
+                raise
+        return reinforge.Run(self._runs[key])
+
+    def _made(self, table):
+        return {k: getattr(self, v.name) if isinstance(v, Made) else v for k, v in table.items()}
+
+    @functools.cached_property
+    def model(self):
+        return tiny.save_model(self.folder / "model")
+
+    @functools.cached_property
+    def peaked_model(self):
+        """Its entropy varies widely from token to token."""
+        return tiny.save_model(self.folder / "peaked", initializer_range=0.5)
+
+    @functools.cached_property
+    def teacher(self):
+        return tiny.save_model(self.folder / "teacher", seed=1)
+
+    @functools.cached_property
+    def second_teacher(self):
+        return tiny.save_model(self.folder / "second-teacher", seed=2)
+
+    @functools.cached_property
+    def tagging_model(self):
+        """Each of `TAGGED` is one token, so it often calls a tool or answers in good form."""
+        folder, size = self.folder / "tagging", tiny.VOCABULARY + len(TAGGED)
+        tiny.save_model(folder, vocab_size=size, max_position_embeddings=2048)
+        tokenizer = tiny.tokenizer()
+        tokenizer.add_tokens(TAGGED)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    @functools.cached_property
+    def reward_model(self):
+        return str(self.train("language", "reward_model").path)
+
+    @functools.cached_property
+    def corpus(self):
+        return turns_rig.corpus(self.folder)
+
+    @functools.cached_property
+    def search_engine(self):
+        """It writes other documents when it is asked for noisy ones."""
+        server = MockServer(lambda question: f"Doc 1: {'rome' if 'noisy' in question else 4}")
+        return self.enter_context(server).url
+
+    @functools.cached_property
+    def guide(self):
+        return str(self.train("control", "sac").path)
+
+    @functools.cached_property
+    def pendulum_episodes(self):
+        return self._recorded("Pendulum-v1")
+
+    @functools.cached_property
+    def cartpole_episodes(self):
+        return self._recorded("CartPole-v1")
+
+    def _recorded(self, env):
+        control.record("random", self.folder / env, env=env, episodes=6, set=SHORT_EPISODES)
+        return str(self.folder / env)
+
+
+@dataclass(frozen=True)
+class Made:
+    """Stands for the `Workspace` property of this name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Fixture:
+    arguments: dict  # of `train`
+    shared: dict = field(default_factory=dict)  # settings that the recipe's parent takes too
+    own: dict = field(default_factory=dict)  # settings of the parts that only this recipe has
+
+    def but(self, shared=None, own=None, **arguments):
+        return Fixture(
+            self.arguments | arguments, self.shared | (shared or {}), self.own | (own or {})
+        )
+
+
+def fixture_of(family, recipe):
+    return LANGUAGE.get(recipe, DEFAULT) if family == "language" else CONTROL[recipe]
+
+
+def odd(completion):
+    """No policy masters this in a few steps, so most groups have a spread."""
+    return sum(map(ord, completion)) % 2
+
+
+def mostly_odd(completion, answer):
+    """One task is always solved and one never is."""
+    return {"1": 1, "2": 0}.get(answer, odd(completion))
+
+
+def graded(completion):
+    return sum(map(ord, completion)) % 5 / 4
+
+
+def rarely(completion):
+    return sum(map(ord, completion)) % 7 == 1
+
+
+def with_strategies(completion):
+    return {"score": odd(completion), "same_strategy": 1 + len(completion) % 3}
+
+
+def with_step_scores(completion):
+    steps = [
+        reinforge.Score(ord(letter) % 3, place=reinforge.Place.span(start, start + 1))
+        for start, letter in enumerate(completion)
+    ]
+    return [reinforge.Score(odd(completion)), *steps]
+
+
+def odd_tokens(episode):
+    return sum(sum(turn.ids) for turn in episode.turns) % 2
+
+
+def python(code: str):
+    """Stands in for the sandbox, which would start a process for each episode."""
+    return "4"
+
+
+TAGGED = [
+    text.format(number)
+    for number in range(8)
+    for text in (
+        "<search>sum {}</search>",
+        "<search>rome {}</search>",
+        "<python>print({})</python>",
+        "<information>{}",
+        "<think>so</think><answer>{}</answer>",
+        "<think>so</think><response>{}</response>",
+        "<evidence>so</evidence><answer>{}</answer>",
+    )
+]
+HELP = {"solution": "zyxw7", "hint": "zzz", "rubric": ["zzz", "be brief"], "relevant": ["Sums"]}
+TASKS = [{"prompt": f"{n}+1?", "answer": str(n + 1), **HELP} for n in range(8)]
+SCORED = [
+    {"prompt": row["prompt"], "completion": row[side], "reward": reward}
+    for row, other in zip(offline_rig.pairs(8), offline_rig.pairs(8, seed=1), strict=True)
+    for row, side, reward in ((row, "chosen", 1), (row, "rejected", 0), (other, "rejected", 0))
+]
+SHORT_EPISODES = {"env.max_episode_steps": 10}
+
+BASE = {
+    "language": {
+        "model.device": "cpu",
+        "grading.in_process": True,
+        "rollout.prompts": 4,
+        "optim.lr": 0.01,
+        "optim.eps": 1e-3,  # or Adam would turn the rounding of a zero gradient into a full step
+        "learner.reuse_gb": 0,  # reused activations would agree with the sampler's in any case
+    },
+    "control": {
+        "network.hidden": [8],
+        "control.minibatch": 8,
+        "control.rollout_steps": 10,
+        "optim.lr": 0.01,
+        "optim.eps": 1e-3,
+        "eval.episodes": 0,
+    },
+}
+
+SAMPLING = {"rollout.group_size": 6, "rollout.max_tokens": 6, "rollout.stop_ids": [*range(2, 9)]}
+# A step's second update is off-policy, so that ratios and clipping act.
+DEFAULT = Fixture(
+    {"model": Made("model"), "data": TASKS, "reward": mostly_odd, "steps": 2},
+    SAMPLING | {"optim.updates_per_batch": 2},
+)
+GRADED = DEFAULT.but(reward=graded)
+HARD = DEFAULT.but(reward=rarely)
+PEAKED = DEFAULT.but(model=Made("peaked_model"))
+REVISITED = DEFAULT.but(data=TASKS[:4], steps=3)
+UNREWARDED = DEFAULT.but(reward=None)
+LEARNED_REWARD = DEFAULT.but(reward=Made("reward_model"))
+TURNS = UNREWARDED.but({"rollout.max_tokens": 3, "rollout.group_size": 4}, env=turns_rig.Digits)
+TAGS = DEFAULT.but(
+    {
+        "rollout.prompts": 2,
+        "rollout.group_size": 12,
+        "rollout.max_tokens": 3,
+        "rollout.stop_strings": ["</answer>", "</response>"],
+    },
+    model=Made("tagging_model"),
+    reward=odd_tokens,
+)
+TOOLS = TAGS.but({"rollout.max_turns": 2, "rollout.describe_tools": False})
+SEARCH = TOOLS.but({"tool.search.corpus": Made("corpus")})
+PYTHON = TOOLS.but({"tool.python": python})
+PAIRS = Fixture({"model": Made("model"), "data": offline_rig.pairs(8), "steps": 3})
+REPLIES = PAIRS.but(data=SCORED)
+DRAWN_ONCE = PAIRS.but(SAMPLING, data=TASKS)
+TEACHER = {"objective.models.teacher": Made("teacher")}
+DPO_MODEL = {"objective.models.dpo": Made("teacher")}
+PRINCIPLES = ["be brief", "use digits"]
+
+LANGUAGE = {
+    # Rewards, and their shaping.
+    "abc": LEARNED_REWARD,
+    "autothink": TAGS,
+    "clip_delta": DEFAULT.but(reward=with_step_scores),
+    "long_cot": DEFAULT.but(own={"shaping.repetition.ngram": 1}),
+    "par": GRADED,
+    "red": LEARNED_REWARD,
+    "rlrr": GRADED,
+    "rlsc": UNREWARDED,
+    "uniqueness": DEFAULT.but(reward=with_strategies),
+    # Tokens that are singled out.
+    "clip_cov": PEAKED,
+    "lp_reg": PEAKED,
+    "rsi_s": PEAKED,
+    "stapo": DEFAULT.but(own={"objective.select.spurious.probability": 0.05}),
+    # The choice of tasks, and guidance.
+    "composition_rl": REVISITED.but(own={"strategy.tasks.solved_at": 0.1}),
+    "dots": REVISITED,
+    "g2rpo_a": REVISITED.but(own={"strategy.batch.adapt.window": 1}),
+    "guide": HARD,
+    "pre_grpo": DEFAULT.but(own={"strategy.tasks.fewest": 2}, steps=3),
+    "prorl": DEFAULT.but(own={"optim.reset.window": 1, "optim.reset.patience": 1}, steps=4),
+    "relift": HARD.but(own={"strategy.batch.interleave.size": 1}),
+    "scalerl": REVISITED,
+    "sent": REVISITED,
+    # Trees, and replies that are used again.
+    "deepsearch": REVISITED.but(own={"strategy.explore.width": 2, "strategy.explore.depth": 3}),
+    "pppo": DEFAULT.but(own={"strategy.explore.probes": 2}),
+    "rorecomp": REVISITED.but(own={"strategy.batch.recompose.capacity": 2}),
+    "spec_rl": REVISITED,
+    "spo_chain": DEFAULT.but(own={"strategy.explore.probes": 1, "strategy.explore.every": 3}),
+    "spo_tree": DEFAULT.but(own={"strategy.explore.branches": 2}),
+    "treerl": DEFAULT.but(own={"strategy.explore.forks": 1}),
+    # Critics, verifiers and teachers.
+    "aligndistil": UNREWARDED.but(
+        own=DPO_MODEL | {"objective.models.reverse_dpo": Made("second_teacher")}
+    ),
+    "archer_turns": TURNS.but(own={"objective.credit.newest.weight": 1.0}),
+    "distill": UNREWARDED.but(own=TEACHER),
+    "laser": DEFAULT.but(own={"objective.credit.self_scores.mix": 0.1}),
+    "mopd": UNREWARDED.but(own=TEACHER),
+    "nlpo": DEFAULT.but(own={"objective.models.delayed": {"every": 1, "mask": {"least": 4}}}),
+    "rl_v": DEFAULT.but(
+        own={
+            "objective.signals.verdict": {"yes": "y", "no": "n"},
+            "objective.models.verifier.context.question": "?",
+        }
+    ),
+    "rlrt": DEFAULT.but(own={"objective.models.teacher.context.template": " {}"}),
+    "rto": DEFAULT.but(own=DPO_MODEL),
+    "self_distill": UNREWARDED.but(own={"objective.models.teacher.context.template": " {}"}),
+    # Turns and tools.
+    **dict.fromkeys(["g_ra", "poad", "starpo", "starpo_s", "steppo", "turn_rloo", "userrl"], TURNS),
+    **dict.fromkeys(["r1_searcher", "r_search", "search_r1_format"], SEARCH),
+    "search_r1": SEARCH.but(own={"tool.search.corpus": Made("corpus")}),  # as zerosearch's parent
+    **dict.fromkeys(["grpo_tcr", "rltr", "still_3"], PYTHON),
+    **dict.fromkeys(["ssrl", "tool_zero", "toolrl"], TAGS),
+    "deepretrieval": SEARCH.but(reward="retrieved"),
+    "rlfactory": PYTHON.but(own={"shaping.calls.free": 0}),
+    "zerosearch": TOOLS.but(
+        own={"tool.search.url": Made("search_engine"), "tool.search.model": "m"}
+    ),
+    # Fixed replies.
+    **dict.fromkeys(["sft", "dpo", "ipo", "simpo", "kto", "t_reg", "reward_model", "odin"], PAIRS),
+    **dict.fromkeys(["rejection_sampling", "return_conditioned", "a_lol", "o1_pruner"], REPLIES),
+    "reasonmaxxer": REPLIES.but(model=Made("peaked_model")),
+    "rpo": PAIRS,
+    "tgdpo": PAIRS.but(own=DPO_MODEL),
+    "redistillation": DRAWN_ONCE.but(own={"offline.teacher": Made("teacher")}, reward=odd),
+    "self_revision": DRAWN_ONCE.but(own={"strategy.explore.principles": PRINCIPLES}),
+    "teacher_sft": DRAWN_ONCE.but(own={"offline.teacher": Made("teacher")}),
+    "constitutional_ai": DRAWN_ONCE.but(
+        {"rollout.group_size": 3},
+        {"shared.principles": PRINCIPLES, "stages.preferences.reward.principles": graded},
+        steps=2,
+    ),
+}
+
+ON_POLICY = Fixture(
+    {"env": "Pendulum-v1", "steps": 80}, SHORT_EPISODES | {"control.envs": 2, "control.epochs": 2}
+)
+ROAD = f"{Path(__file__).parents[2]}/examples/control/speed_limit.py:Road"
+CONSTRAINED = Fixture(
+    {"env": ROAD, "steps": 1200},
+    {
+        "control.envs": 2,
+        "control.epochs": 1,
+        "control.rollout_steps": 200,
+        "control.minibatch": 200,
+    },
+    {"constraint.limit": 0},
+)
+OFF_POLICY = Fixture({"env": "Pendulum-v1", "steps": 30}, SHORT_EPISODES | {"replay.warmup": 10})
+OFFLINE = Fixture(
+    {"env": "Pendulum-v1", "data": Made("pendulum_episodes"), "steps": 10},
+    {"control.envs": 0, "network.normalize": True},
+)
+ASKING = {"preferences": {"segment_steps": 4, "every": 20, "updates": 3, "hidden": [8]}}
+
+CONTROL = {
+    **dict.fromkeys(["bc", "cql", "crr", "iql", "rebrac", "td3_bc"], OFFLINE),
+    **dict.fromkeys(["ppo_lagrangian", "reload"], CONSTRAINED),
+    **dict.fromkeys(["sac", "td3"], OFF_POLICY),
+    "discrete_cql": OFFLINE.but(env="CartPole-v1", data=Made("cartpole_episodes")),
+    "dqn": OFF_POLICY.but(env="CartPole-v1"),
+    "heron": ON_POLICY.but(ASKING, {"preferences.teacher.factors": ["-cost"]}, env=ROAD),
+    "jsrl": OFF_POLICY.but(own={"replay.guide.run": Made("guide"), "replay.guide.episodes": 1}),
+    "ppo": ON_POLICY,
+    "preference_ppo": ON_POLICY.but(own=ASKING),
+    "preference_sac": OFF_POLICY.but(own=ASKING),
+    "rlpd": OFF_POLICY.but(own={"data.source": Made("pendulum_episodes")}),
+}

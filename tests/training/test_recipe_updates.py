@@ -1,0 +1,105 @@
+"""Every recipe trains on its job in support/recipe_fixtures.py, and its own parts change the update."""
+
+import tomllib
+from dataclasses import replace
+from importlib.resources import files
+
+import pytest
+import torch
+from rig import largest_gap
+from safetensors.torch import load_file
+from support.recipe_fixtures import CONTROL, LANGUAGE, Workspace, fixture_of
+
+from reinforge import control
+from reinforge.config.recipes import load_recipe, recipe_names
+
+RECIPES = [(family, name) for family in ("language", "control") for name in recipe_names(family)]
+ROUNDING = 1e-4
+NO_MISMATCH = "The built-in sampler agrees with the learner, so every weight is 1."
+# objectives/test_recipes.py shows that these act on replies from a sampler that disagrees.
+SAME_AS_PARENT = {"mis": NO_MISMATCH, "tis": NO_MISMATCH}
+# Tables whose parts can each be taken out alone, and slots that can be left empty.
+TABLES = "shaping", "strategy.batch", "offline.prepare"
+TABLES += tuple(f"objective.{name}" for name in ("credit", "select", "weights", "terms"))
+SLOTS = "dense_reward", "optim.reset", "objective.order"
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    with Workspace(tmp_path_factory.mktemp("recipes")) as workspace:
+        yield workspace
+
+
+def written(family, recipe):
+    """The recipe's file, without what it inherits."""
+    folder = files("reinforge.recipes") / ("control" if family == "control" else "")
+    return tomllib.loads((folder / f"{recipe}.toml").read_text("utf-8"))
+
+
+def parent_of(family, recipe):
+    """GRPO stands in as the parent of any other recipe that learns from rewards as it samples."""
+    tables, arguments = written(family, recipe), fixture_of(family, recipe).arguments
+    is_rewarded = family == "language" and (arguments.get("reward") or arguments.get("env"))
+    return tables.get("extends", "grpo" if is_rewarded and recipe != "grpo" else None)
+
+
+def update(run):
+    """Of the policy alone, which a recipe and its parent have in common."""
+    if run.is_control:
+        return torch.cat([p.detach().flatten() for p in control.load_policy(run).parameters()])
+    moments = sorted(load_file(run.checkpoint() / "optimizer.safetensors").items())
+    return torch.cat([moment.flatten() for key, moment in moments if key.endswith(".exp_avg")])
+
+
+def distance(run, other):
+    first, second = update(run), update(other)
+    return ((first - second).norm() / first.norm()).item()
+
+
+def test_the_table_names_only_recipes_that_exist():
+    assert LANGUAGE.keys() <= set(recipe_names())
+    assert CONTROL.keys() == set(recipe_names("control"))
+
+
+@pytest.mark.parametrize(("family", "recipe"), RECIPES)
+def test_it_trains_and_its_update_is_not_its_parents(workspace, family, recipe):
+    run, fixture = workspace.train(family, recipe), fixture_of(family, recipe)
+    for stage in run.stages.values() or [run]:
+        norms = [row["grad_norm"] for row in stage.metrics]
+        assert all(norms if family == "language" else norms[-1:]), norms  # agents first warm up
+    if family == "language" and run.metrics[0]["tokens_generated"]:
+        reuses = '"sampler_ratio"' in run.config.read_text()  # it may train on older replies
+        fresh = [row for row in run.metrics if row["tokens_generated"] and not row.get("replayed")]
+        assert largest_gap(fresh[: 1 if reuses else None]) < 1e-4
+    if parent := parent_of(family, recipe):
+        same_job = replace(fixture, own=fixture_of(family, parent).own)
+        moved = distance(run, workspace.train(family, parent, same_job))
+        assert moved < ROUNDING if recipe in SAME_AS_PARENT else moved > ROUNDING
+
+
+def added_parts(recipe):
+    """The keys of the parts that a recipe has and its parent has not."""
+
+    def keys(name):
+        def at(key):
+            table = load_recipe(name).tables
+            for word in key.split("."):
+                table = table.get(word, {})
+            return table
+
+        labelled = [f"{table}.{label}" for table in TABLES for label in at(table)]
+        return {key for key in (*labelled, *SLOTS) if at(key) not in ({}, "none")}
+
+    parent = written("language", recipe).get("extends")
+    return sorted(keys(recipe) - (keys(parent) if parent else set()))
+
+
+@pytest.mark.evidence
+@pytest.mark.parametrize(
+    ("recipe", "part"), [(name, part) for name in recipe_names() for part in added_parts(name)]
+)
+def test_the_update_changes_without_any_one_added_part(workspace, recipe, part):
+    fixture = fixture_of("language", recipe)
+    own = {key: value for key, value in fixture.own.items() if not key.startswith(f"{part}.")}
+    without = workspace.train("language", recipe, replace(fixture, own=own | {part: "none"}))
+    assert distance(workspace.train("language", recipe), without) > ROUNDING
