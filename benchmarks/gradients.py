@@ -26,10 +26,9 @@ import torch
 from safetensors.torch import load_file
 
 import reinforge
-from reinforge.config.recipes import recipe_names
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.recipe_fixtures import Workspace
+from support.recipe_fixtures import Workspace, recipe_names
 
 ROUNDING = 1e-4  # relative to a vector's length
 DIRECTIONS = 8
@@ -49,7 +48,7 @@ def main() -> None:
     if not is_recording and not arguments.file.is_file():
         parser.error(f"{arguments.file} does not exist. Write it with `record` first.")
     recorded = json.loads(arguments.file.read_text()) if arguments.file.exists() else {}
-    names = [*recipe_names(), *(f"control/{name}" for name in recipe_names("control"))]
+    names = [*recipe_names("language"), *(f"control/{name}" for name in recipe_names("control"))]
     names += [] if is_recording else sorted(recorded.keys() - names)  # a lost recipe must fail
     for pattern in arguments.recipes:
         if not fnmatch.filter(names, pattern):

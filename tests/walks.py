@@ -1,4 +1,4 @@
-"""What the tests that walk every recipe share. Each recipe's job is in support/recipe_fixtures.py."""
+"""What the tests that walk every recipe share. Their jobs are in support/recipe_fixtures.py."""
 
 import functools
 

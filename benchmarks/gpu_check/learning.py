@@ -21,11 +21,12 @@ def learn(context: Context, name: str) -> None:
 
     def on_step(metrics: dict[str, Any]) -> None:
         rewards.append(metrics["reward"])
-        gaps.append(metrics["logprob_gap"] or 0.0)
+        if metrics["logprob_gap"] is not None:  # a step that trained on nothing has none
+            gaps.append(metrics["logprob_gap"])
         if len(rewards) % _LAST == 0:
             first, last = fmean(rewards[:_LAST]), fmean(rewards[-_LAST:])
             context.record(steps_taken=len(rewards), first_reward=first, last_reward=last)
-            context.record(largest_logprob_gap=max(gaps))
+            context.record(largest_logprob_gap=max(gaps, default=None))
             if last >= _ENOUGH:
                 raise SystemExit
 

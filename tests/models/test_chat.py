@@ -34,7 +34,7 @@ def test_t2_the_templates_end_of_turn_is_a_stop_id(tiny_model):
 
 
 def test_t4_prompt_and_reply_meet_in_token_space(job, tmp_path):
-    from rig import changed
+    from rig import RECOMPUTED, changed
 
     import reinforge
 
@@ -49,7 +49,7 @@ def test_t4_prompt_and_reply_meet_in_token_space(job, tmp_path):
         return len(episode.completion)
 
     more = {"model": folder, "data": ["colour: "], "reward": keep, "steps": 1}
-    run = reinforge.train(**changed(job, "rollout.group_size=64", **more))
+    run = reinforge.train(**changed(job, RECOMPUTED, "rollout.group_size=64", **more))
     assert any(turn.ids[:1] == ids("r") for turn in seen)
     assert {turn.parent.ids for turn in seen} == {ids("<s>colour: ")}
     assert run.metrics[0]["logprob_gap"] < 1e-5

@@ -148,7 +148,7 @@ def test_text_with_no_prompt_is_refused(folder):
 
 
 def test_it_learns(folder, job):
-    run = reinforge.train(**job | {"model": folder("flan"), "steps": 6})
+    run = reinforge.train(**rig.changed(job, rig.RECOMPUTED, model=folder("flan"), steps=6))
     first = run.metrics[0]["reward"]
     assert reinforge.evaluate(run, data=job["data"]).mean_reward > first + 0.2
     assert max(row["logprob_gap"] for row in run.metrics) < 1e-4

@@ -31,7 +31,7 @@ class Workspace(contextlib.ExitStack):
             out = self.folder / f"run-{len(self._runs)}"
             self._runs[key] = out  # taken now, since a fixture may need another run first
             arguments = self._made(fixture.arguments)
-            settings = [self._made(layer) for layer in (BASE[family], fixture.shared, fixture.own)]
+            settings = [self._made(layer) for layer in (BASE[family], fixture.shared, fixture.special)]
             train = reinforge.train if family == "language" else control.train
             try:
                 train(recipe=recipe, out=out, seed=0, set=settings, **arguments)
@@ -112,12 +112,16 @@ class Made:
 class Fixture:
     arguments: dict  # of `train`
     shared: dict = field(default_factory=dict)  # settings that the recipe's parent takes too
-    own: dict = field(default_factory=dict)  # settings of the parts that only this recipe has
+    special: dict = field(default_factory=dict)  # settings of the parts that only this recipe has
 
-    def but(self, shared=None, own=None, **arguments):
+    def but(self, shared=None, special=None, **arguments):
         return Fixture(
-            self.arguments | arguments, self.shared | (shared or {}), self.own | (own or {})
+            self.arguments | arguments, self.shared | (shared or {}), self.special | (special or {})
         )
+
+
+def recipe_names(family):
+    return [recipe.name for recipe in reinforge.list_recipes(family)]
 
 
 def fixture_of(family, recipe):
@@ -242,7 +246,7 @@ LANGUAGE = {
     "abc": LEARNED_REWARD,
     "autothink": TAGS,
     "clip_delta": DEFAULT.but(reward=with_step_scores),
-    "long_cot": DEFAULT.but(own={"shaping.repetition.ngram": 1}),
+    "long_cot": DEFAULT.but(special={"shaping.repetition.ngram": 1}),
     "par": GRADED,
     "red": LEARNED_REWARD,
     "rlrr": GRADED,
@@ -252,63 +256,63 @@ LANGUAGE = {
     "clip_cov": PEAKED,
     "lp_reg": PEAKED,
     "rsi_s": PEAKED,
-    "stapo": DEFAULT.but(own={"objective.select.spurious.probability": 0.05}),
+    "stapo": DEFAULT.but(special={"objective.select.spurious.probability": 0.05}),
     # The choice of tasks, and guidance.
-    "composition_rl": REVISITED.but(own={"strategy.tasks.solved_at": 0.1}),
+    "composition_rl": REVISITED.but(special={"strategy.tasks.solved_at": 0.1}),
     "dots": REVISITED,
-    "g2rpo_a": REVISITED.but(own={"strategy.batch.adapt.window": 1}),
+    "g2rpo_a": REVISITED.but(special={"strategy.batch.adapt.window": 1}),
     "guide": HARD,
-    "pre_grpo": DEFAULT.but(own={"strategy.tasks.fewest": 2}, steps=3),
-    "prorl": DEFAULT.but(own={"optim.reset.window": 1, "optim.reset.patience": 1}, steps=4),
-    "relift": HARD.but(own={"strategy.batch.interleave.size": 1}),
+    "pre_grpo": DEFAULT.but(special={"strategy.tasks.fewest": 2}, steps=3),
+    "prorl": DEFAULT.but(special={"optim.reset.window": 1, "optim.reset.patience": 1}, steps=4),
+    "relift": HARD.but(special={"strategy.batch.interleave.size": 1}),
     "scalerl": REVISITED,
     "sent": REVISITED,
     # Trees, and replies that are used again.
-    "deepsearch": REVISITED.but(own={"strategy.explore.width": 2, "strategy.explore.depth": 3}),
-    "pppo": DEFAULT.but(own={"strategy.explore.probes": 2}),
-    "rorecomp": REVISITED.but(own={"strategy.batch.recompose.capacity": 2}),
+    "deepsearch": REVISITED.but(special={"strategy.explore.width": 2, "strategy.explore.depth": 3}),
+    "pppo": DEFAULT.but(special={"strategy.explore.probes": 2}),
+    "rorecomp": REVISITED.but(special={"strategy.batch.recompose.capacity": 2}),
     "spec_rl": REVISITED,
-    "spo_chain": DEFAULT.but(own={"strategy.explore.probes": 1, "strategy.explore.every": 3}),
-    "spo_tree": DEFAULT.but(own={"strategy.explore.branches": 2}),
-    "treerl": DEFAULT.but(own={"strategy.explore.forks": 1}),
+    "spo_chain": DEFAULT.but(special={"strategy.explore.probes": 1, "strategy.explore.every": 3}),
+    "spo_tree": DEFAULT.but(special={"strategy.explore.branches": 2}),
+    "treerl": DEFAULT.but(special={"strategy.explore.forks": 1}),
     # Critics, verifiers and teachers.
     "aligndistil": UNREWARDED.but(
-        own=DPO_MODEL | {"objective.models.reverse_dpo": Made("second_teacher")}
+        special=DPO_MODEL | {"objective.models.reverse_dpo": Made("second_teacher")}
     ),
-    "archer_turns": TURNS.but(own={"objective.credit.newest.weight": 1.0}),
-    "distill": UNREWARDED.but(own=TEACHER),
-    "laser": DEFAULT.but(own={"objective.credit.self_scores.mix": 0.1}),
-    "mopd": UNREWARDED.but(own=TEACHER),
-    "nlpo": DEFAULT.but(own={"objective.models.delayed": {"every": 1, "mask": {"least": 4}}}),
+    "archer_turns": TURNS.but(special={"objective.credit.newest.weight": 1.0}),
+    "distill": UNREWARDED.but(special=TEACHER),
+    "laser": DEFAULT.but(special={"objective.credit.self_scores.mix": 0.1}),
+    "mopd": UNREWARDED.but(special=TEACHER),
+    "nlpo": DEFAULT.but(special={"objective.models.delayed": {"every": 1, "mask": {"least": 4}}}),
     "rl_v": DEFAULT.but(
-        own={
+        special={
             "objective.signals.verdict": {"yes": "y", "no": "n"},
             "objective.models.verifier.context.question": "?",
         }
     ),
-    "rlrt": DEFAULT.but(own={"objective.models.teacher.context.template": " {}"}),
-    "rto": DEFAULT.but(own=DPO_MODEL),
-    "self_distill": UNREWARDED.but(own={"objective.models.teacher.context.template": " {}"}),
+    "rlrt": DEFAULT.but(special={"objective.models.teacher.context.template": " {}"}),
+    "rto": DEFAULT.but(special=DPO_MODEL),
+    "self_distill": UNREWARDED.but(special={"objective.models.teacher.context.template": " {}"}),
     # Turns and tools.
     **dict.fromkeys(["g_ra", "poad", "starpo", "starpo_s", "steppo", "turn_rloo", "userrl"], TURNS),
     **dict.fromkeys(["r1_searcher", "r_search", "search_r1_format"], SEARCH),
-    "search_r1": SEARCH.but(own={"tool.search.corpus": Made("corpus")}),  # as zerosearch's parent
+    "search_r1": SEARCH.but(special={"tool.search.corpus": Made("corpus")}),  # as zerosearch's parent
     **dict.fromkeys(["grpo_tcr", "rltr", "still_3"], PYTHON),
     **dict.fromkeys(["ssrl", "tool_zero", "toolrl"], TAGS),
     "deepretrieval": SEARCH.but(reward="retrieved"),
-    "rlfactory": PYTHON.but(own={"shaping.calls.free": 0}),
+    "rlfactory": PYTHON.but(special={"shaping.calls.free": 0}),
     "zerosearch": TOOLS.but(
-        own={"tool.search.url": Made("search_engine"), "tool.search.model": "m"}
+        special={"tool.search.url": Made("search_engine"), "tool.search.model": "m"}
     ),
     # Fixed replies.
     **dict.fromkeys(["sft", "dpo", "ipo", "simpo", "kto", "t_reg", "reward_model", "odin"], PAIRS),
     **dict.fromkeys(["rejection_sampling", "return_conditioned", "a_lol", "o1_pruner"], REPLIES),
     "reasonmaxxer": REPLIES.but(model=Made("peaked_model")),
     "rpo": PAIRS,
-    "tgdpo": PAIRS.but(own=DPO_MODEL),
-    "redistillation": DRAWN_ONCE.but(own={"offline.teacher": Made("teacher")}, reward=odd),
-    "self_revision": DRAWN_ONCE.but(own={"strategy.explore.principles": PRINCIPLES}),
-    "teacher_sft": DRAWN_ONCE.but(own={"offline.teacher": Made("teacher")}),
+    "tgdpo": PAIRS.but(special=DPO_MODEL),
+    "redistillation": DRAWN_ONCE.but(special={"offline.teacher": Made("teacher")}, reward=odd),
+    "self_revision": DRAWN_ONCE.but(special={"strategy.explore.principles": PRINCIPLES}),
+    "teacher_sft": DRAWN_ONCE.but(special={"offline.teacher": Made("teacher")}),
     "constitutional_ai": DRAWN_ONCE.but(
         {"rollout.group_size": 3},
         {"shared.principles": PRINCIPLES, "stages.preferences.reward.principles": graded},
@@ -344,9 +348,9 @@ CONTROL = {
     "discrete_cql": OFFLINE.but(env="CartPole-v1", data=Made("cartpole_episodes")),
     "dqn": OFF_POLICY.but(env="CartPole-v1"),
     "heron": ON_POLICY.but(ASKING, {"preferences.teacher.factors": ["-cost"]}, env=ROAD),
-    "jsrl": OFF_POLICY.but(own={"replay.guide.run": Made("guide"), "replay.guide.episodes": 1}),
+    "jsrl": OFF_POLICY.but(special={"replay.guide.run": Made("guide"), "replay.guide.episodes": 1}),
     "ppo": ON_POLICY,
-    "preference_ppo": ON_POLICY.but(own=ASKING),
-    "preference_sac": OFF_POLICY.but(own=ASKING),
-    "rlpd": OFF_POLICY.but(own={"data.source": Made("pendulum_episodes")}),
+    "preference_ppo": ON_POLICY.but(special=ASKING),
+    "preference_sac": OFF_POLICY.but(special=ASKING),
+    "rlpd": OFF_POLICY.but(special={"data.source": Made("pendulum_episodes")}),
 }

@@ -1,4 +1,4 @@
-"""Every recipe trains on its job in support/recipe_fixtures.py, and its own parts change the update."""
+"""Each recipe trains on its job in support/recipe_fixtures.py, and its parts change the update."""
 
 import tomllib
 from dataclasses import replace
@@ -8,12 +8,12 @@ import pytest
 import torch
 from rig import largest_gap
 from safetensors.torch import load_file
-from support.recipe_fixtures import CONTROL, LANGUAGE, Workspace, fixture_of
+from support.recipe_fixtures import CONTROL, LANGUAGE, Workspace, fixture_of, recipe_names
 
-from reinforge import control
-from reinforge.config.recipes import load_recipe, recipe_names
+from reinforge import control, list_recipes
 
 RECIPES = [(family, name) for family in ("language", "control") for name in recipe_names(family)]
+RESOLVED = {recipe.name: recipe.tables for recipe in list_recipes()}
 ROUNDING = 1e-4
 NO_MISMATCH = "The built-in sampler agrees with the learner, so every weight is 1."
 # objectives/test_recipes.py shows that these act on replies from a sampler that disagrees.
@@ -57,7 +57,7 @@ def distance(run, other):
 
 
 def test_the_table_names_only_recipes_that_exist():
-    assert LANGUAGE.keys() <= set(recipe_names())
+    assert LANGUAGE.keys() <= RESOLVED.keys()
     assert CONTROL.keys() == set(recipe_names("control"))
 
 
@@ -72,7 +72,7 @@ def test_it_trains_and_its_update_is_not_its_parents(workspace, family, recipe):
         fresh = [row for row in run.metrics if row["tokens_generated"] and not row.get("replayed")]
         assert largest_gap(fresh[: 1 if reuses else None]) < 1e-4
     if parent := parent_of(family, recipe):
-        same_job = replace(fixture, own=fixture_of(family, parent).own)
+        same_job = replace(fixture, special=fixture_of(family, parent).special)
         moved = distance(run, workspace.train(family, parent, same_job))
         assert moved < ROUNDING if recipe in SAME_AS_PARENT else moved > ROUNDING
 
@@ -82,7 +82,7 @@ def added_parts(recipe):
 
     def keys(name):
         def at(key):
-            table = load_recipe(name).tables
+            table = RESOLVED[name]
             for word in key.split("."):
                 table = table.get(word, {})
             return table
@@ -96,10 +96,10 @@ def added_parts(recipe):
 
 @pytest.mark.evidence
 @pytest.mark.parametrize(
-    ("recipe", "part"), [(name, part) for name in recipe_names() for part in added_parts(name)]
+    ("recipe", "part"), [(name, part) for name in RESOLVED for part in added_parts(name)]
 )
 def test_the_update_changes_without_any_one_added_part(workspace, recipe, part):
     fixture = fixture_of("language", recipe)
-    own = {key: value for key, value in fixture.own.items() if not key.startswith(f"{part}.")}
-    without = workspace.train("language", recipe, replace(fixture, own=own | {part: "none"}))
+    kept = {key: value for key, value in fixture.special.items() if not key.startswith(f"{part}.")}
+    without = workspace.train("language", recipe, replace(fixture, special=kept | {part: "none"}))
     assert distance(workspace.train("language", recipe), without) > ROUNDING
