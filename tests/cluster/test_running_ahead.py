@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import turns_rig
-from rig import RECOMPUTED, changed
+from rig import changed
 
 import reinforge
 
@@ -26,7 +26,7 @@ def test_a_stopped_run_resumes_with_every_task_once_and_no_token_too_old(job, lo
             os.kill(os.getpid(), signal.SIGINT)
 
     del job["reward"]
-    settings = "rollout.prompts=2", "eval.holdout=2", "eval.every=2", "eval.samples=2", RECOMPUTED
+    settings = "rollout.prompts=2", "eval.holdout=2", "eval.every=2", "eval.samples=2"
     job = changed(job, *settings, f"cluster.max_staleness={BOUND}", recipe="tis", env=Slow)
     with pytest.raises(KeyboardInterrupt):
         reinforge.train(**job | {"steps": STEPS}, on_step=stop)
