@@ -31,7 +31,9 @@ class Workspace(contextlib.ExitStack):
             out = self.folder / f"run-{len(self._runs)}"
             self._runs[key] = out  # taken now, since a fixture may need another run first
             arguments = self._made(fixture.arguments)
-            settings = [self._made(layer) for layer in (BASE[family], fixture.shared, fixture.special)]
+            settings = [
+                self._made(layer) for layer in (BASE[family], fixture.shared, fixture.special)
+            ]
             train = reinforge.train if family == "language" else control.train
             try:
                 train(recipe=recipe, out=out, seed=0, set=settings, **arguments)
@@ -296,7 +298,9 @@ LANGUAGE = {
     # Turns and tools.
     **dict.fromkeys(["g_ra", "poad", "starpo", "starpo_s", "steppo", "turn_rloo", "userrl"], TURNS),
     **dict.fromkeys(["r1_searcher", "r_search", "search_r1_format"], SEARCH),
-    "search_r1": SEARCH.but(special={"tool.search.corpus": Made("corpus")}),  # as zerosearch's parent
+    "search_r1": SEARCH.but(
+        special={"tool.search.corpus": Made("corpus")}
+    ),  # as zerosearch's parent
     **dict.fromkeys(["grpo_tcr", "rltr", "still_3"], PYTHON),
     **dict.fromkeys(["ssrl", "tool_zero", "toolrl"], TAGS),
     "deepretrieval": SEARCH.but(reward="retrieved"),
