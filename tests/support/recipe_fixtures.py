@@ -248,24 +248,28 @@ LANGUAGE = {
     "abc": LEARNED_REWARD,
     "autothink": TAGS,
     "clip_delta": DEFAULT.but(reward=with_step_scores),
+    "confclip": PEAKED.but(special={"shaping.confidence.clip": 0.9}),
     "long_cot": DEFAULT.but(special={"shaping.repetition.ngram": 1}),
     "par": GRADED,
+    "pass_at_k": HARD,
     "red": LEARNED_REWARD,
     "rlrr": GRADED,
     "rlsc": UNREWARDED,
     "uniqueness": DEFAULT.but(reward=with_strategies),
     # Tokens that are singled out.
     "clip_cov": PEAKED,
+    "critical_token_kl": PEAKED.but(special={"objective.statistics.sure.power": 2.0}),
     "lp_reg": PEAKED,
     "rsi_s": PEAKED,
     "stapo": DEFAULT.but(special={"objective.select.spurious.probability": 0.05}),
     # The choice of tasks, and guidance.
     "composition_rl": REVISITED.but(special={"strategy.tasks.solved_at": 0.1}),
-    "dots": REVISITED,
+    "dots": REVISITED.but(reward=odd),
+    "e3_rl": REVISITED,
     "g2rpo_a": REVISITED.but(special={"strategy.batch.adapt.window": 1}),
     "guide": HARD,
     "pre_grpo": DEFAULT.but(special={"strategy.tasks.fewest": 2}, steps=3),
-    "prorl": DEFAULT.but(special={"optim.reset.window": 1, "optim.reset.patience": 1}, steps=4),
+    "prorl": DEFAULT.but(special={"optim.reset.window": 1, "optim.reset.patience": 1}, steps=5),
     "relift": HARD.but(special={"strategy.batch.interleave.size": 1}),
     "scalerl": REVISITED,
     "sent": REVISITED,
@@ -310,7 +314,8 @@ LANGUAGE = {
     ),
     # Fixed replies.
     **dict.fromkeys(["sft", "dpo", "ipo", "simpo", "kto", "t_reg", "reward_model", "odin"], PAIRS),
-    **dict.fromkeys(["rejection_sampling", "return_conditioned", "a_lol", "o1_pruner"], REPLIES),
+    **dict.fromkeys(["rejection_sampling", "return_conditioned", "a_lol"], REPLIES),
+    "o1_pruner": REPLIES.but(steps=2),  # by the third step every ratio is clipped
     "reasonmaxxer": REPLIES.but(model=Made("peaked_model")),
     "rpo": PAIRS,
     "tgdpo": PAIRS.but(special=DPO_MODEL),
@@ -341,7 +346,12 @@ CONSTRAINED = Fixture(
 OFF_POLICY = Fixture({"env": "Pendulum-v1", "steps": 30}, SHORT_EPISODES | {"replay.warmup": 10})
 OFFLINE = Fixture(
     {"env": "Pendulum-v1", "data": Made("pendulum_episodes"), "steps": 10},
-    {"control.envs": 0, "network.normalize": True},
+    {
+        "control.envs": 0,
+        "network.normalize": True,
+        "replay.warmup": "none",
+        "replay.updates": "none",
+    },
 )
 ASKING = {"preferences": {"segment_steps": 4, "every": 20, "updates": 3, "hidden": [8]}}
 

@@ -12,14 +12,21 @@ from support.recipe_fixtures import CONTROL, LANGUAGE, Workspace, fixture_of, re
 
 from reinforge import control, list_recipes
 
-RECIPES = [(family, name) for family in ("language", "control") for name in recipe_names(family)]
-RESOLVED = {recipe.name: recipe.tables for recipe in list_recipes()}
+RESOLVED = {
+    (family, recipe.name): recipe.tables
+    for family in ("language", "control")
+    for recipe in list_recipes(family)
+}
 ROUNDING = 1e-4
 NO_MISMATCH = "The built-in sampler agrees with the learner, so every weight is 1."
 # objectives/test_recipes.py shows that these act on replies from a sampler that disagrees.
 SAME_AS_PARENT = {"mis": NO_MISMATCH, "tis": NO_MISMATCH}
+# A new head starts at zero, and until it has moved no gradient reaches the model.
+BEHIND_A_HEAD = {"archer_turns", "constitutional_ai", "reward_model"}
+# These use no importance ratio, and so report no `logprob_gap`.
+WITHOUT_RATIO = {"aligndistil", "distill", "self_distill"}
 # Tables whose parts can each be taken out alone, and slots that can be left empty.
-TABLES = "shaping", "strategy.batch", "offline.prepare"
+TABLES = "shaping", "strategy.batch", "offline.prepare", "replay.actor_terms", "replay.critic_terms"
 TABLES += tuple(f"objective.{name}" for name in ("credit", "select", "weights", "terms"))
 SLOTS = "dense_reward", "optim.reset", "objective.order"
 
@@ -53,36 +60,38 @@ def update(run):
 
 def distance(run, other):
     first, second = update(run), update(other)
+    assert first.isfinite().all() and second.isfinite().all() and first.any()
     return ((first - second).norm() / first.norm()).item()
 
 
 def test_the_table_names_only_recipes_that_exist():
-    assert LANGUAGE.keys() <= RESOLVED.keys()
+    assert LANGUAGE.keys() <= set(recipe_names("language"))
     assert CONTROL.keys() == set(recipe_names("control"))
 
 
-@pytest.mark.parametrize(("family", "recipe"), RECIPES)
+@pytest.mark.parametrize(("family", "recipe"), list(RESOLVED))
 def test_it_trains_and_its_update_is_not_its_parents(workspace, family, recipe):
     run, fixture = workspace.train(family, recipe), fixture_of(family, recipe)
     for stage in run.stages.values() or [run]:
         norms = [row["grad_norm"] for row in stage.metrics]
-        assert all(norms if family == "language" else norms[-1:]), norms  # agents first warm up
-    if family == "language" and run.metrics[0]["tokens_generated"]:
+        starts_late = family == "control" or recipe in BEHIND_A_HEAD  # agents first warm up
+        assert norms and all(norms[-1:] if starts_late else norms), norms
+    if family == "language" and run.metrics[0]["tokens_generated"] and recipe not in WITHOUT_RATIO:
         reuses = '"sampler_ratio"' in run.config.read_text()  # it may train on older replies
         fresh = [row for row in run.metrics if row["tokens_generated"] and not row.get("replayed")]
         assert largest_gap(fresh[: 1 if reuses else None]) < 1e-4
     if parent := parent_of(family, recipe):
         same_job = replace(fixture, special=fixture_of(family, parent).special)
         moved = distance(run, workspace.train(family, parent, same_job))
-        assert moved < ROUNDING if recipe in SAME_AS_PARENT else moved > ROUNDING
+        assert (moved < ROUNDING) == (recipe in SAME_AS_PARENT), f"{moved=} from {parent}"
 
 
-def added_parts(recipe):
+def added_parts(family, recipe):
     """The keys of the parts that a recipe has and its parent has not."""
 
     def keys(name):
         def at(key):
-            table = RESOLVED[name]
+            table = RESOLVED[family, name]
             for word in key.split("."):
                 table = table.get(word, {})
             return table
@@ -90,16 +99,18 @@ def added_parts(recipe):
         labelled = [f"{table}.{label}" for table in TABLES for label in at(table)]
         return {key for key in (*labelled, *SLOTS) if at(key) not in ({}, "none")}
 
-    parent = written("language", recipe).get("extends")
+    parent = written(family, recipe).get("extends")
+    if family == "control" and not parent:
+        return []  # its terms are all that it learns by
     return sorted(keys(recipe) - (keys(parent) if parent else set()))
 
 
 @pytest.mark.evidence
 @pytest.mark.parametrize(
-    ("recipe", "part"), [(name, part) for name in RESOLVED for part in added_parts(name)]
+    ("family", "recipe", "part"), [(*key, part) for key in RESOLVED for part in added_parts(*key)]
 )
-def test_the_update_changes_without_any_one_added_part(workspace, recipe, part):
-    fixture = fixture_of("language", recipe)
+def test_the_update_changes_without_any_one_added_part(workspace, family, recipe, part):
+    fixture = fixture_of(family, recipe)
     kept = {key: value for key, value in fixture.special.items() if not key.startswith(f"{part}.")}
-    without = workspace.train("language", recipe, replace(fixture, special=kept | {part: "none"}))
-    assert distance(workspace.train("language", recipe), without) > ROUNDING
+    without = workspace.train(family, recipe, replace(fixture, special=kept | {part: "none"}))
+    assert distance(workspace.train(family, recipe), without) > ROUNDING
