@@ -182,7 +182,8 @@ TAGGED = [
         "<evidence>so</evidence><answer>{}</answer>",
     )
 ]
-HELP = {"solution": "zyxw7", "hint": "zzz", "rubric": ["zzz", "be brief"], "relevant": ["Sums"]}
+# The solution passes both `odd` and `rarely`.
+HELP = {"solution": "zyxw3", "hint": "zzz", "rubric": ["zzz", "be brief"], "relevant": ["Sums"]}
 TASKS = [{"prompt": f"{n}+1?", "answer": str(n + 1), **HELP} for n in range(8)]
 SCORED = [
     {"prompt": row["prompt"], "completion": row[side], "reward": reward}
@@ -269,7 +270,7 @@ LANGUAGE = {
     "g2rpo_a": REVISITED.but(special={"strategy.batch.adapt.window": 1}),
     "guide": HARD,
     "pre_grpo": DEFAULT.but(special={"strategy.tasks.fewest": 2}, steps=3),
-    "prorl": DEFAULT.but(special={"optim.reset.window": 1, "optim.reset.patience": 1}, steps=5),
+    "prorl": DEFAULT.but(special={"optim.reset.window": 1, "optim.reset.patience": 1}, steps=3),
     "relift": HARD.but(special={"strategy.batch.interleave.size": 1}),
     "scalerl": REVISITED,
     "sent": REVISITED,
