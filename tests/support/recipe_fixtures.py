@@ -164,8 +164,14 @@ def odd_tokens(episode):
     return sum(sum(turn.ids) for turn in episode.turns) % 2
 
 
+def graded_tokens(episode):
+    return sum(sum(turn.ids) for turn in episode.turns) % 3 / 2
+
+
 def python(code: str):
     """Stands in for the sandbox, which would start a process for each episode."""
+    if code in ("print(0)", "print(1)", "print(2)"):
+        raise ValueError(code)
     return "4"
 
 
@@ -189,6 +195,10 @@ SCORED = [
     {"prompt": row["prompt"], "completion": row[side], "reward": reward}
     for row, other in zip(offline_rig.pairs(8), offline_rig.pairs(8, seed=1), strict=True)
     for row, side, reward in ((row, "chosen", 1), (row, "rejected", 0), (other, "rejected", 0))
+]
+MOSTLY_GOOD = [
+    {"prompt": row["prompt"], "completion": row["chosen"], "label": n > 0}
+    for n, row in enumerate(offline_rig.pairs(8))
 ]
 SHORT_EPISODES = {"env.max_episode_steps": 10}
 
@@ -242,12 +252,13 @@ REPLIES = PAIRS.but(data=SCORED)
 DRAWN_ONCE = PAIRS.but(SAMPLING, data=TASKS)
 TEACHER = {"objective.models.teacher": Made("teacher")}
 DPO_MODEL = {"objective.models.dpo": Made("teacher")}
+UNSURE = {"objective.select.unsure.below": 0.04}
 PRINCIPLES = ["be brief", "use digits"]
 
 LANGUAGE = {
     # Rewards, and their shaping.
     "abc": LEARNED_REWARD,
-    "autothink": TAGS,
+    "autothink": TAGS.but(special={"shaping.length.right": 0.05, "shaping.length.wrong": 0.05}),
     "clip_delta": DEFAULT.but(reward=with_step_scores),
     "confclip": PEAKED.but(special={"shaping.confidence.clip": 0.9}),
     "long_cot": DEFAULT.but(special={"shaping.repetition.ngram": 1}),
@@ -260,6 +271,7 @@ LANGUAGE = {
     # Tokens that are singled out.
     "clip_cov": PEAKED,
     "critical_token_kl": PEAKED.but(special={"objective.statistics.sure.power": 2.0}),
+    "lopti": PEAKED,
     "lp_reg": PEAKED,
     "rsi_s": PEAKED,
     "stapo": DEFAULT.but(special={"objective.select.spurious.probability": 0.05}),
@@ -267,7 +279,11 @@ LANGUAGE = {
     "composition_rl": REVISITED.but(special={"strategy.tasks.solved_at": 0.1}),
     "dots": REVISITED.but(reward=odd),
     "e3_rl": REVISITED,
-    "g2rpo_a": REVISITED.but(special={"strategy.batch.adapt.window": 1}),
+    "g2rpo_a": REVISITED.but(
+        special={"strategy.batch.adapt.window": 1, "strategy.explore.strength": 0.6},
+        steps=5,
+        reward=rarely,
+    ),
     "guide": HARD,
     "pre_grpo": DEFAULT.but(special={"strategy.tasks.fewest": 2}, steps=3),
     "prorl": DEFAULT.but(special={"optim.reset.window": 1, "optim.reset.patience": 1}, steps=3),
@@ -279,16 +295,20 @@ LANGUAGE = {
     "pppo": DEFAULT.but(special={"strategy.explore.probes": 2}),
     "rorecomp": REVISITED.but(special={"strategy.batch.recompose.capacity": 2}),
     "spec_rl": REVISITED,
-    "spo_chain": DEFAULT.but(special={"strategy.explore.probes": 1, "strategy.explore.every": 3}),
-    "spo_tree": DEFAULT.but(special={"strategy.explore.branches": 2}),
+    "spo_chain": DEFAULT.but(
+        special={"strategy.explore.probes": 1, "strategy.explore.every": 3} | UNSURE
+    ),
+    "spo_tree": DEFAULT.but(special={"strategy.explore.branches": 2} | UNSURE),
     "treerl": DEFAULT.but(special={"strategy.explore.forks": 1}),
     # Critics, verifiers and teachers.
     "aligndistil": UNREWARDED.but(
         special=DPO_MODEL | {"objective.models.reverse_dpo": Made("second_teacher")}
     ),
-    "archer_turns": TURNS.but(special={"objective.credit.newest.weight": 1.0}),
+    "archer_turns": TURNS.but(special={"objective.credit.newest.weight": 0.5}, steps=3),
     "distill": UNREWARDED.but(special=TEACHER),
-    "laser": DEFAULT.but(special={"objective.credit.self_scores.mix": 0.1}),
+    "laser": DEFAULT.but(
+        special={"objective.credit.self_scores": {"mix": 0.1, "least_spread": 0.0}}
+    ),
     "mopd": UNREWARDED.but(special=TEACHER),
     "nlpo": DEFAULT.but(special={"objective.models.delayed": {"every": 1, "mask": {"least": 4}}}),
     "rl_v": DEFAULT.but(
@@ -307,15 +327,18 @@ LANGUAGE = {
         special={"tool.search.corpus": Made("corpus")}
     ),  # as zerosearch's parent
     **dict.fromkeys(["grpo_tcr", "rltr", "still_3"], PYTHON),
-    **dict.fromkeys(["ssrl", "tool_zero", "toolrl"], TAGS),
+    **dict.fromkeys(["ssrl", "toolrl"], TAGS),
+    "tool_zero": TAGS.but(reward=graded_tokens),
     "deepretrieval": SEARCH.but(reward="retrieved"),
     "rlfactory": PYTHON.but(special={"shaping.calls.free": 0}),
     "zerosearch": TOOLS.but(
         special={"tool.search.url": Made("search_engine"), "tool.search.model": "m"}
     ),
     # Fixed replies.
-    **dict.fromkeys(["sft", "dpo", "ipo", "simpo", "kto", "t_reg", "reward_model", "odin"], PAIRS),
-    **dict.fromkeys(["rejection_sampling", "return_conditioned", "a_lol"], REPLIES),
+    **dict.fromkeys(["sft", "dpo", "ipo", "simpo", "t_reg", "reward_model", "odin"], PAIRS),
+    **dict.fromkeys(["rejection_sampling", "return_conditioned"], REPLIES),
+    "a_lol": PAIRS.but(data=[row | {"reward": n % 5} for n, row in enumerate(SCORED)]),
+    "kto": PAIRS.but(data=MOSTLY_GOOD),  # its baseline is 0 unless other replies get likelier
     "o1_pruner": REPLIES.but(steps=2),  # by the third step every ratio is clipped
     "reasonmaxxer": REPLIES.but(model=Made("peaked_model")),
     "rpo": PAIRS,

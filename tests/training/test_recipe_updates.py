@@ -29,6 +29,11 @@ WITHOUT_RATIO = {"aligndistil", "distill", "self_distill"}
 TABLES = "shaping", "strategy.batch", "offline.prepare", "replay.actor_terms", "replay.critic_terms"
 TABLES += tuple(f"objective.{name}" for name in ("credit", "select", "weights", "terms"))
 SLOTS = "dense_reward", "optim.reset", "objective.order"
+# These only keep what another part reads, and a recipe is refused without them.
+TRACKERS = {
+    f"strategy.batch.{label}"
+    for label in ("answer_entropy", "entropy_scale", "pass_rate", "solutions")
+}
 
 
 @pytest.fixture(scope="module")
@@ -100,9 +105,11 @@ def added_parts(family, recipe):
         return {key for key in (*labelled, *SLOTS) if at(key) not in ({}, "none")}
 
     parent = written(family, recipe).get("extends")
-    if family == "control" and not parent:
-        return []  # its terms are all that it learns by
-    return sorted(keys(recipe) - (keys(parent) if parent else set()))
+    added = keys(recipe) - TRACKERS - (keys(parent) if parent else set())
+    objective = RESOLVED[family, recipe].get("objective", {})
+    if not parent and "surrogate" not in objective and len(objective.get("terms", ())) <= 1:
+        return sorted(key for key in added if "terms." not in key)  # or no loss would be left
+    return sorted(added)
 
 
 @pytest.mark.evidence
