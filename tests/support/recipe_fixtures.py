@@ -326,7 +326,10 @@ LANGUAGE = {
     "search_r1": SEARCH.but(
         special={"tool.search.corpus": Made("corpus")}
     ),  # as zerosearch's parent
-    **dict.fromkeys(["grpo_tcr", "rltr", "still_3"], PYTHON),
+    **dict.fromkeys(["grpo_tcr", "still_3"], PYTHON),
+    "rltr": PYTHON.but(
+        {"rollout.stop_ids": [*range(5, 48)]}
+    ),  # only replies that end pay for calls
     **dict.fromkeys(["ssrl", "toolrl"], TAGS),
     "tool_zero": TAGS.but(reward=graded_tokens),
     "deepretrieval": SEARCH.but(reward="retrieved"),
