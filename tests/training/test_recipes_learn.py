@@ -150,10 +150,10 @@ def test_parts_of_three_papers_combine_into_the_gradient_of_their_formulas(job, 
     """DAPO's clip and mean over tokens, GSPO's ratio and the pass@2 advantage, off-policy."""
     groups = {}
 
-    def note(reward, episodes):
+    def note(advantage, episodes):
         for episode in episodes:
             groups.setdefault(episode.task.id, {})[episode] = episode.reward >= 0.3
-        return reward
+        return advantage
 
     parts = {"ratio": "sequence_mean_ratio", "advantage": {"name": "pass_at_k", "k": 2}}
     parts |= {"correct_at": 0.3, "credit": {"note": note}}
