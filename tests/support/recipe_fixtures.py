@@ -13,6 +13,17 @@ import offline_rig
 import tiny
 import turns_rig
 from grading_rig import MockServer
+from support.recipe_rewards import (
+    graded,
+    graded_tokens,
+    mostly_odd,
+    odd,
+    odd_tokens,
+    python,
+    rarely,
+    with_step_scores,
+    with_strategies,
+)
 
 import reinforge
 from reinforge import control
@@ -128,51 +139,6 @@ def recipe_names(family):
 
 def fixture_of(family, recipe):
     return LANGUAGE.get(recipe, DEFAULT) if family == "language" else CONTROL[recipe]
-
-
-def odd(completion):
-    """No policy masters this in a few steps, so most groups have a spread."""
-    return sum(map(ord, completion)) % 2
-
-
-def mostly_odd(completion, answer):
-    """One task is always solved and one never is."""
-    return {"1": 1, "2": 0}.get(answer, odd(completion))
-
-
-def graded(completion):
-    return sum(map(ord, completion)) % 5 / 4
-
-
-def rarely(completion):
-    return sum(map(ord, completion)) % 7 == 1
-
-
-def with_strategies(completion):
-    return {"score": odd(completion), "same_strategy": 1 + len(completion) % 3}
-
-
-def with_step_scores(completion):
-    steps = [
-        reinforge.Score(ord(letter) % 3, place=reinforge.Place.span(start, start + 1))
-        for start, letter in enumerate(completion)
-    ]
-    return [reinforge.Score(odd(completion)), *steps]
-
-
-def odd_tokens(episode):
-    return sum(sum(turn.ids) for turn in episode.turns) % 2
-
-
-def graded_tokens(episode):
-    return sum(sum(turn.ids) for turn in episode.turns) % 3 / 2
-
-
-def python(code: str):
-    """Stands in for the sandbox, which would start a process for each episode."""
-    if code in ("print(0)", "print(1)", "print(2)"):
-        raise ValueError(code)
-    return "4"
 
 
 TAGGED = [
