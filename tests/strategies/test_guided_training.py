@@ -70,18 +70,19 @@ def test_guidance_never_reaches_evaluation(guided, monkeypatch, recipe):
     asked, sample = [], LocalSampler.sample
 
     async def recording(self, request):
-        asked.append(tiny.tokenizer().decode(request.ids) if len(asked) % 4 == 0 else "")
+        asked.append(tiny.tokenizer().decode(request.ids))
         return await sample(self, request)
 
     monkeypatch.setattr(LocalSampler, "sample", recording)
     settings = "eval.holdout=1", "eval.samples=4", "strategy.explore.strength=1"
     run = reinforge.train(**changed(guided, *settings, recipe=recipe, steps=1))
     reinforge.evaluate(run, samples=4, reward=ends_in_a_digit)
-    before, *training, after, alone = asked[::4]
-    assert [SECRET in text for text in training] == [True] * 3
-    assert before == after == alone
-    assert SECRET not in before
-    assert before.endswith("+1?<|end|>a:")
+    # Each evaluation draws four replies and a greedy one. The step draws three groups of four.
+    training, evaluated = asked[5:17], asked[:5] + asked[17:]
+    assert [SECRET in text for text in training[::4]] == [True] * 3
+    assert evaluated == [asked[0]] * 15
+    assert SECRET not in asked[0]
+    assert asked[0].endswith("+1?<|end|>a:")
 
 
 def test_the_sequence_correction_turns_hinted_replies_into_the_unhinted_gradient(job, monkeypatch):
