@@ -28,10 +28,10 @@ from reinforge.core import images
 from reinforge.core.protocols import Request
 from reinforge.core.records import Sampling, Task
 from reinforge.learner.learner import LocalLearner
-from reinforge.models.chat import Chat
+from reinforge.models.files.image_processor import ImageProcessor
+from reinforge.models.files.source import open_model
 from reinforge.models.networks.network import Network
-from reinforge.models.processing import Processing
-from reinforge.models.source import open_model
+from reinforge.models.text.chat import Chat
 from reinforge.sampling.sampler import LocalSampler
 
 TEXT = [*tiny.RECURRENT, "gpt_oss", "gemma3n_text", "gemma4_text", "qwen3_moe"]
@@ -60,7 +60,9 @@ def model(kind: str, scale: int, folder: str) -> Iterator[tuple[Network, list[tu
                 mock.patch.object(ProcessorMixin, "check_argument_for_proper_class")
             )
             save = tiny.save_gemma4_vision if kind == "gemma4" else tiny.save_qwen_vision
-            patches.enter_context(mock.patch.object(Processing, "processor", save(folder, kind)))
+            patches.enter_context(
+                mock.patch.object(ImageProcessor, "processor", save(folder, kind))
+            )
         if kind in VISION:
             pictures = random.integers(256, size=(PROMPTS, 32, 32, 3), dtype=np.uint8)
             marks = [images.register(images.as_uri(Image.fromarray(x))) for x in pictures]

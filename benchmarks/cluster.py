@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import reinforge
+from reinforge.api.demo import MODEL, SETTINGS
 from reinforge.training import demo_task
-from reinforge.training.demo import MODEL, SETTINGS
 
 
 def measure(out: Path, steps: int, settings: list[str]) -> tuple[float, float, list[float]]:

@@ -22,7 +22,7 @@ from control_rig import final_return, trained
 from reinforge import Run
 from reinforge.control import load_policy, record, train
 from reinforge.control.datasets import read_dataset
-from reinforge.control.saved import settings_of
+from reinforge.control.saved_runs import settings_of
 
 PENDULUM, SOLVED = "Pendulum-v1", -200
 ONLINE = {"dqn": ("CartPole-v1", 475), "sac": (PENDULUM, SOLVED), "td3": (PENDULUM, SOLVED)}

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import reinforge
+from reinforge.api.demo import MODEL, SETTINGS
 from reinforge.training import demo_task
-from reinforge.training.demo import MODEL, SETTINGS
 
 LARGEST_GAP = 1e-3
 

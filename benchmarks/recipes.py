@@ -14,10 +14,10 @@ import reinforge
 from reinforge.config.resolve import flag_layers, resolve
 from reinforge.core.records import Batch, Group, Role
 from reinforge.learner.learner import LocalLearner
-from reinforge.objectives.objective import Objective
-from reinforge.strategies.explore import independent_replies
-from reinforge.training.inputs import load_rewards
-from reinforge.training.policy import plan_policy
+from reinforge.objectives.engine.objective import Objective
+from reinforge.strategies.explore.independent import independent_replies
+from reinforge.training.planning.inputs import load_rewards
+from reinforge.training.planning.policy import plan_policy
 
 SETTINGS = {"rollout": {"prompts": 2, "group_size": 8, "max_tokens": 20}, "model.device": "cpu"}
 CHEAP = {"logprob", "old_logprob", "entropy", "old_entropy"}

@@ -116,7 +116,7 @@ def exactness(_: argparse.Namespace, draws: int = 20_000) -> None:
     from reinforge.core.records import Finish, Sampling
     from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler
     from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, RIGHT, standard_world
-    from reinforge.strategies.drafts import Draft, Drafting
+    from reinforge.strategies.draw.drafts import Draft, Drafting
 
     world, ids, sampling = standard_world(), PROMPT_IDS[1], Sampling(MAX_TOKENS)
     before = ScriptedSampler(Outcomes(world))

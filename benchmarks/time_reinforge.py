@@ -18,9 +18,9 @@ from workloads import (
 )
 
 import reinforge
+from reinforge.api.demo import SETTINGS as DEMO
 from reinforge.kernels.products import product
 from reinforge.models.layers.activation_cache import ActivationCache
-from reinforge.training.demo import SETTINGS as DEMO
 
 
 class Busy:

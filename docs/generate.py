@@ -14,12 +14,12 @@ from reinforge.config.recipes import Family
 from reinforge.config.resolve import setting_keys
 from reinforge.config.settings import PartSpec, Settings
 from reinforge.config.settings.control import ControlSettings
+from reinforge.objectives.engine.slots import BUILT_IN
 from reinforge.objectives.frame import FACTS
-from reinforge.objectives.signals import READERS
-from reinforge.objectives.slots import BUILT_IN
+from reinforge.objectives.parts.signals.per_token import READERS
 from reinforge.rewards import dense
-from reinforge.strategies import preparing
-from reinforge.strategies.slots import BUILT_IN as STRATEGIES
+from reinforge.strategies import prepare
+from reinforge.strategies.strategy import BUILT_IN as STRATEGIES
 
 DOCS = Path(__file__).parent
 
@@ -67,7 +67,7 @@ def parts() -> str:
     sections = []
     slots = {f"objective.{slot}": functions for slot, functions in BUILT_IN.items()}
     slots |= {f"strategy.{slot}": functions for slot, functions in STRATEGIES.items()}
-    slots |= {"offline.prepare": built_in(preparing), "dense_reward": built_in(dense)}
+    slots |= {"offline.prepare": built_in(prepare), "dense_reward": built_in(dense)}
     for slot, functions in slots.items():
         rows = []
         for name, function in sorted(functions.items()):

@@ -14,12 +14,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from reinforge.config.settings import ModelSettings
 from reinforge.core.protocols import Reply
 from reinforge.core.records import Draw, Finish, Task
-from reinforge.envs.harness import Harness
-from reinforge.envs.player import Player
-from reinforge.envs.toolbox import Setup
-from reinforge.models.chat import Chat
-from reinforge.models.dialogue import Dialogue
-from reinforge.models.source import open_model
+from reinforge.envs.episode_runner import EpisodeRunner
+from reinforge.envs.runtime.env_factory import EnvFactory
+from reinforge.envs.tool_calling.toolbox import Setup
+from reinforge.models.files.source import open_model
+from reinforge.models.text.chat import Chat
+from reinforge.models.text.dialogue import Dialogue
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -90,14 +90,18 @@ class Scripted:
 def stage(template=CHATML, ends=(), **overrides):
     """Keywords are settings, with __ for the dot: tool=[f], env=Class, rollout__max_turns=3."""
     settings, chat = rig.settings(**overrides), chat_for(template, ends)
-    with Harness(settings) as harness:
-        player = Player(harness, Dialogue(chat), settings, None, 100)
+    with EnvFactory(settings) as env_factory:
+        episode_runner = EpisodeRunner(env_factory, Dialogue(chat), settings, None, 100)
 
         async def episode(sampler, task=None, seed=0):
             setup = Setup(task or Task("t", "Go."), seed, 1)
-            return await player.episode(setup, sampler, settings.rollout.sampling(chat.stop_ids), 0)
+            return await episode_runner.episode(
+                setup, sampler, settings.rollout.sampling(chat.stop_ids), 0
+            )
 
-        yield SimpleNamespace(chat=chat, episode=episode, player=player, harness=harness)
+        yield SimpleNamespace(
+            chat=chat, episode=episode, episode_runner=episode_runner, env_factory=env_factory
+        )
 
 
 def play(script, task=None, **options):

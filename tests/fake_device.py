@@ -15,11 +15,12 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from reinforge.kernels import recurrence_backend, trial
-from reinforge.learner import reading
-from reinforge.models import loading
+from reinforge.kernels import trial
+from reinforge.kernels.recurrent import backend
+from reinforge.learner.signals import logit_chunks
 from reinforge.models.attention.backend import triton_backend
 from reinforge.models.devices import Hardware
+from reinforge.models.loading import load
 
 
 class Meter(TorchDispatchMode):
@@ -66,15 +67,15 @@ def metered():
         patch.setattr(FakeTensor, "data_ptr", lambda x: id(x.untyped_storage()), raising=False)
         patch.setattr(trial, "_mismatch", lambda *_: None)
         patch.setattr(trial, "outcomes", {})
-        patch.setattr(recurrence_backend, "_candidates", lambda *_: (None, None))  # not a CPU's
-        patch.setattr(reading, "_BLOCK_BYTES", {})  # a GPU's
+        patch.setattr(backend, "_candidates", lambda *_: (None, None))  # not a CPU's
+        patch.setattr(logit_chunks, "_BLOCK_BYTES", {})  # a GPU's
         with FakeTensorMode(allow_non_fake_inputs=True), Meter() as meter:
             yield meter
 
 
 def network(skeleton, source, longest):
     """Within `metered`: in bfloat16, with a GPU's attention."""
-    model = loading.inner(skeleton)
+    model = load.inner(skeleton)
     fakes = {}
     for module in model.modules():
         for name, old in module.named_parameters(recurse=False):
@@ -90,8 +91,8 @@ def network(skeleton, source, longest):
             module.__class__ = _Linear4bit
             module.pack()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "load_model", lambda *_, **__: skeleton)
-        result = loading.load_network(
+        patch.setattr(load, "load_model", lambda *_, **__: skeleton)
+        result = load.load_network(
             source, Hardware(torch.device("cpu"), torch.bfloat16), 0, longest
         )
     result.attention = triton_backend()

@@ -24,14 +24,14 @@ import typer
 from grading_rig import MockServer
 
 import reinforge
+from reinforge.api.demo import MODEL as DEMO_MODEL
 from reinforge.cli.main import app
 from reinforge.config import resolve
 from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import merge
+from reinforge.rewards.judges.local_model import LocalJudge
 from reinforge.rewards.judges.questions import Answer
-from reinforge.rewards.local_models import LocalJudge
-from reinforge.training.demo import MODEL as DEMO_MODEL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -231,8 +231,8 @@ def reader(folder, models, monkeypatch):
     monkeypatch.setattr(LocalJudge, "answer", _by_length)
     monkeypatch.setattr(resolve, "validate", two_small_steps(resolve.validate))
     # A process takes seconds to start, and there are a hundred runs.
-    monkeypatch.setattr("reinforge.experiments.study_runs.run_command", _in_this_process)
-    monkeypatch.setattr("reinforge.rewards.workers._can_travel", lambda settings: False)
+    monkeypatch.setattr("reinforge.experiments.study.runner.run_command", _in_this_process)
+    monkeypatch.setattr("reinforge.rewards.workers.dispatch._can_travel", lambda settings: False)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "tests/envs/built_in/mcp_server.py", "server.py")
     _write_files()

@@ -2,7 +2,7 @@
 
 import torch
 
-from reinforge.kernels.recurrence import RecurrenceShape
+from reinforge.kernels.recurrent.recurrence import RecurrenceShape
 
 DELTA, MAMBA = RecurrenceShape(2, 4, 8, 6, True), RecurrenceShape(1, 3, 8, 6, False)
 

@@ -12,7 +12,7 @@ import reinforge
 from reinforge.config.resolve import flag_layers, resolve
 from reinforge.core.records import Author, Batch, Episode, Group, Segment, Task
 from reinforge.learner.learner import LocalLearner
-from reinforge.objectives.objective import Objective
+from reinforge.objectives.engine.objective import Objective
 
 TASK = Task("task", "prompt")
 # For checks of `logprob_gap`: activations that the learner reused would agree in any case.
@@ -77,7 +77,7 @@ def gradients_applied(model):
 def learn(network, data, method=None, budget=4096, lr=0.0, learner=None):
     """Update on a batch. Returns the gradient and the metrics of each optimiser step."""
     method = method or objective()
-    learner = learner or LocalLearner(network, settings().optim, budget, method.roster)
+    learner = learner or LocalLearner(network, settings().optim, budget, method.aux_spec)
     with gradients_applied(network.model) as gradients:
         reports = [
             loss.metrics | learner.update(loss, lr)

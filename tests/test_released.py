@@ -16,7 +16,7 @@ from reinforge import Run, UserError
 from reinforge.config.migration import read_config
 from reinforge.config.resolve import file_layer, resolve
 from reinforge.config.tables import leaves
-from reinforge.experiments import study_runs
+from reinforge.experiments.study import runner
 from reinforge.runs.run import FORMAT_VERSION
 
 RELEASED = Path(__file__).with_name("released")
@@ -110,7 +110,7 @@ def studies(tmp_path, monkeypatch):
         )
         return 0
 
-    monkeypatch.setattr(study_runs, "run_command", in_process)
+    monkeypatch.setattr(runner, "run_command", in_process)
     return started
 
 

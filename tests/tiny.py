@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from reinforge.config.settings import ModelSettings
 from reinforge.models.devices import choose_hardware
-from reinforge.models.loading import load_network
-from reinforge.models.source import open_model
+from reinforge.models.files.source import open_model
+from reinforge.models.loading.load import load_network
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|end|>", "<unk>"]
 PAD, START, END, TURN_END = range(4)

@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from reinforge.core.records import Task
-from reinforge.envs.toolbox import Setup, ToolError
+from reinforge.envs.tool_calling.toolbox import Setup, ToolError
 
 TASK = Task("t", "Who wrote it?", "Ada", origin="tasks.jsonl, line 3")
 

@@ -9,10 +9,10 @@ import psutil
 
 from reinforge.config.settings import Settings
 from reinforge.models.devices import choose_hardware
-from reinforge.models.loading import skeleton
-from reinforge.models.memory import plan_memory
-from reinforge.models.shape import measure_shape
-from reinforge.models.source import open_model
+from reinforge.models.files.source import open_model
+from reinforge.models.loading.load import skeleton
+from reinforge.models.memory.plan import plan_memory
+from reinforge.models.memory.shape import measure_shape
 from reinforge.sampling.vllm import open_sampler
 
 

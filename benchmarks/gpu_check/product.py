@@ -8,9 +8,9 @@ from typing import Any
 import reinforge
 from reinforge.config.resolve import flag_layers, resolve
 from reinforge.models.devices import choose_hardware
-from reinforge.models.loading import load_network
+from reinforge.models.files.source import open_model
+from reinforge.models.loading.load import load_network
 from reinforge.models.networks.network import Network
-from reinforge.models.source import open_model
 
 from .machine import DEVICE
 from .stages import Context

@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from statistics import fmean
 
-from reinforge.analysis.results import score_run, study_runs
+from reinforge.analysis.comparison.run_scores import score_run, study_runs
 
 MARK = 0.5
 variants = defaultdict(list)

@@ -8,7 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from reinforge.analysis.comparison import compare
+    from reinforge.analysis.comparison.compare import compare
+    from reinforge.api.demo import demo
+    from reinforge.api.evaluate.api import evaluate
+    from reinforge.api.export import export
+    from reinforge.api.report import report
+    from reinforge.api.score import score
+    from reinforge.api.train import check, train
     from reinforge.config.needs import needs
     from reinforge.config.parts import Result
     from reinforge.config.recipes import list_recipes
@@ -16,15 +22,9 @@ if TYPE_CHECKING:
     from reinforge.core.records import Author, Episode, Group, Role, Segment, Task
     from reinforge.core.scores import Place, Score, Status
     from reinforge.experiments.audit.api import audit
-    from reinforge.experiments.study import study
+    from reinforge.experiments.study.api import study
     from reinforge.runs.run import Run
-    from reinforge.training.api import check, train
-    from reinforge.training.demo import demo
-    from reinforge.training.evaluate import evaluate
-    from reinforge.training.export import export
-    from reinforge.training.inputs import read_tasks
-    from reinforge.training.report import report
-    from reinforge.training.score import score
+    from reinforge.training.planning.inputs import read_tasks
 
 __all__ = [
     "Author",
@@ -66,16 +66,16 @@ _HOMES = {
     "Place": "core.scores",
     "Run": "runs.run",
     "audit": "experiments.audit.api",
-    "compare": "analysis.comparison",
-    "study": "experiments.study",
-    "report": "training.report",
-    "score": "training.score",
-    "check": "training.api",
-    "train": "training.api",
-    "demo": "training.demo",
-    "evaluate": "training.evaluate",
-    "export": "training.export",
-    "read_tasks": "training.inputs",
+    "compare": "analysis.comparison.compare",
+    "study": "experiments.study.api",
+    "report": "api.report",
+    "score": "api.score",
+    "check": "api.train",
+    "train": "api.train",
+    "demo": "api.demo",
+    "evaluate": "api.evaluate.api",
+    "export": "api.export",
+    "read_tasks": "training.planning.inputs",
 }
 
 

@@ -8,8 +8,8 @@ import pytest
 import tomli_w
 
 from reinforge import UserError
-from reinforge.analysis.comparison import compare
-from reinforge.analysis.comparison_text import as_text
+from reinforge.analysis.comparison.compare import compare
+from reinforge.analysis.comparison.text import as_text
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from rig import changed
 
 import reinforge
-from reinforge.analysis.diagnoses import diagnose
+from reinforge.analysis.diagnoses.language import diagnose
 
 
 def digits(completion):

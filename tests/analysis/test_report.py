@@ -15,7 +15,7 @@ from rig import changed
 
 import reinforge
 from reinforge import UserError
-from reinforge.training.report import report
+from reinforge.api.report import report
 
 
 def page_data(path):

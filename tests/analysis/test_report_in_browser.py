@@ -8,11 +8,11 @@ import turns_rig
 from rig import changed
 
 import reinforge
-from reinforge.analysis.comparison import compare
-from reinforge.analysis.results import MANIFEST
-from reinforge.models.chat import Chat
+from reinforge.analysis.comparison.compare import compare
+from reinforge.analysis.comparison.run_scores import MANIFEST
+from reinforge.api.report import report
+from reinforge.models.text.chat import Chat
 from reinforge.runs.files import write_json
-from reinforge.training.report import report
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

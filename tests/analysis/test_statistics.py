@@ -7,10 +7,10 @@ import pytest
 import scipy.stats
 
 from reinforge.analysis import statistics
-from reinforge.analysis.comparison import compare
-from reinforge.analysis.curves import profile
-from reinforge.analysis.scaling import fit_sigmoid
-from reinforge.analysis.verdicts import judge_pairs
+from reinforge.analysis.comparison.compare import compare
+from reinforge.analysis.comparison.curves import profile
+from reinforge.analysis.comparison.pairwise import judge_pairs
+from reinforge.analysis.comparison.scaling_law import fit_sigmoid
 
 PEER = json.loads(Path(__file__).with_name("rliable_expected.json").read_text())
 

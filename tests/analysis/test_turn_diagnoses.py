@@ -2,7 +2,7 @@ import pytest
 from rig import changed
 
 import reinforge
-from reinforge.analysis.diagnoses import diagnose
+from reinforge.analysis.diagnoses.language import diagnose
 
 HEALTHY = {"reward": 0.3, "tool_calls": 2, "tool_calls/a": 1, "tool_calls/b": 1, "calls/ok": 1}
 

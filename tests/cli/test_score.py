@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from reinforge.api.score import score
 from reinforge.cli.main import main
 from reinforge.core.errors import UserError
-from reinforge.training.score import score
 
 REWARD = """
 import time
@@ -119,7 +119,7 @@ def test_replies_that_would_be_compared_with_themselves_are_named(caplog):
 
 def test_it_needs_no_torch():
     program = (
-        "import sys; from reinforge.training.score import score;"
+        "import sys; from reinforge.api.score import score;"
         "assert score([{'completion': '4', 'answer': '4'}], reward='math').mean == 1;"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

@@ -9,7 +9,7 @@ import yaml
 
 from reinforge.cluster.layout import Size, choose_layout, shortfall
 from reinforge.config.lookup import file_of
-from reinforge.training.request import requested_settings
+from reinforge.training.arguments import requested_settings
 
 FOLDER = Path(__file__).parents[2] / "examples/cluster"
 NODE = {"CPU": 64, "GPU": 8}

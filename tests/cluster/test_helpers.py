@@ -20,15 +20,15 @@ import reinforge
 from reinforge.cluster.envs import playing_on
 from reinforge.cluster.rewards import grading_on
 from reinforge.cluster.session import connect
-from reinforge.config.packing import pack
 from reinforge.config.settings import ClusterSettings, GradingSettings, PartSpec
+from reinforge.config.user_modules import pack
 from reinforge.core.errors import UserError
 from reinforge.core.records import CallStatus, Episode, Finish, Task
 from reinforge.core.scores import Status
-from reinforge.envs.harness import Harness
-from reinforge.envs.player import Player
-from reinforge.envs.toolbox import Setup
-from reinforge.models.dialogue import Dialogue
+from reinforge.envs.episode_runner import EpisodeRunner
+from reinforge.envs.runtime.env_factory import EnvFactory
+from reinforge.envs.tool_calling.toolbox import Setup
+from reinforge.models.text.dialogue import Dialogue
 from reinforge.rewards.grader import Rewards
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("local_ray")]
@@ -149,15 +149,15 @@ def playing(file, **cluster_settings):
             samplers = [Scripted(chat, script or (lambda _: "1")) for _ in prompts]
             setups = [Setup(Task("t", prompt), 0, 1) for prompt in prompts]
             pairs = zip(setups, samplers, strict=True)
-            return await asyncio.gather(*(player.episode(*p, sampling, 0) for p in pairs))
+            return await asyncio.gather(*(episode_runner.episode(*p, sampling, 0) for p in pairs))
 
         return asyncio.run(episodes())
 
-    with Harness(settings) as harness:
-        player = Player(harness, Dialogue(chat), settings, None, 100)
+    with EnvFactory(settings) as env_factory:
+        episode_runner = EpisodeRunner(env_factory, Dialogue(chat), settings, None, 100)
         with (
-            cluster_without(file, harness.parts, **cluster_settings) as cluster,
-            playing_on(cluster, harness),
+            cluster_without(file, env_factory.parts, **cluster_settings) as cluster,
+            playing_on(cluster, env_factory),
         ):
             yield cluster, play
 

@@ -8,9 +8,9 @@ from reinforge.cluster.layout import Size, choose_layout, shortfall
 from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
-from reinforge.models.shape import measure_shape
-from reinforge.training.companions import Companions
-from reinforge.training.sizing import Workload, plan_roles
+from reinforge.models.memory.shape import measure_shape
+from reinforge.training.backends.placement import Workload, plan_roles
+from reinforge.training.planning.aux_models import AuxModelPlan
 
 GB = 10**9
 NODE = {"CPU": 96, "GPU": 8}
@@ -114,7 +114,7 @@ def test_each_role_of_an_8b_model_has_its_own_memory_plan(cluster, learners, sam
         model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes))
     hardware = Hardware(torch.device("cuda"), torch.bfloat16, size=80 * GB)
     settings = Settings(model={"name": "m"}, data={"source": "d"}, cluster={"gpus": 8} | cluster)
-    work = Workload(measure_shape(model, hardware, None), settings, hardware, Companions(), 512)
+    work = Workload(measure_shape(model, hardware, None), settings, hardware, AuxModelPlan(), 512)
     joined = SimpleNamespace(settings=settings.cluster, nodes=[NODE], refuse_shortfall=repr)
     learner, placement = plan_roles(work, joined)
     assert placement.layout.shares["learner"].count == learners

@@ -29,22 +29,22 @@ from reinforge.cluster.learners import RemoteLearner
 from reinforge.cluster.session import connect
 from reinforge.cluster.watchdog import Watchdog
 from reinforge.cluster.worker import results
-from reinforge.config.packing import pack
 from reinforge.config.settings import ClusterSettings
+from reinforge.config.user_modules import pack
 from reinforge.core import images
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.heartbeat import beat, heartbeat
 from reinforge.core.records import Author, Episode, Role, Segment, Task
-from reinforge.core.stand_ins import for_encoder, image_id
-from reinforge.learner import scattering
+from reinforge.core.virtual_tokens import for_encoder, image_id
+from reinforge.learner.distributed import sharded_loading
 from reinforge.learner.learner import LocalLearner
-from reinforge.learner.peers import Peers
-from reinforge.models.loading import load_published
-from reinforge.objectives.objective import Objective
-from reinforge.objectives.signals import SIGNALS
-from reinforge.objectives.views import Text
-from reinforge.training.learner_plan import LearnerPlan
-from reinforge.training.policy import plan_policy
+from reinforge.learner.ranks import SingleRank
+from reinforge.models.loading.load import load_published
+from reinforge.objectives.engine.objective import Objective
+from reinforge.objectives.engine.views import Text
+from reinforge.objectives.parts.signals.per_token import SIGNALS
+from reinforge.training.backends.learner_plan import LearnerPlan
+from reinforge.training.planning.policy import plan_policy
 
 pytestmark = pytest.mark.real
 LOGPROB = {"logprob": SIGNALS["logprob"]}
@@ -95,9 +95,9 @@ def planned(model, recipe="grpo", settings=None):
     usual |= {"learner.micro_batch_tokens": 16, "rollout.max_tokens": 32}
     chosen = rig.settings(recipe, **usual | (settings or {}))
     method = Objective(chosen.objective, chosen.optim, chosen.rollout.max_tokens)
-    policy, _ = plan_policy(chosen, [[]], roster=method.roster)
+    policy, _ = plan_policy(chosen, [[]], aux_spec=method.aux_spec)
     method.text = Text(policy.chat, policy.source.tokenizer)
-    plan = LearnerPlan(policy.source, policy.companions, policy.memory, policy.sampling, chosen)
+    plan = LearnerPlan(policy.source, policy.aux_models, policy.memory, policy.sampling, chosen)
     return plan, method
 
 
@@ -154,7 +154,7 @@ def pair(remote, tiny_model, tmp_path_factory):
 
     def make(recipe="grpo", settings=None, model=None):
         plan, method = planned(model or tiny_model(), recipe, settings)
-        local, generator = plan.build(Peers()), torch.Generator().manual_seed(0)
+        local, generator = plan.build(SingleRank()), torch.Generator().manual_seed(0)
         for member in local.members.all.values():
             for parameter in member.parameters.values():
                 parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
@@ -224,7 +224,7 @@ def overflow_once_in_the_second(learner):
 
     def watch(_module, _inputs, output):
         nonlocal hook
-        if hook is None and output.requires_grad and not learner.peers.is_first:
+        if hook is None and output.requires_grad and not learner.ranks.is_first:
             hook = output.register_hook(poison)
 
     hook = None
@@ -295,7 +295,7 @@ def test_a_learner_with_fewer_micro_batches_or_none_fills_in(pair):
 def optimiser_bytes(learner):
     states = [own._adam.state.values() for own in learner._optimizers.values()]
     tensors = [tensor for own in states for state in own for tensor in state.values()]
-    return sum(learner.peers.part(tensor).untyped_storage().nbytes() for tensor in tensors)
+    return sum(learner.ranks.part(tensor).untyped_storage().nbytes() for tensor in tensors)
 
 
 def test_each_holds_about_half(pair):
@@ -310,8 +310,8 @@ def test_each_holds_about_half(pair):
 
 
 def models_read(plan, learner):
-    with mock.patch.object(scattering, "load_model", wraps=scattering.load_model) as load:
-        plan.build(type(learner.peers)())
+    with mock.patch.object(sharded_loading, "load_model", wraps=sharded_loading.load_model) as load:
+        plan.build(type(learner.ranks)())
     return load.call_count
 
 
@@ -335,7 +335,7 @@ def test_checkpoints_pass_between_one_process_and_two(pair):
     both.step(batch())
     ours, theirs = both.saved(both.local), both.saved(both.remote)
     assert {file.suffix for file in files_in(theirs)} == {"", ".json", ".safetensors"}
-    both.local = both.plan.build(Peers())
+    both.local = both.plan.build(SingleRank())
     both.remote.build(both.plan.build)
     assert both.local.load(theirs).version == both.remote.load(ours).version == 1
     both.step(batch())
@@ -355,7 +355,7 @@ def test_published_weights_and_the_export_are_the_whole_policy(
     start = {name: parameter.detach().clone() for name, parameter in start.items()}
     both.step(batch())
     assert len(published.tensors.refs) > 1
-    network = both.plan.build(Peers()).members.networks["policy"]
+    network = both.plan.build(SingleRank()).members.networks["policy"]
     load_published(network, pickle.loads(pickle.dumps(published)).tensors)
     assert all(torch.equal(network.model.get_parameter(k), v) for k, v in start.items())
 
@@ -425,7 +425,7 @@ class Unbuilt(RemoteLearner):
     """Its actors hold no model."""
 
     def build(self, factory):
-        self._wait(self._send("build", lambda peers: None))
+        self._wait(self._send("build", lambda ranks: None))
         self.patience = 1
 
 

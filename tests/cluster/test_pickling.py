@@ -4,7 +4,7 @@ import threading
 import pytest
 import rig
 
-from reinforge.cluster.pickling import dumps
+from reinforge.cluster.serialization import dumps
 from reinforge.core.errors import UserError
 from reinforge.core.records import Author, Segment
 

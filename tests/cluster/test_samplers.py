@@ -8,9 +8,9 @@ import ray
 import tiny
 import torch
 
-from reinforge.cluster.routing import Router
+from reinforge.cluster.router import Router
+from reinforge.cluster.sampler_service import SamplerService
 from reinforge.cluster.samplers import SamplerPool
-from reinforge.cluster.service import Service
 from reinforge.cluster.worker import Call, Worker
 from reinforge.core.errors import ReinforgeError, SamplerLost, UserError
 from reinforge.core.protocols import Request, Weights
@@ -21,7 +21,7 @@ from reinforge.sampling.sampler import LocalSampler
 class Actor(Worker):
     def __init__(self, index, sampler):
         super().__init__("sampler", index, None)
-        self.sampler, self.service, self.calls = sampler, Service(sampler), []
+        self.sampler, self.service, self.calls = sampler, SamplerService(sampler), []
         self.dead, self.hangs_in = asyncio.Event(), ()
 
     def call(self, method, *args):

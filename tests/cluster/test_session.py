@@ -20,7 +20,7 @@ from reinforge.config.settings import ClusterSettings
 from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.run import Run
-from reinforge.training.connecting import restarting
+from reinforge.training.backends.connect import restarting
 
 CONTROLLER = """
 import signal, sys

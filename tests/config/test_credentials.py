@@ -5,11 +5,11 @@ from rig import changed, settings
 
 import reinforge
 from reinforge import UserError
-from reinforge.config.record import as_tables
+from reinforge.config.run_config import as_tables
 from reinforge.core.credentials import is_credential, key_masker, masked
 from reinforge.core.records import ToolCall
-from reinforge.envs.tool_calls import run_call
-from reinforge.models.call_syntax import Schema
+from reinforge.envs.tool_calling.execution import run_call
+from reinforge.models.text.call_syntax import Schema
 
 KEY = "made-up-for-this-test"
 

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from reinforge.config.packing import pack
 from reinforge.config.parts import load_part
 from reinforge.config.settings import PartSpec
+from reinforge.config.user_modules import pack
 
 FILES = {
     "own_part.py": (
@@ -57,11 +57,11 @@ def part(tmp_path, monkeypatch):
 
 
 def test_a_part_and_all_that_it_imports_load_where_the_files_are_not(part, tmp_path):
-    shipment = pack([part])
-    assert not shipment.modules.keys() & {"own_unused", "json", "pytest", "reinforge", "__main__"}
+    bundle = pack([part])
+    assert not bundle.modules.keys() & {"own_unused", "json", "pytest", "reinforge", "__main__"}
     assert "own_kit" not in sys.modules
     shutil.rmtree(tmp_path)
-    sent = pickle.dumps((shipment, pickle.dumps(part.function), str(tmp_path)))
+    sent = pickle.dumps((bundle, pickle.dumps(part.function), str(tmp_path)))
     done = subprocess.run([sys.executable, "-c", ELSEWHERE], input=sent, capture_output=True)
     assert done.stdout.split() == [b"321", b"True", b"beside"], done.stderr.decode()
     assert f'"{tmp_path}/own_part.py", line 7, in broken' in done.stderr.decode()

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from reinforge import UserError
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import NetworkSettings
-from reinforge.control.envs.looped import Looped
-from reinforge.control.envs.opening import open_envs
+from reinforge.control.envs.factory import open_envs
+from reinforge.control.envs.sequential import SequentialEnvs
 from reinforge.control.episodes import Tally, play
 from reinforge.control.policy import Policy
 from reinforge.control.spaces import describe_spaces, within
@@ -22,7 +22,7 @@ MODES = ["loop", "NEXT_STEP", "SAME_STEP", "DISABLED", "tensors"]
 
 def counters(mode, lengths, ending="terminated"):
     if mode == "loop":
-        return Looped([own.Counter(n, ending) for n in lengths], torch.device("cpu"))
+        return SequentialEnvs([own.Counter(n, ending) for n in lengths], torch.device("cpu"))
     maker = (
         {"name": own.TensorCounters} if mode == "tensors" else {"name": own.counters, "mode": mode}
     )

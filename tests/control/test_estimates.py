@@ -8,7 +8,7 @@ from scipy import integrate, stats
 from reinforge.analysis.statistics import Estimate
 from reinforge.control.datasets import Dataset
 from reinforge.control.evaluation.actors import actor_for
-from reinforge.control.evaluation.estimating import (
+from reinforge.control.evaluation.estimates import (
     ESTIMATORS,
     Estimates,
     PolicyEstimates,

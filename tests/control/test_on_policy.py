@@ -9,19 +9,19 @@ from reinforge import UserError
 from reinforge.config.resolve import flag_layers, resolve_control
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ConstraintSettings, ControlOptimSettings
-from reinforge.control.envs.opening import open_envs
+from reinforge.control.envs.factory import open_envs
 from reinforge.control.heads import Factored
 from reinforge.control.networks import MLP
-from reinforge.control.on_policy.acting import RolloutActor
+from reinforge.control.on_policy.actor import RolloutActor
 from reinforge.control.on_policy.agent import OnPolicyAgent
 from reinforge.control.on_policy.constraint import Constraint, dual_ascent
+from reinforge.control.on_policy.fused_mlp import FusedMLP
+from reinforge.control.on_policy.head_gradients import scored
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
-from reinforge.control.on_policy.slopes import scored
-from reinforge.control.on_policy.towers import Towers
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.records import Transitions
 from reinforge.control.spaces import describe_spaces
-from reinforge.objectives import surrogates
+from reinforge.objectives.parts import surrogates
 
 QUICK = {"control.rollout_steps": 8, "control.epochs": 4, "optim.lr": 0.01, "eval.episodes": 0}
 QUICK |= {"network.hidden": [16], "checkpoint.every": 10**6}
@@ -126,7 +126,7 @@ def test_the_written_backward_pass_is_autograds(hidden, activation, layer_norm):
     features, pull = torch.randn(7, 3, requires_grad=True), torch.randn(3, 2, 7)
     outputs = mlp(features).mT
     expected = torch.autograd.grad(outputs, [features, *mlp.parameters()], pull)
-    towers = Towers(mlp, activation, optimizer.gradients)
+    towers = FusedMLP(mlp, activation, optimizer.gradients)
     torch.testing.assert_close(towers.forward(features), outputs)
     found = [towers.backward(pull, to_features=True), *optimizer.gradients.values()]
     torch.testing.assert_close(found, list(expected), atol=1e-4, rtol=1e-4)

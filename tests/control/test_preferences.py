@@ -13,8 +13,8 @@ from reinforge.config.settings.control_preferences import PreferenceSettings
 from reinforge.control.datasets import Dataset, load_data, write_dataset
 from reinforge.control.preferences import Segments
 from reinforge.control.preferences.comparison_file import read_comparisons
-from reinforge.control.preferences.learning import Preferences
 from reinforge.control.preferences.recent import RecentSteps
+from reinforge.control.preferences.reward_learner import Preferences
 from reinforge.control.preferences.segments import cut, fair_starts
 from reinforge.control.preferences.teachers import higher_return, ranked_factors
 from reinforge.control.records import Transitions

@@ -16,7 +16,7 @@ from reinforge import ReinforgeError, Run, UserError
 from reinforge.cli.main import main
 from reinforge.config.recipes import load_recipe
 from reinforge.control import evaluate, load_policy, train
-from reinforge.control.saved import settings_of
+from reinforge.control.saved_runs import settings_of
 from reinforge.control.state import read_state
 
 SMALL = {"control.envs": 2, "control.rollout_steps": 16, "control.minibatch": 16}
@@ -244,7 +244,7 @@ for recipe in ("ppo", "dqn"):
         f"control train --recipe {{recipe}} --env CartPole-v1 --steps 1 "
         f"--out {tmp_path}/{{recipe}}",
         "transformers peft datasets torch._dynamo reinforge.models reinforge.sampling "
-        "reinforge.learner reinforge.training.api",
+        "reinforge.learner reinforge.api.train",
     )
 assert not found, found
 """

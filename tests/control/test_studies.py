@@ -7,10 +7,10 @@ import pytest
 
 import reinforge
 from reinforge import UserError, control
+from reinforge.analysis.comparison.run_scores import study_runs
 from reinforge.analysis.control_runs import ControlRecords
-from reinforge.analysis.results import study_runs
-from reinforge.experiments import study_runs as running
-from reinforge.experiments.study_file import read_study
+from reinforge.experiments.study import runner as running
+from reinforge.experiments.study.study_file import read_study
 
 STUDY = """
 envs = ["CartPole-v1", "Acrobot-v1"]

@@ -10,7 +10,7 @@ from reinforge import UserError, read_tasks
 from reinforge.config.settings import DataSettings
 from reinforge.data.tasks import load_tasks
 from reinforge.rewards.verifiers.choice import choice
-from reinforge.training.inputs import load_data, reading_settings
+from reinforge.training.planning.inputs import load_data, reading_settings
 
 
 def said(role, text, **more):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from reinforge import UserError, read_tasks
-from reinforge.training.inputs import load_data, reading_settings
+from reinforge.training.planning.inputs import load_data, reading_settings
 
 
 def user(text):

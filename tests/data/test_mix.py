@@ -10,7 +10,7 @@ from reinforge import Task, UserError, read_tasks
 from reinforge.cli.main import main
 from reinforge.config.schedules import Schedule
 from reinforge.data.tasks import split_holdout
-from reinforge.strategies.tasks import in_epochs
+from reinforge.strategies.tasks.epochs import in_epochs
 
 CONFIG = """
 reward = "marks.py:everywhere"

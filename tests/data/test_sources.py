@@ -13,7 +13,8 @@ import pytest
 
 from reinforge.config.settings import DataSettings
 from reinforge.core.errors import UserError
-from reinforge.data import json_rows, limits, text
+from reinforge.data import limits
+from reinforge.data.readers import json_rows, text_file
 from reinforge.data.tasks import iter_tasks, load_tasks, open_sources
 
 ROWS = [{"question": "Café, or tea?", "answer": "007"}, {"question": "Two", "answer": "2.50"}]
@@ -196,7 +197,7 @@ def test_one_indented_row_with_a_list_of_tests_is_one_task(tmp_path):
 
 @pytest.mark.parametrize("piece", [2, 3, 7, 19])
 def test_json_reads_the_same_wherever_it_is_cut(tmp_path, monkeypatch, piece):
-    monkeypatch.setattr(text, "_PIECE", piece)
+    monkeypatch.setattr(text_file, "_PIECE", piece)
     values = [-1.25e-30, 10**40, True, None, '\\"]},é😀', [[], {}], {"a": [1]}]
     rows = [{"prompt": "p" * n, "answer": value} for n, value in enumerate(values * 3, 1)]
     path = write(tmp_path, "a.json", json.dumps({"n": 1234567.5, "data": rows, "after": [1]}))
@@ -219,7 +220,7 @@ def test_an_endless_row_is_refused_before_the_rest_is_read(
     tmp_path, monkeypatch, name, start, filler
 ):
     monkeypatch.setattr(limits, "LONGEST_ROW", 100_000)
-    monkeypatch.setattr(text, "_PIECE", 10_000)
+    monkeypatch.setattr(text_file, "_PIECE", 10_000)
     packed = gzip.compress((start + filler * 2_000_000).encode())
     with pytest.raises(UserError, match="line 3: the row has more than 100,000 characters"):
         pairs(write(tmp_path, f"{name}.gz", packed[:-8]))  # its end is damaged, and never reached
@@ -229,7 +230,7 @@ def test_an_endless_row_is_refused_before_the_rest_is_read(
 def test_short_rows_never_add_up_to_a_long_one(tmp_path, monkeypatch, wrap):
     monkeypatch.setattr(limits, "LONGEST_ROW", 200)
     monkeypatch.setattr(json_rows, "_BLOCK", 23)
-    monkeypatch.setattr(text, "_PIECE", 23)  # so that blocks end within every kind of escape
+    monkeypatch.setattr(text_file, "_PIECE", 23)  # so that blocks end within every kind of escape
     prompts = [f'{"x" * (n % 7)}[{{"\\" # {n}\\' for n in range(100)]
     rows = ",".join(json.dumps({"prompt": prompt, "answer": "]"}, indent=1) for prompt in prompts)
     assert pairs(write(tmp_path, "a.json", wrap.format(rows))) == [(p, "]") for p in prompts]
@@ -305,7 +306,7 @@ def test_tools_and_calls_lose_the_nulls_that_arrow_pads_them_with(tmp_path, form
 
 @pytest.mark.parametrize("form", ["jsonl", "csv"])
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(text, "_PIECE", 2**14)
+    monkeypatch.setattr(text_file, "_PIECE", 2**14)
 
     def peak(count):
         rows = [{"prompt": f"{n:0100}"} for n in range(count)]

@@ -12,7 +12,7 @@ from agents_rig import Scripted, play, stage
 
 from reinforge import ReinforgeError, UserError
 from reinforge.core.records import CallStatus, Finish, Task
-from reinforge.models.call_syntax import JsonCalls, NamedCalls, PythonCalls, Schema, TagCalls
+from reinforge.models.text.call_syntax import JsonCalls, NamedCalls, PythonCalls, Schema, TagCalls
 
 
 def find(q: str, limit: int = 3, order: Literal["new", "old"] = "new") -> list:

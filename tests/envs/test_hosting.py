@@ -12,15 +12,15 @@ from agents_rig import Scripted, stage
 
 from reinforge.core.errors import UserError
 from reinforge.core.records import Finish
-from reinforge.envs.hosting import Episodes, hosted
-from reinforge.envs.venue import VenueLost
+from reinforge.envs.runtime.executor import ExecutorLost
+from reinforge.envs.runtime.remote_executor import HostedEpisodes, hosted
 
 
 class Far:
     """A venue. It loses its worker at each message whose number is in `breaks`."""
 
     def __init__(self, settings, breaks):
-        self.episodes, self.breaks, self.sent = Episodes(settings), breaks, 0
+        self.episodes, self.breaks, self.sent = HostedEpisodes(settings), breaks, 0
 
     async def ready(self):
         pass
@@ -31,14 +31,14 @@ class Far:
     async def send(self, method, *args):
         self.sent += 1
         if self.sent in self.breaks and method != "leave":
-            raise VenueLost
+            raise ExecutorLost
         answer = await getattr(self.episodes, method)(*pickle.loads(pickle.dumps(args)))
         return pickle.loads(pickle.dumps(answer))
 
 
 def play(script, breaks=(), limit=None, **options):
     async def episode():
-        on.harness.venue = far = Far(on.harness.settings, breaks)
+        on.env_factory.executor = far = Far(on.env_factory.settings, breaks)
         try:
             return await asyncio.wait_for(on.episode(Scripted(on.chat, script)), limit)
         finally:

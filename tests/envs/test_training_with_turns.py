@@ -13,7 +13,7 @@ from training.test_design import rloo_gradient, train_one_step
 
 import reinforge
 from reinforge.sampling.sampler import LocalSampler
-from reinforge.strategies.explore import independent_replies
+from reinforge.strategies.explore.independent import independent_replies
 
 FORGETFUL = tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.revindex < 3 else '' }}")
 

@@ -13,7 +13,7 @@ from reinforge.config.settings import EvalSettings
 from reinforge.core.records import Episode, Group, Task
 from reinforge.evaluation.overlap import warn_of_overlap
 from reinforge.evaluation.results import paired, summarise
-from reinforge.evaluation.tallies import pass_at
+from reinforge.evaluation.task_results import pass_at
 
 
 def group(name, rewards, replies=None, source=""):

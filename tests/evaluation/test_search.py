@@ -8,10 +8,10 @@ import tiny
 from strategies import enumerable
 
 import reinforge
+from reinforge.api.evaluate import search_scorers
 from reinforge.core.errors import UserError
 from reinforge.evaluation import searches
 from reinforge.experiments.audit.world import RIGHT
-from reinforge.training import search_scorers
 
 SMALL = ["rollout.max_tokens=6", "model.device=cpu", "grading.in_process=true"]
 TASKS = [{"prompt": f"{number}?", "answer": "1", "hint": "a"} for number in range(6)]

@@ -12,13 +12,13 @@ import pytest
 
 import reinforge
 from reinforge import UserError
-from reinforge.analysis.comparison import compare
-from reinforge.analysis.results import study_runs
+from reinforge.analysis.comparison.compare import compare
+from reinforge.analysis.comparison.run_scores import study_runs
 from reinforge.cli.main import main
-from reinforge.experiments import study_runs as running
-from reinforge.experiments.study import study
-from reinforge.experiments.study_file import Range
-from reinforge.experiments.study_search import propose
+from reinforge.experiments.study import runner as running
+from reinforge.experiments.study.api import study
+from reinforge.experiments.study.search import propose
+from reinforge.experiments.study.study_file import Range
 from reinforge.runs.claim import claim
 
 SHARED = """

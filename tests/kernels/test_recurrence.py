@@ -3,8 +3,8 @@ import torch
 from recurrence_rig import DELTA, MAMBA, assert_near, check_step, inputs, loop, with_gradients
 from torch._subclasses import FakeTensorMode
 
-from reinforge.kernels import recurrence, recurrence_cpu
-from reinforge.kernels.recurrence import RecurrenceShape, scan, step
+from reinforge.kernels.recurrent import cpu_step, recurrence
+from reinforge.kernels.recurrent.recurrence import RecurrenceShape, scan, step
 
 both_rules = pytest.mark.parametrize("shape", [DELTA, MAMBA], ids=["delta", "mamba"])
 
@@ -41,7 +41,7 @@ def test_the_state_stays_in_float32_under_autocast(shape, dtype):
 
 
 @both_rules
-@pytest.mark.parametrize("step", [step, recurrence_cpu.step], ids=["plain", "cpu"])
+@pytest.mark.parametrize("step", [step, cpu_step.step], ids=["plain", "cpu"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_step_advances_the_named_slots_whatever_padding_holds(shape, step, dtype):
     with torch.autocast("cpu", torch.bfloat16):

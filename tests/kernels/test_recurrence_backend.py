@@ -8,9 +8,10 @@ from recurrence_rig import DELTA, MAMBA, assert_near, check_step, inputs, loop, 
 from triton_rig import SHARED_MEMORY, compiled_for, interpreted
 
 from reinforge import kernels
-from reinforge.kernels import recurrence, recurrence_backend, recurrence_cpu, trial
-from reinforge.kernels.recurrence import Recurrence, RecurrenceShape
-from reinforge.kernels.recurrence_backend import choose_recurrence
+from reinforge.kernels import trial
+from reinforge.kernels.recurrent import backend, cpu_step, recurrence
+from reinforge.kernels.recurrent.backend import choose_recurrence
+from reinforge.kernels.recurrent.recurrence import Recurrence, RecurrenceShape
 
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported on current platform")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -48,11 +49,11 @@ def as_if_on_cuda(monkeypatch):
         return self.fn.run(*args, **options, **self.prune_configs(options)[0].all_kwargs())
 
     monkeypatch.setattr(Autotuner, "run", untimed)
-    monkeypatch.setattr(recurrence_backend, "_TRIAL_LENGTHS", (70, 1))
+    monkeypatch.setattr(backend, "_TRIAL_LENGTHS", (70, 1))
     monkeypatch.setattr(
-        recurrence_backend,
+        backend,
         "_candidates",
-        lambda device, dtype, shapes: recurrence_backend._cuda_candidates(dtype),
+        lambda device, dtype, shapes: backend._cuda_candidates(dtype),
     )
     with interpreted():
         yield
@@ -61,7 +62,7 @@ def as_if_on_cuda(monkeypatch):
 @pytest.mark.parametrize("shape", [DELTA, MAMBA, RecurrenceShape(1, 2, 96, 80, True)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_triton_step_equals_a_loop(shape, dtype):
-    from reinforge.kernels.recurrence_triton import step
+    from reinforge.kernels.recurrent.triton_step import step
 
     with interpreted():
         check_step(step, shape, dtype)
@@ -70,7 +71,7 @@ def test_the_triton_step_equals_a_loop(shape, dtype):
 @real_shapes
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_the_triton_step_compiles_within_shared_memory(shape, capability):
-    from reinforge.kernels.recurrence_triton import step
+    from reinforge.kernels.recurrent.triton_step import step
 
     tensors = inputs(shape, 2, 2, torch.float16 if capability < 80 else torch.bfloat16)
     with compiled_for(capability) as compiled:
@@ -103,7 +104,7 @@ def test_a_scan_with_one_wrong_gradient_falls_back(as_if_on_cuda, monkeypatch, c
         initial = arguments[5]
         return out, final + (initial - initial.detach())
 
-    monkeypatch.setattr("reinforge.kernels.recurrence_fla.scan", scan)
+    monkeypatch.setattr("reinforge.kernels.recurrent.fla_scan.scan", scan)
     with torch.no_grad():
         chosen = choose_recurrence(CPU, torch.bfloat16, [SMALL])
     assert chosen.scan is recurrence.scan and chosen.step is not recurrence.step
@@ -114,7 +115,7 @@ def test_a_step_that_leaves_the_states_alone_falls_back(as_if_on_cuda, monkeypat
     def step(*arguments):
         return recurrence.step(*arguments[:5], arguments[5].clone(), arguments[6])
 
-    monkeypatch.setattr("reinforge.kernels.recurrence_triton.step", step)
+    monkeypatch.setattr("reinforge.kernels.recurrent.triton_step.step", step)
     assert choose_recurrence(CPU, torch.float32, [SMALL]) == Recurrence()
     assert "recurrent decoding is not used, because its results differ" in caplog.text
     assert "recurrent scans" not in trial.outcomes
@@ -122,7 +123,7 @@ def test_a_step_that_leaves_the_states_alone_falls_back(as_if_on_cuda, monkeypat
 
 def test_without_the_library_the_plain_scan_serves(as_if_on_cuda, monkeypatch, caplog):
     monkeypatch.delattr(kernels, "recurrence_fla", raising=False)
-    monkeypatch.delitem(sys.modules, "reinforge.kernels.recurrence_fla", raising=False)
+    monkeypatch.delitem(sys.modules, "reinforge.kernels.recurrent.fla_scan", raising=False)
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
     assert choose_recurrence(CPU, torch.bfloat16, [SMALL]).scan is recurrence.scan
     assert "ModuleNotFoundError" in caplog.text and "fla" in caplog.text
@@ -130,7 +131,7 @@ def test_without_the_library_the_plain_scan_serves(as_if_on_cuda, monkeypatch, c
 
 def test_a_cpu_steps_row_by_row_only_when_states_are_large():
     assert choose_recurrence(CPU, torch.float32, [SMALL]) == Recurrence()
-    assert choose_recurrence(CPU, torch.float32, [QWEN]) == Recurrence(step=recurrence_cpu.step)
+    assert choose_recurrence(CPU, torch.float32, [QWEN]) == Recurrence(step=cpu_step.step)
 
 
 def half_precision():
@@ -140,7 +141,7 @@ def half_precision():
 @pytest.mark.gpu
 @real_shapes
 def test_the_triton_step_equals_a_loop_on_a_gpu_and_in_a_graph(shape):
-    from reinforge.kernels.recurrence_triton import step
+    from reinforge.kernels.recurrent.triton_step import step
 
     check_step(step, shape, half_precision(), CUDA)
     *tensors, states = inputs(shape, 3, 5, half_precision(), CUDA)

@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from reinforge.config.settings import OptimSettings
 from reinforge.learner.optimizer import Optimizer
-from reinforge.learner.peers import Peers
+from reinforge.learner.ranks import SingleRank
 
 SHAPES = {"matrix": (8, 256), "experts": (2, 3, 64), "vector": (16,)}
 OPTIONS = {"betas": (0.9, 0.999), "eps": 1e-12, "weight_decay": 0.1}
@@ -16,7 +16,7 @@ def fresh(bits, device="cpu"):
         k: torch.zeros(shape, device=device, requires_grad=True) for k, shape in SHAPES.items()
     }
     settings = OptimSettings(state_bits=bits, max_grad_norm=0, **OPTIONS)
-    return weights, Optimizer(weights, settings, Peers())
+    return weights, Optimizer(weights, settings, SingleRank())
 
 
 def set_gradients(weights, step):

@@ -1,6 +1,6 @@
 import rig
 
-from reinforge.learner.packing import divide
+from reinforge.learner.micro_batches import divide
 
 
 def group(mark, prompt, *replies):

@@ -9,8 +9,8 @@ import tiny
 import torch
 
 from reinforge.learner.learner import LocalLearner
-from reinforge.models import memory
-from reinforge.objectives.signals import SIGNALS
+from reinforge.models.memory import plan
+from reinforge.objectives.parts.signals.per_token import SIGNALS
 
 LORA = {"adapter": {"name": "lora", "rank": 4}}
 
@@ -66,8 +66,10 @@ def test_l1_the_gradient_is_the_same_for_every_micro_batch_budget(tiny_model, bu
 
 @pytest.mark.parametrize("options", [{}, LORA], ids=["full", "lora"])
 def test_recomputing_layers_and_logits_changes_no_gradient(tiny_model, monkeypatch, options):
-    monkeypatch.setattr(memory, "LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 5)
-    monkeypatch.setattr("reinforge.learner.reading._BLOCK_BYTES", {"cpu": 4 * tiny.VOCABULARY})
+    monkeypatch.setattr(plan, "LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 5)
+    monkeypatch.setattr(
+        "reinforge.learner.signals.logit_chunks._BLOCK_BYTES", {"cpu": 4 * tiny.VOCABULARY}
+    )
     network, batch, calls = tiny.network(tiny_model(), **options), rig.random_batch(), []
     network.checkpoint_activations()
     network.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))

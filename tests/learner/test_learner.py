@@ -38,7 +38,7 @@ def test_the_second_update_has_the_clipped_gradient_of_a_plain_loop(tiny_model):
 def test_kl_to_the_reference_has_the_gradient_of_a_plain_loop(tiny_model):
     network, batch = tiny.network(tiny_model()), rig.random_batch()
     method = rig.objective(objective__surrogate="none", objective__terms__kl__weight=0.5)
-    learner = LocalLearner(network, rig.settings().optim, 30, method.roster)
+    learner = LocalLearner(network, rig.settings().optim, 30, method.aux_spec)
     rig.learn(network, batch, lr=0.01, learner=learner)
     (gradient,), _ = rig.learn(network, batch, method, learner=learner)
 

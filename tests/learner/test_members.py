@@ -14,15 +14,15 @@ import walks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reinforge import Author, Episode, Segment, Task
-from reinforge.config.roster import Roster
+from reinforge.config.aux_models import AuxModelSpec
 from reinforge.config.settings.objective import HeadSettings, HeldModel
 from reinforge.core.protocols import Signal
 from reinforge.learner.learner import LocalLearner
-from reinforge.learner.packing import Budget, pack
-from reinforge.models import memory
-from reinforge.models.chat import Chat
-from reinforge.models.source import open_model
-from reinforge.objectives.views import Text
+from reinforge.learner.micro_batches import Budget, pack
+from reinforge.models.files.source import open_model
+from reinforge.models.memory import plan
+from reinforge.models.text.chat import Chat
+from reinforge.objectives.engine.views import Text
 
 NAMED = {
     "aligndistil": {"models.dpo": "a", "models.reverse_dpo": "b"},
@@ -72,12 +72,12 @@ def build(tiny_model):
         method = rig.objective(recipe, **settings)
         method.text = Text(chat, tiny.tokenizer())
         folders = {"a": tiny_model(teacher, seed=1), "b": tiny_model("gpt2", seed=2)}
-        roster = method.roster
-        loaded = {k: network(folders[m.name]) for k, m in roster.models.items() if m.name}
+        aux_spec = method.aux_spec
+        loaded = {k: network(folders[m.name]) for k, m in aux_spec.models.items() if m.name}
         policy = (
             tiny.network(tiny_model(kind), adapter={}) if adapter else network(tiny_model(kind))
         )
-        learner = LocalLearner(policy, rig.settings().optim, budget, roster, loaded)
+        learner = LocalLearner(policy, rig.settings().optim, budget, aux_spec, loaded)
         generator = torch.Generator().manual_seed(0)
         for member in list(learner.members.all.values())[1:]:
             for parameter in member.parameters.values():
@@ -184,7 +184,7 @@ def test_ppo_gives_the_plain_gradients(build, tiny_model, home, kind, adapter):
 def test_distillation_gives_the_plain_gradient(
     build, tiny_model, monkeypatch, direction, kind, teacher
 ):
-    monkeypatch.setattr(memory, "LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 8 * 5)
+    monkeypatch.setattr(plan, "LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 8 * 5)
     settings = {"signals.divergence.direction": direction}
     found, metrics = learn(*build("distill", 4096, kind, teacher, **settings))
     models = plain.load(tiny_model(kind)), plain.load(tiny_model(teacher, seed=1))
@@ -199,7 +199,7 @@ def test_distillation_gives_the_plain_gradient(
 
 
 def test_distillation_holds_only_a_chunk_of_logits(build, monkeypatch):
-    monkeypatch.setattr(memory, "LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 8 * 5)
+    monkeypatch.setattr(plan, "LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 8 * 5)
     (method, learner), made, kept = build("distill", kind="gpt2"), [], []
     with contextlib.ExitStack() as stack:
         for network in learner.members.networks.values():
@@ -249,9 +249,9 @@ def test_a_self_teacher_reads_the_reply_under_its_privileged_prompt(build, tiny_
 
 
 def test_a_head_reads_each_moment_and_needs_no_logits(tiny_model):
-    roster = Roster(heads={"score": HeadSettings(outputs=2, hidden=3)})
+    aux_spec = AuxModelSpec(heads={"score": HeadSettings(outputs=2, hidden=3)})
     network, model = tiny.network(tiny_model()), plain.load(tiny_model())
-    learner = LocalLearner(network, rig.settings().optim, 4096, roster)
+    learner = LocalLearner(network, rig.settings().optim, 4096, aux_spec)
     head, network.head = learner.heads["score"], None
     torch.nn.init.normal_(head.out.weight)
     moments = {at: Signal(head="score", at=at) for at in ("before", "after", "prompt", "end")}
@@ -284,7 +284,7 @@ def test_followers_trail_their_leaders_and_share_a_frozen_base(tiny_model):
         "late": HeldModel(follows="policy", every=2),
     }
     network = tiny.network(tiny_model(), adapter={})
-    learner = LocalLearner(network, rig.settings().optim, 4096, Roster(models))
+    learner = LocalLearner(network, rig.settings().optim, 4096, AuxModelSpec(models))
     members, moved = learner.members, []
     name, leader = next(iter(members.all["policy"].parameters.items()))
     start = leader.data.clone()

@@ -9,7 +9,7 @@ import torch
 from reinforge.learner.learner import LocalLearner
 from reinforge.models.devices import Hardware
 from reinforge.models.layers.checkpointing import is_checkpointed
-from reinforge.objectives.signals import SIGNALS
+from reinforge.objectives.parts.signals.per_token import SIGNALS
 
 
 def fail_when(network, is_too_much):

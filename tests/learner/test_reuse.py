@@ -14,7 +14,7 @@ from reinforge.core.protocols import REFERENCE, Request, Signal
 from reinforge.core.records import Sampling
 from reinforge.kernels import products
 from reinforge.learner.learner import LocalLearner
-from reinforge.objectives.signals import logprob
+from reinforge.objectives.parts.signals.per_token import logprob
 from reinforge.sampling.sampler import LocalSampler
 
 PROMPTS = [rig.prompt([5, 6, 7, 8, 9]), rig.prompt([5, 6, 10])]
@@ -75,7 +75,7 @@ def test_it_saves_the_forward_products_that_fit(tiny_model, monkeypatch):
 
 def test_other_weights_never_read_what_was_kept(tiny_model):
     network, method = tiny.network(tiny_model()), rig.objective(objective__terms__kl="kl")
-    learner = LocalLearner(network, rig.settings().optim, 4096, method.roster)
+    learner = LocalLearner(network, rig.settings().optim, 4096, method.aux_spec)
     rig.learn(network, rig.random_batch(), method, lr=0.05, learner=learner)
     batch = sampled(network)
     episode = batch.groups[0].episodes[-1]

@@ -10,7 +10,7 @@ from sampling.test_sampler import PROMPTS, rescored, sample, sampler_of
 
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import Reply
-from reinforge.strategies.stored import reply_from_json, reply_to_json
+from reinforge.strategies.serialization import reply_from_json, reply_to_json
 
 
 def routers_of(model):

@@ -11,7 +11,7 @@ import torch
 from reinforge.core.protocols import Request
 from reinforge.core.records import Sampling
 from reinforge.learner.learner import LocalLearner
-from reinforge.objectives.signals import READERS, SIGNALS
+from reinforge.objectives.parts.signals.per_token import READERS, SIGNALS
 from reinforge.sampling.sampler import LocalSampler
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import reinforge
 from reinforge.core.errors import UserError
-from reinforge.models.adapters import merged
+from reinforge.models.loading.adapters import merged
 
 KINDS = {
     "dora": {"rank": 4},

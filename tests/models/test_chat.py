@@ -3,9 +3,9 @@ import tiny
 
 from reinforge import Task, UserError
 from reinforge.config.settings import ModelSettings
-from reinforge.models.chat import Chat
-from reinforge.models.reasoning import Reading
-from reinforge.models.source import open_model
+from reinforge.models.files.source import open_model
+from reinforge.models.text.chat import Chat
+from reinforge.models.text.reasoning import Reading
 
 
 def chat_of(folder, use_template=None, **settings):

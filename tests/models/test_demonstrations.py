@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, decoders, models
 
 from reinforge import Task, UserError
 from reinforge.config.settings import ModelSettings
-from reinforge.models.chat import Chat
-from reinforge.models.demonstrations import demonstration, reply_ids
-from reinforge.models.source import open_model
+from reinforge.models.files.source import open_model
+from reinforge.models.text.chat import Chat
+from reinforge.models.text.demonstrations import demonstration, reply_ids
 
 STRIPS = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
 

@@ -21,14 +21,14 @@ import reinforge
 from reinforge.config.settings import ModelSettings
 from reinforge.core.errors import UserError
 from reinforge.kernels import trial
-from reinforge.models.adapters import merged
 from reinforge.models.devices import Hardware, choose_hardware
+from reinforge.models.files.source import open_model
 from reinforge.models.layers import experts_trial
 from reinforge.models.layers.experts_trial import LOOP, TRITON, agrees
 from reinforge.models.layers.experts_weights import experts_in
-from reinforge.models.loading import load_model, network_of, skeleton
-from reinforge.models.shape import measure_shape
-from reinforge.models.source import open_model
+from reinforge.models.loading.adapters import merged
+from reinforge.models.loading.load import load_model, network_of, skeleton
+from reinforge.models.memory.shape import measure_shape
 
 SIZES = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": 2}

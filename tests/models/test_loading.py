@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from reinforge.config.settings import ModelSettings
 from reinforge.models.devices import choose_hardware
-from reinforge.models.loading import WEIGHTS_FILE, load_model
-from reinforge.models.source import open_model
+from reinforge.models.files.source import open_model
+from reinforge.models.loading.load import WEIGHTS_FILE, load_model
 
 
 class Float32Matrices(TorchDispatchMode):

@@ -9,10 +9,10 @@ import transformers
 
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
-from reinforge.models.loading import skeleton
-from reinforge.models.memory import GB, plan_memory
-from reinforge.models.shape import measure_shape
-from reinforge.models.source import open_model
+from reinforge.models.files.source import open_model
+from reinforge.models.loading.load import skeleton
+from reinforge.models.memory.plan import GB, plan_memory
+from reinforge.models.memory.shape import measure_shape
 
 GPU = Hardware(torch.device("cuda"), torch.bfloat16)  # a plan needs no device
 CPU = Hardware(torch.device("cpu"), torch.float32)

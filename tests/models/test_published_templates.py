@@ -18,10 +18,10 @@ import reinforge
 from reinforge import Task, UserError
 from reinforge.config.settings import ModelSettings
 from reinforge.core.records import ToolCall
-from reinforge.envs.episode import run_episode
-from reinforge.models.chat import Chat
-from reinforge.models.demonstrations import demonstration
-from reinforge.models.reasoning import read_written
+from reinforge.envs.single_turn import run_episode
+from reinforge.models.text.chat import Chat
+from reinforge.models.text.demonstrations import demonstration
+from reinforge.models.text.reasoning import read_written
 from reinforge.rewards.grader import Rewards
 from reinforge.rewards.verifiers.tool_use import tool_calls
 

@@ -18,10 +18,10 @@ import reinforge
 from reinforge.config.settings import ModelSettings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import choose_hardware
+from reinforge.models.files.source import open_model
 from reinforge.models.layers import experts_weights
 from reinforge.models.layers.experts_weights import experts_in, is_quantized
-from reinforge.models.loading import load_model
-from reinforge.models.source import open_model
+from reinforge.models.loading.load import load_model
 
 IDS = torch.arange(5, 17)[None]
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}

@@ -14,9 +14,9 @@ import reinforge
 from reinforge.config.settings import ModelSettings
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
-from reinforge.core.stand_ins import for_encoder
-from reinforge.models.chat import Chat
-from reinforge.models.source import open_model
+from reinforge.core.virtual_tokens import for_encoder
+from reinforge.models.files.source import open_model
+from reinforge.models.text.chat import Chat
 from reinforge.sampling.decoders.choice import Capacity, make_decoder
 
 # The second starts as the first does, which an encoder must not share.

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from reinforge.models.devices import Hardware
-from reinforge.models.shape import measure_shape
+from reinforge.models.memory.shape import measure_shape
 
 GPU = Hardware(torch.device("cuda"), torch.bfloat16)  # a shape needs no device
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}

@@ -19,11 +19,11 @@ from reinforge.core.protocols import Request
 from reinforge.core.records import Sampling
 from reinforge.learner.learner import LocalLearner
 from reinforge.models.devices import Hardware
-from reinforge.models.loading import skeleton
-from reinforge.models.memory import GB, plan_memory
-from reinforge.models.shape import measure_shape
-from reinforge.models.source import open_model
-from reinforge.objectives.signals import SIGNALS
+from reinforge.models.files.source import open_model
+from reinforge.models.loading.load import skeleton
+from reinforge.models.memory.plan import GB, plan_memory
+from reinforge.models.memory.shape import measure_shape
+from reinforge.objectives.parts.signals.per_token import SIGNALS
 from reinforge.sampling.sampler import LocalSampler
 
 pytestmark = pytest.mark.slow

@@ -17,11 +17,11 @@ from reinforge.config.settings import ModelSettings
 from reinforge.core import images
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
-from reinforge.models.chat import Chat
+from reinforge.models.files.image_processor import ImageProcessor
+from reinforge.models.files.source import open_model
 from reinforge.models.networks.network import Network
 from reinforge.models.networks.vision import VisionNetwork
-from reinforge.models.processing import Processing
-from reinforge.models.source import open_model
+from reinforge.models.text.chat import Chat
 
 RED, BLUE, NOISE = (
     Image.new("RGB", (20, 20), "red"),
@@ -123,7 +123,7 @@ def test_qwen_and_gemma_4_read_images_as_they_do_themselves(tmp_path, monkeypatc
     monkeypatch.setattr(ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
     monkeypatch.setattr("reinforge.sampling.decoders.prefix.PREFILL_TOKENS", 5)
     save = tiny.save_gemma4_vision if kind == "gemma4" else tiny.save_qwen_vision
-    monkeypatch.setattr(Processing, "processor", processor := save(tmp_path, kind))
+    monkeypatch.setattr(ImageProcessor, "processor", processor := save(tmp_path, kind))
     if not fast:
         monkeypatch.setattr("reinforge.models.networks.probe._mismatch", lambda *_: "of this test")
     prompts, network = encoded(str(tmp_path)), tiny.network(str(tmp_path))
@@ -153,7 +153,7 @@ def test_an_image_with_positions_that_are_not_known_closes_the_fast_path(
     tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
-    monkeypatch.setattr(Processing, "processor", tiny.save_qwen_vision(tmp_path, "qwen2_vl"))
+    monkeypatch.setattr(ImageProcessor, "processor", tiny.save_qwen_vision(tmp_path, "qwen2_vl"))
     monkeypatch.setattr(VisionNetwork, "positions", Network.positions)
     encoded(str(tmp_path))
     assert not tiny.network(str(tmp_path), precision="bfloat16").fast

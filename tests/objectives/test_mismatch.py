@@ -12,7 +12,7 @@ import torch
 
 import reinforge
 from reinforge.core.records import Draw, Sampling
-from reinforge.objectives.objective import Objective
+from reinforge.objectives.engine.objective import Objective
 from reinforge.sampling.sampler import LocalSampler
 
 REWARDS, VERSION = [[1.0, 0.0, 0.25], [0.0, 0.5]], 3
@@ -96,7 +96,7 @@ def test_running_ahead_corrects_once_and_keeps_no_copies(tiny_model, age, cap):
     batch = replace(noisy_batch(model), version=VERSION + age, published=VERSION + age)
     (found,), _ = rig.learn(tiny.network(tiny_model()), batch, method)
     plain.assert_same_gradient(found, plain_grpo(model, batch, lambda w: min(w, cap)))
-    assert not method.roster.models
+    assert not method.aux_spec.models
 
 
 @pytest.mark.parametrize("recipe", ["grpo", "rloo"])

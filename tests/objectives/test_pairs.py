@@ -10,10 +10,10 @@ import rig
 import torch
 
 from reinforge.core.records import Role
-from reinforge.objectives import fixed_statistics
-from reinforge.objectives.contexts import asked_to_rewrite
-from reinforge.objectives.groups import Groups
-from reinforge.objectives.views import Text
+from reinforge.objectives.engine.views import Text
+from reinforge.objectives.math.groups import Groups
+from reinforge.objectives.parts.contexts import asked_to_rewrite
+from reinforge.objectives.parts.statistics import offline
 
 COLUMNS = "logprob ref_logprob ref_entropy dpo_logprob better_logprob worse_logprob divergence"
 
@@ -193,15 +193,13 @@ def test_distinct_correct_shares_one_weight_among_copies_in_a_group():
     prompt = rig.prompt([1])
     episodes = [rig.episode(prompt, ids) for ids in ([5], [5], [6], [7], [5])]
     correct = torch.tensor([[True], [True], [True], [False], [True]])
-    weights = fixed_statistics.distinct_correct(
-        correct, Groups(torch.tensor([0, 0, 0, 0, 1])), episodes
-    )
+    weights = offline.distinct_correct(correct, Groups(torch.tensor([0, 0, 0, 0, 1])), episodes)
     assert weights[:, 0].tolist() == [0.5, 0.5, 1, 0, 1]
 
 
 def test_equal_lengths_leave_no_correlation_to_follow():
     score, length = torch.randn(4, 1, 2), torch.full((4, 1), 3.0, dtype=torch.float64)
-    table = fixed_statistics.length_correlation(score, length, torch.ones(4, 3, dtype=bool)).value
+    table = offline.length_correlation(score, length, torch.ones(4, 3, dtype=bool)).value
     assert math.isclose(table.abs().sum(), 0)
 
 

@@ -10,8 +10,8 @@ from objectives import cases, loops, references
 
 from reinforge.config.parts import load_part
 from reinforge.config.settings import PartSpec
-from reinforge.objectives import masked
-from reinforge.objectives.slots import BUILT_IN
+from reinforge.objectives.engine.slots import BUILT_IN
+from reinforge.objectives.math import masked
 
 
 def every(**choices):

@@ -9,8 +9,8 @@ import torch
 from objectives.references import TESTED_IN
 
 from reinforge.core.protocols import Attention
-from reinforge.objectives.signals import READERS
-from reinforge.objectives.slots import BUILT_IN
+from reinforge.objectives.engine.slots import BUILT_IN
+from reinforge.objectives.parts.signals.per_token import READERS
 
 OUTSIDE = -1e9  # the logit of a token outside the support that was sampled from
 ALL = {name: f for name, f in (READERS | BUILT_IN["signals"]).items() if name not in TESTED_IN}

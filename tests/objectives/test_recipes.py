@@ -98,7 +98,7 @@ def stale(tiny_model):
     def updates(recipe, budget=4096, batch=None):
         method = rig.objective(recipe, optim__epochs=2, rollout__max_tokens=16)
         use(reference)
-        learner = LocalLearner(network, rig.settings().optim, budget, method.roster)
+        learner = LocalLearner(network, rig.settings().optim, budget, method.aux_spec)
         use(old)
         results = []
         with rig.gradients_applied(network.model) as gradients:

@@ -12,9 +12,11 @@ import torch
 
 from reinforge import Author, Episode, Segment, Task, UserError
 from reinforge.core.records import Draw, Sampling
-from reinforge.objectives import contexts, divergences, returns, verdicts
-from reinforge.objectives.gae import gae
-from reinforge.objectives.views import Text
+from reinforge.objectives.engine.views import Text
+from reinforge.objectives.math.gae import gae
+from reinforge.objectives.parts import contexts
+from reinforge.objectives.parts.signals import divergences, verdicts
+from reinforge.objectives.parts.targets import returns
 from reinforge.rewards.shapers.budgets import within_median_length
 
 
@@ -205,10 +207,10 @@ def test_only_right_replies_within_their_median_length_are_rewarded():
 )
 def test_models_and_heads_that_cannot_work_are_refused(recipe, settings, message):
     with pytest.raises(UserError, match=message):
-        assert rig.objective(recipe, **{f"objective.{k}": v for k, v in settings.items()}).roster
+        assert rig.objective(recipe, **{f"objective.{k}": v for k, v in settings.items()}).aux_spec
 
 
 def test_a_model_that_nothing_reads_is_not_held_and_is_named():
     method = rig.objective("ppo", objective__heads__value__model="policy")
-    assert list(method.roster.models) == ["reference"]
+    assert list(method.aux_spec.models) == ["reference"]
     assert "objective.models.critic is idle, as no part names it." in method.inert_parts()

@@ -15,7 +15,7 @@ from reinforge import UserError
 from reinforge.core.protocols import Signal
 from reinforge.core.records import Draw, Sampling
 from reinforge.learner.learner import LocalLearner
-from reinforge.objectives.objective import Objective
+from reinforge.objectives.engine.objective import Objective
 
 BOUND, STEPS, NOISE = 2, 4, 0.5
 REWARDS = [[1.0, 0.0, 0.25], [0.0, 0.5]]
@@ -29,7 +29,7 @@ def method_of(recipe, bound=BOUND, **overrides):
 def after_some_steps(folder, method):
     """A network and its learner, and the weights of every version."""
     network, generator = tiny.network(folder), torch.Generator().manual_seed(0)
-    learner = LocalLearner(network, rig.settings().optim, 4096, method.roster)
+    learner = LocalLearner(network, rig.settings().optim, 4096, method.aux_spec)
     versions = [plain.load(folder, network)]
     for _ in range(STEPS):
         for parameter in network.model.parameters():
@@ -179,13 +179,13 @@ def test_the_gap_never_counts_staleness(tiny_model, recipe, ages, is_known):
 
 
 def test_snapshots_are_held_only_where_they_are_read_and_are_not_saved(tiny_model, tmp_path):
-    assert not method_of("grpo").roster and not method_of("mis", bound=0).roster
+    assert not method_of("grpo").aux_spec and not method_of("mis", bound=0).aux_spec
     method = method_of("mis")
     _, learner, versions = after_some_steps(tiny_model(), method)
     learner.save(tmp_path)
     assert not list(tmp_path.glob("snapshot*"))
     network = tiny.network(tiny_model())
-    resumed = LocalLearner(network, rig.settings().optim, 4096, method.roster)
+    resumed = LocalLearner(network, rig.settings().optim, 4096, method.aux_spec)
     resumed.load(tmp_path)
     resumed.publish()
     batch = replace(stale_batch(versions, 0, (0, 0, 0)), version=STEPS + 1)

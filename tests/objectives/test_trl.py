@@ -132,7 +132,7 @@ def both(tiny_model, tmp_path):
         batch = rig.batch(*(episodes[i : i + GROUP] for i in range(0, len(episodes), GROUP)))
         method = rig.objective(recipe, optim__epochs=2, rollout__max_tokens=LIMIT, **overrides)
         network = tiny.network(folder)
-        learner = LocalLearner(network, rig.settings().optim, 64, method.roster)
+        learner = LocalLearner(network, rig.settings().optim, 64, method.aux_spec)
         move(network.model, seed=1)
         updates = method.updates(batch, 1, learner.signals)
         update = next(updates)

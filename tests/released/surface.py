@@ -18,15 +18,14 @@ from reinforge.config.settings.control import ControlSettings
 from reinforge.control.preferences import teachers
 from reinforge.control.replay import actor_terms, bootstraps, critic_terms, exploration
 from reinforge.data import puzzles
-from reinforge.envs import tools, worlds
+from reinforge.envs import builtin, tools
 from reinforge.evaluation import searches
 from reinforge.learner import resets
-from reinforge.objectives import slots as objective
+from reinforge.objectives.engine import slots as objective
 from reinforge.objectives.frame import FACTS
-from reinforge.objectives.signals import READERS
+from reinforge.objectives.parts.signals.per_token import READERS
 from reinforge.rewards import dense, reward, shaping
-from reinforge.strategies import preparing
-from reinforge.strategies import slots as strategy
+from reinforge.strategies import prepare, strategy
 
 PARTS = {
     **{f"objective.{slot}": parts for slot, parts in objective.BUILT_IN.items()},
@@ -35,9 +34,9 @@ PARTS = {
     "shaping": shaping.SHAPERS,
     "dense_reward": built_in(dense),
     "tool": built_in(tools),
-    "env": built_in(worlds),
+    "env": built_in(builtin),
     "generated": built_in(puzzles),
-    "offline.prepare": built_in(preparing),
+    "offline.prepare": built_in(prepare),
     "optim.reset": built_in(resets),
     "eval.search": built_in(searches),
     "control replay.explore": built_in(exploration),

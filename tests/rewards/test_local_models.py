@@ -11,8 +11,8 @@ from pytest import approx
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Exchange, Task
 from reinforge.core.scores import Status
+from reinforge.rewards.judges.local_model import LocalJudge
 from reinforge.rewards.judges.questions import Question
-from reinforge.rewards.local_models import LocalJudge
 
 
 @pytest.fixture

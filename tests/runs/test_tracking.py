@@ -5,7 +5,7 @@ import pytest
 from rig import changed
 
 import reinforge
-from reinforge.runs import tracking
+from reinforge.runs import tracker_feed
 from reinforge.runs.trackers import TRACKERS
 
 
@@ -39,7 +39,7 @@ def test_a_tracker_that_hangs_does_not_hold_the_run(job, monkeypatch, caplog):
     monkeypatch.setitem(
         TRACKERS, "wandb", type("Hung", (Fake,), {"log": lambda *_: released.wait()})
     )
-    monkeypatch.setattr(tracking, "PATIENCE", 0.05)
+    monkeypatch.setattr(tracker_feed, "PATIENCE", 0.05)
     run = reinforge.train(**changed(job, "tracking.wandb=true", steps=2))
     released.set()
     assert run.status == "finished" and "does not answer" in caplog.text
@@ -105,7 +105,7 @@ def test_wandb_offline_records_every_step_under_one_id(job, monkeypatch, tmp_pat
     wandb.teardown()
     files = list((run.path / "tracking/wandb").glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {
-        f"run-{(run.path / 'tracking/wandb.id').read_text()}.wandb"
+        f"run-{(run.path / 'tracker_feed/wandb.id').read_text()}.wandb"
     }
     written = b"".join(file.read_bytes() for file in files)
     assert all(repr(row["grad_norm"]).encode() in written for row in run.metrics)

@@ -12,7 +12,7 @@ from sampling.test_sampler import PROMPTS, assert_drawn_from, sample, sampler_of
 
 from reinforge.core.records import Author, Episode, Segment
 from reinforge.learner.learner import LocalLearner
-from reinforge.objectives.signals import SIGNALS
+from reinforge.objectives.parts.signals.per_token import SIGNALS
 from reinforge.sampling.sampler import LocalSampler
 
 CURRENT = [*tiny.RECURRENT, "gpt_oss", "gemma3n_text", "gemma4_text", "qwen3_moe"]
@@ -108,7 +108,7 @@ def test_the_plain_path_runs_in_batches_with_few_logits(tiny_model, kind, monkey
     assert passes == [(3, 7), (12, 1), (12, 1)]
     assert_drawn_from(plain.load(tiny_model(kind)), samples)
 
-    monkeypatch.setattr("reinforge.models.memory.LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 6)
+    monkeypatch.setattr("reinforge.models.memory.plan.LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 6)
     episodes = [rig.episode(rig.prompt(ids), reply.ids) for ids, reply in samples]
     del passes[:], logits[:]
     LocalLearner(network, rig.settings().optim, 54).signals(episodes, {"x": SIGNALS["logprob"]})

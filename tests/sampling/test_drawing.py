@@ -5,7 +5,7 @@ import torch
 
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.records import Sampling
-from reinforge.sampling.drawing import draw
+from reinforge.sampling.next_token import draw
 
 LOGITS = torch.tensor([[0.5, 0.3, 0.2]]).log()
 

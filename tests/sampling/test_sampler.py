@@ -13,7 +13,7 @@ from reinforge.core.errors import ReinforgeError
 from reinforge.core.protocols import Request, Weights
 from reinforge.core.records import Finish, Sampling
 from reinforge.learner.learner import LocalLearner
-from reinforge.objectives.signals import SIGNALS
+from reinforge.objectives.parts.signals.per_token import SIGNALS
 from reinforge.sampling.sampler import LocalSampler
 
 PROMPTS = [(5, 6, 7, 8, 9, 10, 11), (5, 6, 7, 20), (30,)]

@@ -9,7 +9,7 @@ import triton_rig
 from sampling.test_rounds import running_ahead
 from sampling.test_sampler import PROMPTS, assert_drawn_from, sample
 
-from reinforge.kernels.recurrence import Recurrence
+from reinforge.kernels.recurrent.recurrence import Recurrence
 from reinforge.models.attention.backend import triton_backend
 from reinforge.models.layers.experts_trial import TRITON
 from reinforge.models.layers.experts_weights import experts_in
@@ -18,7 +18,7 @@ from reinforge.models.layers.experts_weights import experts_in
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3", "gpt_oss", "qwen3_5_text"])
 def test_padded_rounds_and_the_update_equal_the_models_own(tiny_model, kind, monkeypatch):
-    from reinforge.kernels.recurrence_triton import step
+    from reinforge.kernels.recurrent.triton_step import step
 
     monkeypatch.setattr("reinforge.kernels.trial.outcomes", {})
     monkeypatch.setattr("reinforge.sampling.runner.BUCKETS", (5,))

@@ -28,13 +28,13 @@ from reinforge.core.errors import ReinforgeError, SamplerLost, UserError
 from reinforge.core.protocols import Request, Weights
 from reinforge.core.records import Batch, Finish, Group, Sampling
 from reinforge.models.devices import Hardware
+from reinforge.models.files.source import open_model
 from reinforge.models.networks.network import trainable
-from reinforge.models.source import open_model
 from reinforge.sampling.vllm import VllmSampler, command, process, weights
 from reinforge.sampling.vllm.engine import Engine
 from reinforge.sampling.vllm.server import Server
-from reinforge.strategies.summary import group_metrics
-from reinforge.strategies.tokens import token_rows
+from reinforge.strategies.logs.summary import group_metrics
+from reinforge.strategies.logs.tokens import token_rows
 
 FAKE = [sys.executable, fake_vllm.__file__]
 
@@ -185,7 +185,7 @@ def test_only_a_colocated_server_sleeps_and_it_wakes_when_needed(run, connect, f
 def test_discarded_weights_are_loaded_before_the_cache_and_again_if_none_follow(
     run, fake, tiny_model, tmp_path
 ):
-    carrier = weights.carrier_for(open_model(ModelSettings(name=tiny_model())), torch.float32)
+    carrier = weights.weight_files_for(open_model(ModelSettings(name=tiny_model())), torch.float32)
     engine = Engine(Server(fake.url, 10, ""), carrier, tmp_path, discards=True)
     sampler = VllmSampler(engine, str, range(0), sleeps=True)
     run(sampler.refresh(version(0)))
@@ -210,7 +210,7 @@ def test_a_server_keeps_asleep_what_it_would_not_be_sent_again(
 ):
     def is_complete(folder, **settings):
         source = open_model(ModelSettings(name=folder, **settings))
-        return weights.carrier_for(source, torch.float32).is_complete
+        return weights.weight_files_for(source, torch.float32).is_complete
 
     assert is_complete(tiny_model())
     assert not is_complete(tiny_model(), adapter={"name": "lora"})
@@ -238,7 +238,7 @@ def test_an_untested_version_is_named(connect, fake, caplog):
 @pytest.mark.parametrize("kind", ["gemma3", "llava"])
 def test_a_model_that_can_see_is_sent_its_language_model_alone(run, connect, fake, tmp_path, kind):
     folder = tiny.save_vision(tmp_path / "model", kind)
-    carrier = weights.carrier_for(open_model(ModelSettings(name=folder)), torch.float32)
+    carrier = weights.weight_files_for(open_model(ModelSettings(name=folder)), torch.float32)
     assert carrier.options == ["--language-model-only"] and carrier.is_complete
     connect(folder, Weights(0, trainable(tiny.loaded(folder).model).items()))
     stored = load_file(Path(folder, "model.safetensors"))
@@ -295,7 +295,7 @@ def test_factors_on_experts_give_pefts_change_as_vllm_reads_them(
 def test_the_default_adapter_on_a_mixture_is_served(tiny_model, experts):
     adapter = {"name": "lora"} | ({} if experts else {"experts": False})
     source = open_model(ModelSettings(name=tiny_model("qwen3_moe"), adapter=adapter))
-    options = weights.carrier_for(source, torch.float32).options
+    options = weights.weight_files_for(source, torch.float32).options
     stacked = ["--enable-mixed-moe-lora-format"] * experts
     assert options == ["--enable-lora", "--max-lora-rank=16", *stacked]
 
@@ -304,7 +304,7 @@ def test_an_adapter_on_another_parameter_is_refused(tiny_model):
     adapter = {"target_parameters": ["mlp.gate.weight"]}
     source = open_model(ModelSettings(name=tiny_model("qwen3_moe"), adapter=adapter))
     with pytest.raises(UserError, match=r"not on .*mlp\.gate\.weight.*target_parameters"):
-        weights.carrier_for(source, torch.float32)
+        weights.weight_files_for(source, torch.float32)
 
 
 def test_an_adapter_replaces_the_last_and_the_base_is_not_sent(run, connect, fake, tmp_path):
@@ -464,7 +464,7 @@ def test_a_server_ends_when_its_owner_is_killed(run, tmp_path):
 def test_an_adapter_that_vllm_cannot_hold_is_refused(tiny_model, adapter):
     source = open_model(ModelSettings(name=tiny_model("qwen2"), adapter=adapter))
     with pytest.raises(UserError, match=r"model\.adapter.*vLLM takes.*cluster\.engine=builtin"):
-        weights.carrier_for(source, torch.float32)
+        weights.weight_files_for(source, torch.float32)
 
 
 @pytest.mark.parametrize(

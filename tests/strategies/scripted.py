@@ -9,8 +9,8 @@ import rig
 from reinforge.core.protocols import Reply
 from reinforge.core.records import Draw, Finish, Task
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.source import RolloutSource, load_strategy
-from reinforge.training.inputs import load_rewards
+from reinforge.strategies.sources.rollout_source import RolloutSource, load_strategy
+from reinforge.training.planning.inputs import load_rewards
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
 

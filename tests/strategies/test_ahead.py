@@ -10,10 +10,10 @@ from strategies import scripted
 
 from reinforge import Result, UserError
 from reinforge.core.protocols import Weights
-from reinforge.strategies.ahead import refuse_running_ahead
+from reinforge.strategies.draw.async_queue import refuse_running_ahead
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.source import RolloutSource, load_strategy
-from reinforge.training.inputs import load_rewards
+from reinforge.strategies.sources.rollout_source import RolloutSource, load_strategy
+from reinforge.training.planning.inputs import load_rewards
 
 TASKS = [scripted.task(f"t{index}") for index in range(60)]
 NAMES = [task.id for task in TASKS]

@@ -10,8 +10,8 @@ import pytest
 from strategies.scripted import Steps, names, task
 
 from reinforge import Task
-from reinforge.strategies.difficulty import budgets
-from reinforge.strategies.similarity import by_similarity
+from reinforge.strategies.tasks.difficulty import budgets
+from reinforge.strategies.tasks.similarity import by_similarity
 
 TRACKED = {"strategy__batch__pass_rate": "track_pass_rate"}
 

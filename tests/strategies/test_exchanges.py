@@ -7,7 +7,7 @@ from grading_rig import TASK, grade, rewards
 from pytest import approx
 
 from reinforge.core.records import CallStatus, Episode, Exchange, Finish, Group, Task, ToolCall
-from reinforge.strategies.summary import episode_rows, group_metrics
+from reinforge.strategies.logs.summary import episode_rows, group_metrics
 
 
 def episode(*exchanges, finish=Finish.STOP, **fields):

@@ -14,14 +14,14 @@ from strategies import enumerable
 from reinforge.config.settings import ModelSettings
 from reinforge.core.records import Batch, Finish, Group, Role, Sampling, Task
 from reinforge.experiments.audit.world import RIGHT
-from reinforge.models.chat import Chat
-from reinforge.models.source import open_model
-from reinforge.objectives.groups import Groups
-from reinforge.objectives.trees import paths_of
+from reinforge.models.files.source import open_model
+from reinforge.models.text.chat import Chat
+from reinforge.objectives.math.groups import Groups
+from reinforge.objectives.math.trees import paths_of
 from reinforge.sampling.sampler import LocalSampler
-from reinforge.strategies import trees
+from reinforge.strategies.explore import trees
+from reinforge.strategies.explore.tree_search import search_the_frontier
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.tree_search import search_the_frontier
 
 TASK = Task("task", "1+2?")
 EXPLORERS = {

@@ -7,8 +7,8 @@ import pytest
 from strategies.scripted import Steps, is_right, names, task, trained
 
 from reinforge import Author, Place, Score, Task, UserError
-from reinforge.strategies.guided import framed
-from reinforge.strategies.prefixes import share_for
+from reinforge.strategies.explore.guided import framed
+from reinforge.strategies.explore.prefixes import share_for
 
 SOLVED = task(solution="one two three right", hint="{prompt} psst")
 SHORT = {"strategy__explore__template": "{prompt}+{hint}"}

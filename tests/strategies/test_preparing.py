@@ -8,7 +8,7 @@ import rig
 
 from reinforge.core.records import Group, Role, Task
 from reinforge.rewards import dense
-from reinforge.strategies import preparing
+from reinforge.strategies import prepare
 
 
 def group(*replies, prompt=1, **columns):
@@ -27,16 +27,16 @@ def shaped(groups):
 
 def test_best_replies_are_distinct_and_better_than_the_worst():
     groups = [group(([5], 1), ([6], 0), ([5], 1), ([7], 1)), group(([8], 0)), group(([9], 0.5))]
-    assert ids(preparing.best_replies(groups)) == [[[5], [7]], [[9]]]
-    assert ids(preparing.best_replies(groups, at_least=1, most=1)) == [[[5]]]
-    assert ids(preparing.best_replies([group(([5], 1))])) == [[[5]]]
-    assert preparing.best_replies([group(([5], 0))]) == []
+    assert ids(prepare.best_replies(groups)) == [[[5], [7]], [[9]]]
+    assert ids(prepare.best_replies(groups, at_least=1, most=1)) == [[[5]]]
+    assert ids(prepare.best_replies([group(([5], 1))])) == [[[5]]]
+    assert prepare.best_replies([group(([5], 0))]) == []
 
 
 def test_only_replies_below_the_top_level_get_a_marked_prompt():
     chat = SimpleNamespace(prompt=lambda task: rig.prompt(map(ord, task.prompt)))
     groups = [group(([5], 3), ([6], 2.5), ([7], 1.5), ([8], 0))]
-    (marked,) = preparing.marked_by_return(groups, chat, levels=3, mark="{}")
+    (marked,) = prepare.marked_by_return(groups, chat, levels=3, mark="{}")
     q, one, two = map(ord, "q12")
     paths = [episode.paths[0].path_ids for episode in marked.episodes]
     assert paths == [(1, 5), (1, 6), (q, one, 7), (q, two, 8)]
@@ -44,8 +44,8 @@ def test_only_replies_below_the_top_level_get_a_marked_prompt():
 
 def test_leftovers_are_weighted_by_their_advantage():
     groups = [group(([5], 4), ([6], 0)), group(([7], 2), value=1), group(([8], 0))]
-    assert shaped(preparing.above_prompt_value(groups, priority=False)) == [2, 1]
-    assert shaped(preparing.above_prompt_value(groups)) == pytest.approx([4 / 1.5, 1 / 1.5])
+    assert shaped(prepare.above_prompt_value(groups, priority=False)) == [2, 1]
+    assert shaped(prepare.above_prompt_value(groups)) == pytest.approx([4 / 1.5, 1 / 1.5])
 
 
 def test_length_harmonized():
@@ -53,17 +53,17 @@ def test_length_harmonized():
     groups = [group(([5], 1), ([6] * 3, 0)), group(([5], 1), ([6], 1))]
     spread = ((3.5**2 + 2**2) / 4 - 0.375**2) ** 0.5
     expected = [(value - 0.375) / spread for value in (3.5, -2, 0, 0)]
-    assert shaped(preparing.length_harmonized(groups)) == pytest.approx(expected)
+    assert shaped(prepare.length_harmonized(groups)) == pytest.approx(expected)
 
 
 def test_standardized_in_group_drops_flat_groups_and_clips():
     groups = [group(([5], 1), *[([6], 0)] * 9), group(([7], 1), ([8], 1))]
-    assert shaped(preparing.standardized_in_group(groups)) == pytest.approx([2.5, *[-1 / 3] * 9])
+    assert shaped(prepare.standardized_in_group(groups)) == pytest.approx([2.5, *[-1 / 3] * 9])
 
 
 def test_a_mismatched_reply_is_the_last_prompts():
     groups = [group(([10 + n], 1), prompt=n) for n in range(3)]
-    baselines = [g.episodes[1] for g in preparing.with_mismatched_replies(groups)]
+    baselines = [g.episodes[1] for g in prepare.with_mismatched_replies(groups)]
     assert [e.paths[0].path_ids for e in baselines] == [(0, 12), (1, 10), (2, 11)]
     assert {e.role for e in baselines} == {Role.BASELINE}
 

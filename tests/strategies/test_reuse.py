@@ -16,18 +16,18 @@ from reinforge.core.protocols import Request, Weights
 from reinforge.core.records import Author, Finish, Group, Role, Sampling, Task
 from reinforge.core.scores import Place, Score
 from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, THINK
-from reinforge.models.chat import Chat
-from reinforge.models.source import open_model
+from reinforge.models.files.source import open_model
+from reinforge.models.text.chat import Chat
 from reinforge.sampling.sampler import LocalSampler
-from reinforge.strategies import stored
-from reinforge.strategies.drafts import Draft, Drafting, from_drafts
-from reinforge.strategies.draws import Job, all_together
-from reinforge.strategies.explore import independent_replies
+from reinforge.strategies import serialization
+from reinforge.strategies.batch.replay import cache_solutions, recompose_by_length, replay
+from reinforge.strategies.draw.drafts import Draft, Drafting, from_drafts
+from reinforge.strategies.draw.partial_rollouts import first_to_finish
+from reinforge.strategies.draw.together import RolloutRequest, all_together
+from reinforge.strategies.explore.independent import independent_replies
+from reinforge.strategies.explore.trees import fork_at_uncertain_tokens
 from reinforge.strategies.memory import Memory
-from reinforge.strategies.partial_rollouts import first_to_finish
-from reinforge.strategies.replay import cache_solutions, recompose_by_length, replay
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.trees import fork_at_uncertain_tokens
 
 TASKS = [Task(f"task {n}", f"{n}+1?") for n in range(40)]
 
@@ -50,7 +50,7 @@ class Bench:
     async def choose(self, count):
         first, self.chosen = self.chosen, self.chosen + count
         numbers = range(first, self.chosen)
-        return [Job(self.tasks[n % len(self.tasks)], 3, ("train", n)) for n in numbers]
+        return [RolloutRequest(self.tasks[n % len(self.tasks)], 3, ("train", n)) for n in numbers]
 
     async def explore(self, job, rollouts):
         return await self.explorer(job.task, job.replies, rollouts.under(*job.key))
@@ -199,8 +199,10 @@ def test_a_stored_tree_comes_back_whole(tiny_model):
     score = Score(0.5, placed=(Score(1.0, place=Place.token(0)),), components={"a": 2.0})
     made = Task("made", [{"role": "user", "content": "?"}], "1", {"level": 2})
     last = replace(group.episodes[-1], task=made, scores={"s": score}, role=Role.BASELINE)
-    group, pool = Group((*group.episodes[:-1], last)), stored.pool_of(TASKS)
-    again = stored.group_from_json(json.loads(json.dumps(stored.group_to_json(group, pool))), pool)
+    group, pool = Group((*group.episodes[:-1], last)), serialization.pool_of(TASKS)
+    again = serialization.group_from_json(
+        json.loads(json.dumps(serialization.group_to_json(group, pool))), pool
+    )
 
     def contents(episode):
         draws = [

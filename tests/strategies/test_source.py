@@ -7,7 +7,7 @@ import pytest
 from strategies.scripted import Steps, names, task
 
 from reinforge import Result, UserError
-from reinforge.strategies.explore import independent_replies
+from reinforge.strategies.explore.independent import independent_replies
 
 TASKS = [task(name) for name in "abc"]
 

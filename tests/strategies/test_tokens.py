@@ -3,8 +3,8 @@ from dataclasses import replace
 from rig import TASK, batch, episode, prompt
 
 from reinforge.core.records import Author, Episode, Role, Segment
-from reinforge.strategies import tokens
-from reinforge.strategies.tokens import token_rows
+from reinforge.strategies.logs import tokens
+from reinforge.strategies.logs.tokens import token_rows
 
 
 def letters(ids):

@@ -16,10 +16,10 @@ from reinforge.cli.main import main
 from reinforge.config.peer_names import NAMES
 from reinforge.config.settings import OfflineSettings
 from reinforge.config.tables import read_toml
-from reinforge.objectives.objective import Objective
-from reinforge.training import learning_rate
-from reinforge.training.learning_rate import default_lr
+from reinforge.objectives.engine.objective import Objective
 from reinforge.training.plan import _differs_from_recipe
+from reinforge.training.planning import learning_rate
+from reinforge.training.planning.learning_rate import default_lr
 
 
 def without_lr(job):

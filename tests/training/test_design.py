@@ -137,7 +137,7 @@ def test_a_pairwise_loss_on_fixed_data(tiny_model, budget):
         objective={"advantage": "none", "surrogate": "none", "terms": {"a": term}}
     )
     network = tiny.network(tiny_model())
-    learner = LocalLearner(network, rig.settings().optim, budget, method.roster)
+    learner = LocalLearner(network, rig.settings().optim, budget, method.aux_spec)
     loop = Loop(FixedPairs(pairs), {"preferences": method}, learner, lr=0.001)
     asyncio.run(loop.step(1))  # so that the policy is no longer the reference
     model, reference = plain.load(tiny_model(), network), plain.load(tiny_model())

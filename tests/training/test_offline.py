@@ -18,8 +18,8 @@ from offline_rig import train
 
 import reinforge
 from reinforge import UserError
-from reinforge.experiments.study_file import read_study
-from reinforge.experiments.study_plan import StudyPlan
+from reinforge.experiments.study.plan import StudyPlan
+from reinforge.experiments.study.study_file import read_study
 
 PROMPTS = [{"prompt": prompt} for prompt in data.prompts()]
 DRAWN = {"reward": data.digits, "rollout__max_tokens": 4, "rollout__group_size": 4}
@@ -117,7 +117,7 @@ def test_replies_are_drawn_once_and_serve_as_data(tiny_model, tmp_path):
 
 
 def test_a_stop_while_drawing_keeps_what_was_drawn(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("reinforge.training.collecting.AT_ONCE", 4)
+    monkeypatch.setattr("reinforge.training.offline.collector.AT_ONCE", 4)
     asked = []
 
     def stopping(prompt, completion):
@@ -309,9 +309,9 @@ def test_token_rewards_from_another_vocabulary_are_refused(reward_models, tiny_m
 @pytest.mark.real
 def test_real_templates_give_the_ids_of_the_whole_chat():
     from reinforge.config.settings import ModelSettings
-    from reinforge.models.chat import Chat
-    from reinforge.models.demonstrations import demonstration
-    from reinforge.models.source import open_model
+    from reinforge.models.files.source import open_model
+    from reinforge.models.text.chat import Chat
+    from reinforge.models.text.demonstrations import demonstration
 
     chat = Chat(open_model(ModelSettings(name="HuggingFaceTB/SmolLM2-135M-Instruct")))
     texts = ["Name a colour.", "Red.", "Another?", "Blue, like the sea."]

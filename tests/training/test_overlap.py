@@ -12,16 +12,16 @@ from rig import settings as resolved
 
 from reinforge.core.records import Task
 from reinforge.learner.learner import LocalLearner
-from reinforge.models.chat import Chat
+from reinforge.models.files.source import open_model
 from reinforge.models.networks.network import trainable
-from reinforge.models.source import open_model
-from reinforge.objectives.objective import Objective
+from reinforge.models.text.chat import Chat
+from reinforge.objectives.engine.objective import Objective
 from reinforge.runs.interrupts import run_to_end
 from reinforge.sampling.sampler import LocalSampler
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.source import RolloutSource, load_strategy
-from reinforge.training.inputs import load_rewards
+from reinforge.strategies.sources.rollout_source import RolloutSource, load_strategy
 from reinforge.training.loop import Loop
+from reinforge.training.planning.inputs import load_rewards
 
 TASKS = [Task(str(index), f"{index}?") for index in range(20)]
 
@@ -58,7 +58,7 @@ def loop_of(folder, bound=2, cache=4096):
         **{"model": folder, "steps": 6, "cluster__max_staleness": bound},
     )
     method = Objective(settings.objective, settings.optim, 24, max_staleness=bound)
-    learner = Remote(tiny.network(folder), settings.optim, 4096, method.roster)
+    learner = Remote(tiny.network(folder), settings.optim, 4096, method.aux_spec)
     chat, rewards = Chat(open_model(settings.model), settings.data.chat), load_rewards(settings)
     sampler = LocalSampler(tiny.network(folder), chat.decode, cache)
     rollouts = Rollouts(chat, sampler, settings.rollout.sampling(()), rewards.grade)

@@ -9,7 +9,7 @@ from rig import changed
 
 import reinforge
 from reinforge import UserError
-from reinforge.models.chat import Chat
+from reinforge.models.text.chat import Chat
 
 ROWS = [f"{n}+1?{space}" for n in range(10) for space in ("", " ")]
 # What the first release held out of these rows, with eval.holdout=4.

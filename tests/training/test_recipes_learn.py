@@ -111,9 +111,12 @@ def test_on_policy_the_samplers_entropy_and_log_probabilities_save_a_pass(
 ):
     job = changed(job, "objective.terms.kl=none", recipe=recipe, steps=1)
     with monkeypatch.context() as patch:
-        patch.setattr("reinforge.strategies.source.RolloutSource._is_on_policy", lambda *_: False)
+        patch.setattr(
+            "reinforge.strategies.sources.rollout_source.RolloutSource._is_on_policy",
+            lambda *_: False,
+        )
         measured = reinforge.train(**job | {"out": tmp_path / "measured"})
-    monkeypatch.setattr("reinforge.learner.answering.Answerer.measure", None)
+    monkeypatch.setattr("reinforge.learner.signals.runner.SignalRunner.measure", None)
     recorded = reinforge.train(**job)
     assert recorded.metrics[0]["grad_norm"] == pytest.approx(
         measured.metrics[0]["grad_norm"], rel=1e-4

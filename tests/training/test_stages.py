@@ -14,8 +14,8 @@ import reinforge
 from reinforge import Run, UserError
 from reinforge.config.resolve import file_layer, flag_layers
 from reinforge.config.stages import staged_tables, stages_of
+from reinforge.rewards.judges.local_model import LocalJudge
 from reinforge.rewards.judges.questions import Answer
-from reinforge.rewards.local_models import LocalJudge
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PIPELINE = """
@@ -142,8 +142,8 @@ def test_flags_beat_every_stage_but_the_model_only_starts_the_first(config):
     ids=str,
 )
 def test_the_examples_name_real_settings_and_parts(file):
-    from reinforge.training.inputs import load_rewards
     from reinforge.training.plan import load_method
+    from reinforge.training.planning.inputs import load_rewards
 
     stages = planned(file)
     for settings in stages.values():

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from reinforge.analysis.diagnosis import Diagnosis
-from reinforge.analysis.history import History, column, comparable, level
+from reinforge.analysis.diagnoses.diagnosis import Diagnosis
+from reinforge.analysis.diagnoses.history import History, column, comparable, level
 from reinforge.analysis.statistics import t_quantile
 from reinforge.config.tables import read_toml
 from reinforge.runs.files import Row

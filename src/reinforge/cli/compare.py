@@ -9,7 +9,7 @@ from reinforge.cli.options import Json
 from reinforge.runs.progress import show_messages
 
 if TYPE_CHECKING:
-    from reinforge.analysis.comparison import Comparison
+    from reinforge.analysis.comparison.compare import Comparison
 
 
 def command(
@@ -38,13 +38,13 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Say which method is better, if the runs can tell."""
-    from reinforge.analysis.comparison import compare
+    from reinforge.analysis.comparison.compare import compare
 
     show(compare(sources, metric=metric, at_equal=at_equal, fit=fit, out=out), as_json)
 
 
 def show(comparison: "Comparison", as_json: bool) -> None:
-    from reinforge.analysis.comparison_text import as_text
+    from reinforge.analysis.comparison.text import as_text
 
     show_messages()
     for warning in comparison.warnings:

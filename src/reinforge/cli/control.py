@@ -9,7 +9,7 @@ import reinforge.control
 from reinforge.cli import control_data, control_eval, control_export
 from reinforge.cli.options import Json, Seed, Set
 from reinforge.cli.recipes import show
-from reinforge.core.collector import own_process
+from reinforge.core.garbage_collection import own_process
 
 app = Typer(
     help="Train and score agents in Gymnasium environments.",

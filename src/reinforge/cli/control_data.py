@@ -36,7 +36,7 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Record policies' episodes as a Minari data set."""
-    from reinforge.analysis.comparison_text import aligned
+    from reinforge.analysis.comparison.text import aligned
 
     show_messages()
     if videos:
@@ -75,7 +75,7 @@ def estimate(
     as_json: Json = False,
 ) -> None:
     """Estimate and rank policies from recorded episodes, without the environment."""
-    from reinforge.analysis.comparison_text import aligned
+    from reinforge.analysis.comparison.text import aligned
 
     show_messages()
     found = reinforge.control.estimate(

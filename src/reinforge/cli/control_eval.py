@@ -53,7 +53,7 @@ def command(
 
 
 def _lines(row: Row) -> Iterator[str]:
-    from reinforge.analysis.comparison_text import aligned
+    from reinforge.analysis.comparison.text import aligned
 
     cost = f", cost {row['mean_cost']:.2f}" if "mean_cost" in row else ""
     yield (

@@ -17,7 +17,7 @@ from reinforge.runs.progress import printable, show_messages
 
 if TYPE_CHECKING:
     from reinforge.data.tasks import OpenSource
-    from reinforge.training.inputs import Reading
+    from reinforge.training.planning.inputs import ReadingSettings
 
 _SHOWN = 3
 _LONGEST_SHOWN = 4000
@@ -39,7 +39,7 @@ def command(
     from reinforge.config.settings import OfflineSettings
     from reinforge.data.examples import holds_pairs
     from reinforge.data.tasks import open_sources
-    from reinforge.training.inputs import (
+    from reinforge.training.planning.inputs import (
         reading_settings,
         template_offers,
         with_private_columns_hidden,
@@ -63,9 +63,9 @@ def command(
         print(f"To change these, use --set {key}.prompt_column=NAME or {key}.answer_column=NAME.")
 
 
-def _show_examples(settings: Reading, as_json: bool) -> None:
+def _show_examples(settings: ReadingSettings, as_json: bool) -> None:
     from reinforge.data.dropped import counted
-    from reinforge.training.inputs import load_data
+    from reinforge.training.planning.inputs import load_data
 
     examples = load_data(settings, dropped := Counter[str](), unshown := dict[str, list[str]]())
     for example in examples if as_json else examples[:_SHOWN]:

@@ -11,8 +11,8 @@ from reinforge.cli.options import Agent, Data, Env, Json, Reward, Seed, Set, Too
 from reinforge.runs.progress import number, printable
 
 if TYPE_CHECKING:
+    from reinforge.evaluation.measurement import Measurement
     from reinforge.evaluation.results import Evaluation
-    from reinforge.training.measuring import Measurement
 
 
 def command(
@@ -53,7 +53,7 @@ def command(
             seed=seed,
             set=overrides,
         )
-    from reinforge.training.measuring import Measurement
+    from reinforge.evaluation.measurement import Measurement
 
     if as_json:
         print(json.dumps(result.as_json()))
@@ -62,7 +62,7 @@ def command(
 
 
 def _measured(result: "Measurement") -> str:
-    from reinforge.analysis.comparison_text import aligned
+    from reinforge.analysis.comparison.text import aligned
 
     table = [[name, number(value)] for name, value in result.metrics.items()]
     if result.against:
@@ -72,7 +72,7 @@ def _measured(result: "Measurement") -> str:
 
 
 def _as_text(result: "Evaluation") -> str:
-    from reinforge.analysis.comparison_text import aligned
+    from reinforge.analysis.comparison.text import aligned
 
     own, against = _cells(result), result.against
     table = [[name, cell] for name, cell in own.items()]

@@ -37,7 +37,7 @@ def show(family: "Family", name: str | None, as_json: bool) -> None:
 
 
 def _explained(recipe: "Recipe") -> str:
-    from reinforge.config.catalogue import describe_part
+    from reinforge.config.part_docs import describe_part
     from reinforge.config.tables import leaves, part_tables
 
     about, tables = recipe.about, recipe.tables

@@ -20,8 +20,8 @@ def command(
     ] = False,
 ) -> None:
     """Write one self-contained HTML page on a run, finished or not, or on a study."""
+    from reinforge.api.report import report
     from reinforge.runs.run import Run
-    from reinforge.training.report import report
 
     path = report(source, out, divergence=divergence)
     if (run := Run(source)).exists:
@@ -31,7 +31,7 @@ def command(
 
 def print_diagnoses(run: "Run") -> None:
     from reinforge.analysis.control_runs import ControlRecords
-    from reinforge.analysis.diagnoses import diagnose
+    from reinforge.analysis.diagnoses.language import diagnose
 
     every = ControlRecords.of(run).diagnoses if run.is_control else diagnose(run.metrics, run.evals)
     for found in map(str, every):

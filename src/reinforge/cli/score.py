@@ -11,7 +11,7 @@ from reinforge.core.scores import Status
 from reinforge.runs.progress import number, printable
 
 if TYPE_CHECKING:
-    from reinforge.training.score import ScoredRow, Scoring
+    from reinforge.api.score import ScoredRow, Scoring
 
 _SHOWN = 5  # rows of each kind; every reference that fails is listed
 
@@ -26,7 +26,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Grade a file's completions, and check that its references pass their own verifier."""
-    from reinforge.training.score import score
+    from reinforge.api.score import score
 
     output, shown = sys.stdout, dict[str, int]()
 

@@ -26,7 +26,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train variants x data sets x seeds, or search, and compare. Run it again to go on."""
-    from reinforge.experiments.study import study
+    from reinforge.experiments.study.api import study
 
     with contextlib.redirect_stdout(sys.stderr):  # a user's file may print
         result = study(file, out=out, parallel=parallel, shard=shard, set=overrides)

@@ -8,24 +8,24 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from reinforge.cluster.crew import Crew, Member
 from reinforge.cluster.errors import WorkerLost
 from reinforge.cluster.session import Cluster
-from reinforge.envs.harness import Harness
-from reinforge.envs.hosting import Episodes, hosted
-from reinforge.envs.toolbox import Setup
-from reinforge.envs.venue import Opener, VenueLost
+from reinforge.cluster.worker_pool import PooledWorker, WorkerPool
+from reinforge.envs.runtime.env_factory import EnvFactory
+from reinforge.envs.runtime.executor import ExecutorLost, Opener
+from reinforge.envs.runtime.remote_executor import HostedEpisodes, hosted
+from reinforge.envs.tool_calling.toolbox import Setup
 
 
 @contextlib.contextmanager
-def playing_on(cluster: Cluster, harness: Harness) -> Iterator[None]:
+def playing_on(cluster: Cluster, env_factory: EnvFactory) -> Iterator[None]:
     """Meanwhile the harness's episodes run on `cluster.env_workers`, if there are any."""
     with contextlib.ExitStack() as stack:
-        if cluster.settings.env_workers and harness.settings.has_turns:
-            factory = functools.partial(Episodes, harness.settings)
-            crew = stack.enter_context(Crew(cluster, "env_worker", factory))
-            stack.callback(setattr, harness, "venue", harness.venue)
-            harness.venue = _OnActors(crew)
+        if cluster.settings.env_workers and env_factory.settings.has_turns:
+            factory = functools.partial(HostedEpisodes, env_factory.settings)
+            crew = stack.enter_context(WorkerPool(cluster, "env_worker", factory))
+            stack.callback(setattr, env_factory, "executor", env_factory.executor)
+            env_factory.executor = _OnActors(crew)
         elif cluster.settings.env_workers:
             logging.getLogger("reinforge").warning(
                 "cluster.env_workers does nothing without --tool, --env or --agent."
@@ -35,7 +35,7 @@ def playing_on(cluster: Cluster, harness: Harness) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _OnActors:
-    crew: Crew
+    crew: WorkerPool
 
     async def ready(self) -> None:
         await asyncio.wrap_future(self.crew.ready())
@@ -46,8 +46,8 @@ class _OnActors:
             async with hosted(functools.partial(self._send, member), opener, setup) as stand_in:
                 yield stand_in
 
-    async def _send(self, member: Member, method: str, *args: Any) -> Any:
+    async def _send(self, member: PooledWorker, method: str, *args: Any) -> Any:
         try:
             return await asyncio.wrap_future(self.crew.call(member, method, *args))
         except WorkerLost as error:
-            raise VenueLost(str(error)) from error
+            raise ExecutorLost(str(error)) from error

@@ -14,7 +14,7 @@ import ray
 from torch import Tensor
 
 from reinforge.cluster.errors import LearnerLost
-from reinforge.cluster.pickling import dumps
+from reinforge.cluster.serialization import dumps
 from reinforge.cluster.session import Cluster
 from reinforge.cluster.watchdog import Watchdog
 from reinforge.cluster.weights import Buckets, in_buckets
@@ -22,16 +22,16 @@ from reinforge.cluster.worker import Call, Late, results
 from reinforge.core.protocols import POLICY, Loss, Signal, Weights
 from reinforge.core.records import Episode, Metrics
 from reinforge.learner.learner import LocalLearner
-from reinforge.learner.peers import Peers
+from reinforge.learner.ranks import SingleRank
 
 T = TypeVar("T")
-Factory = Callable[[Peers], LocalLearner]
+Factory = Callable[[SingleRank], LocalLearner]
 _LEAST_TO_MEET = 60  # seconds, in which learners also import FSDP
 _LEAST_PATIENCE = 60
 
 
 @dataclass(frozen=True)
-class Holding:
+class ShardInfo:
     """What one learner holds of the policy."""
 
     pid: int
@@ -61,7 +61,7 @@ class RemoteLearner:
         """Give the actors a new learner, in place of any that they hold."""
         self._wait(self._send("build", factory))
         pids = [worker.place.pid for worker in self.workers if worker.place]
-        self.holdings = list(map(Holding, pids, self.each(_parameters_held)))
+        self.holdings = list(map(ShardInfo, pids, self.each(_parameters_held)))
         self._version = 0
         self.fast = self.each(_is_fast)[0]
         self._buckets = in_buckets(self.each(_trained_bytes)[0])
@@ -157,25 +157,25 @@ class _Seat:
     """One actor's learner. Arguments come as `pickling.dumps` made them."""
 
     def __init__(self) -> None:
-        self._peers: type[Peers] = Peers
+        self._ranks: type[SingleRank] = SingleRank
         self._store: Any = None
         self._bucket: dict[str, np.ndarray] = {}
 
     def listen(self, host: str) -> int:
-        from reinforge.learner.meeting import listen
+        from reinforge.learner.distributed.rendezvous import listen
 
         self._store = listen(host)
         return self._store.port
 
     def join(self, rank: int, hosts: Sequence[str], port: int, on_gpus: bool) -> None:
-        from reinforge.learner.meeting import join
-        from reinforge.learner.sharding import Shards  # takes a second
+        from reinforge.learner.distributed.rendezvous import join
+        from reinforge.learner.distributed.sharded_ranks import ShardedRanks  # takes a second
 
         join(rank, hosts, port, on_gpus)
-        self._peers = Shards
+        self._ranks = ShardedRanks
 
     def build(self, factory: bytes) -> None:
-        self._learner: LocalLearner = pickle.loads(factory)(self._peers())
+        self._learner: LocalLearner = pickle.loads(factory)(self._ranks())
 
     def run(self, work: bytes) -> Any:
         return pickle.loads(work)(self._learner)
@@ -200,7 +200,7 @@ def _update(loss: Loss, lr: float, learner: LocalLearner) -> tuple[Metrics, list
 
 def _parameters_held(learner: LocalLearner) -> int:
     parameters = learner.members.networks[POLICY].model.parameters()
-    return sum(learner.peers.part(parameter).numel() for parameter in parameters)
+    return sum(learner.ranks.part(parameter).numel() for parameter in parameters)
 
 
 def _make_room(learner: LocalLearner) -> None:

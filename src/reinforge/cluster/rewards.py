@@ -12,15 +12,15 @@ from typing import Any
 
 import ray
 
-from reinforge.cluster.crew import Crew
 from reinforge.cluster.errors import WorkerLost
 from reinforge.cluster.session import Cluster
+from reinforge.cluster.worker_pool import WorkerPool
 from reinforge.config.settings import GradingSettings
 from reinforge.core.scores import Score
-from reinforge.rewards.calls import STOPPED, Address, Call, failure, unreadable, unsendable
 from reinforge.rewards.grader import Rewards
-from reinforge.rewards.pool import Pool
-from reinforge.rewards.process import CannotLoad, WorkerProcess
+from reinforge.rewards.workers.calls import STOPPED, Address, Call, failure, unreadable, unsendable
+from reinforge.rewards.workers.pool import Pool
+from reinforge.rewards.workers.process import CannotLoad, WorkerProcess
 
 _TRIES = 3  # a call may itself be what ends its actor
 _POLL_SECONDS = 0.05
@@ -34,7 +34,7 @@ def grading_on(cluster: Cluster, rewards: Rewards) -> Iterator[None]:
         if share.count and workers.pack_functions(ray.cloudpickle.dumps):
             each = workers.settings.workers or max(int(share.cpus), 1)
             factory = functools.partial(_Processes, workers.settings, each)
-            crew = stack.enter_context(Crew(cluster, "reward_worker", factory))
+            crew = stack.enter_context(WorkerPool(cluster, "reward_worker", factory))
             pool = Pool(share.count * each, functools.partial(_OnActors, crew))
             stack.enter_context(workers.using(pool))
         elif share.count:
@@ -67,7 +67,7 @@ class _Processes:
 class _OnActors:
     """A worker of the controller's pool. The clock runs on the actor, once work starts."""
 
-    def __init__(self, crew: Crew, closing: threading.Event) -> None:
+    def __init__(self, crew: WorkerPool, closing: threading.Event) -> None:
         self._crew, self._closing = crew, closing
 
     def run(self, target: Address, call: Call) -> list[Score]:

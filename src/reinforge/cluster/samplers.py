@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from reinforge.cluster.actor import Failure
 from reinforge.cluster.errors import LearnerLost, WorkerLost
-from reinforge.cluster.host import Failure
-from reinforge.cluster.routing import Router
-from reinforge.cluster.service import Begin, Cancel, Interrupt, Order, Outcome
+from reinforge.cluster.router import Router
+from reinforge.cluster.sampler_service import Begin, Cancel, Interrupt, Order, Outcome
 from reinforge.cluster.worker import Late, Worker
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import ReinforgeError, SamplerLost

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from reinforge.cluster.host import ASIDE, Host
+from reinforge.cluster.actor import ASIDE, Actor
 from reinforge.cluster.layout import Layout, Node, Role, helpers_layout, shortfall
 from reinforge.cluster.worker import Call, Late, Worker, results, stop
 from reinforge.config.settings import ClusterSettings
@@ -27,7 +27,7 @@ from reinforge.core.errors import UserError
 Factory = Callable[[], Any]  # runs in the worker, and may be async
 T = TypeVar("T")
 LOCAL_RAY = "2.61"  # whose internals cluster/local.py relies on
-_ACTOR: Any = ray.remote(concurrency_groups={ASIDE: 1})(Host)
+_ACTOR: Any = ray.remote(concurrency_groups={ASIDE: 1})(Actor)
 log = logging.getLogger("reinforge")
 
 

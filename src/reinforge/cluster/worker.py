@@ -9,8 +9,8 @@ from typing import Any
 
 import ray
 
+from reinforge.cluster.actor import ActorLocation, Failure
 from reinforge.cluster.errors import LearnerLost, WorkerLost
-from reinforge.cluster.host import Failure, Place
 from reinforge.cluster.layout import Role
 from reinforge.core.errors import ReinforgeError
 
@@ -33,7 +33,7 @@ class Worker:
 
     def __init__(self, role: Role, index: int, actor: Any) -> None:
         self.role, self.index, self.actor = role, index, actor
-        self.place: Place | None = None  # known once it has started
+        self.place: ActorLocation | None = None  # known once it has started
 
     def __str__(self) -> str:
         where = f" (pid {self.place.pid} on {self.place.host})" if self.place else ""

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from reinforge.config.shipment import Source, source_at
+from reinforge.config.code_bundle import SourceFile, source_at
 from reinforge.core.errors import UserError, suggest
 
 IN_MEMORY = "<python>"  # how config.toml names an object that has no file
@@ -56,13 +56,13 @@ def label_of(name: Any) -> str:
     return str(getattr(name, "__name__", type(name).__name__)).strip("<>")
 
 
-def module_name(source: Source) -> str:
+def module_name(source: SourceFile) -> str:
     """It depends on the text, so an edited file is run again and an unedited one is not."""
     digest = hashlib.sha256(os.fsencode(source.path) + source.text).hexdigest()
     return f"_reinforge_{Path(source.path).stem.replace('.', '_')}_{digest[:12]}"
 
 
-def run_file(source: Source) -> ModuleType:
+def run_file(source: SourceFile) -> ModuleType:
     if (name := module_name(source)) not in sys.modules:
         if (folder := str(Path(source.path).parent)) not in sys.path:
             sys.path.append(folder)  # the file may import its neighbours

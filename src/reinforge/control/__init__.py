@@ -10,19 +10,19 @@ from reinforge.core.extras import require_extra
 
 if TYPE_CHECKING:
     from reinforge.control.api import evaluate, train
-    from reinforge.control.evaluation.estimating import estimate
-    from reinforge.control.evaluation.exporting import export
-    from reinforge.control.evaluation.recording import record
-    from reinforge.control.saved import load_policy
+    from reinforge.control.evaluation.estimates import estimate
+    from reinforge.control.evaluation.onnx_export import export
+    from reinforge.control.evaluation.recorder import record
+    from reinforge.control.saved_runs import load_policy
 
 __all__ = ["estimate", "evaluate", "export", "load_policy", "record", "train"]
 
 _HOMES = {
-    "estimate": "evaluation.estimating",
+    "estimate": "evaluation.estimates",
     "evaluate": "api",
-    "export": "evaluation.exporting",
-    "load_policy": "saved",
-    "record": "evaluation.recording",
+    "export": "evaluation.onnx_export",
+    "load_policy": "saved_runs",
+    "record": "evaluation.recorder",
     "train": "api",
 }
 

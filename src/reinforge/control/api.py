@@ -7,9 +7,9 @@ from typing import Any
 from reinforge.config.resolve import Overrides, flag_layers, resolve_control
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import Tables, leaves
-from reinforge.control.saved import folder_of, load_policy, settings_of
-from reinforge.core.collector import importing_torch
+from reinforge.control.saved_runs import folder_of, load_policy, settings_of
 from reinforge.core.errors import UserError
+from reinforge.core.garbage_collection import importing_torch
 from reinforge.core.seeds import derive_seed
 from reinforge.runs.claim import claim
 from reinforge.runs.files import PathLike, Row
@@ -93,17 +93,17 @@ def evaluate(
     settings = evaluation_settings(run, {"env": env, "seed": seed, "eval.episodes": episodes}, set)
     with importing_torch():
         from reinforge.control.episodes import summary
-        from reinforge.control.examiner import Examiner
-        from reinforge.control.tuning import device_of, tuned
+        from reinforge.control.evaluator import Evaluator
+        from reinforge.control.torch_setup import device_of, tuned
 
     policy = load_policy(run, checkpoint).to(device_of(settings.control))
     seed = derive_seed(settings.seed, "test")
     with tuned(settings.control, policy.spaces):
-        with Examiner(settings) as examiner:
-            played = examiner.play(policy, seed)
+        with Evaluator(settings) as evaluator:
+            played = evaluator.play(policy, seed)
         more: Row = {}
         if vary or video is not None or settings.data:
-            from reinforge.control.evaluation.further import further  # imports SciPy
+            from reinforge.control.evaluation.extras import further  # imports SciPy
 
             more = further(settings, policy, seed, vary, video)
     returns = [episode.reward for episode in played]

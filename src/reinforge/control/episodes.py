@@ -18,7 +18,7 @@ log = logging.getLogger("reinforge")
 
 
 @dataclass(frozen=True)
-class Played:
+class EpisodeResults:
     env: int
     reward: float  # the sum, undiscounted
     length: int
@@ -32,7 +32,7 @@ class Tally:
         self._keys: list[str] = []
         self._sums = np.zeros((2, count))  # rows: reward, length, and each key
 
-    def add(self, steps: Sequence[Transitions]) -> list[Played]:
+    def add(self, steps: Sequence[Transitions]) -> list[EpisodeResults]:
         """The episodes that end in these steps."""
         for key in sorted({key for step in steps for key in step.info} - {*self._keys}):
             self._keys.append(key)
@@ -62,10 +62,10 @@ class Tally:
     def lengths(self) -> np.ndarray:
         return self._sums[1]
 
-    def end(self, env: int) -> Played:
+    def end(self, env: int) -> EpisodeResults:
         reward, length, *totals = self._sums[:, env].tolist()
         self._sums[:, env] = 0
-        return Played(env, reward, int(length), dict(zip(self._keys, totals, strict=True)))
+        return EpisodeResults(env, reward, int(length), dict(zip(self._keys, totals, strict=True)))
 
     def abandon_episodes(self) -> None:
         self._sums[:] = 0
@@ -85,13 +85,13 @@ def play(
     deterministic: bool = True,
     reads: Collection[str] = (),
     max_steps: int = 10_000,
-) -> list[Played]:
+) -> list[EpisodeResults]:
     """Each environment has its quota in advance: the first episodes to end would be the short ones.
 
     One that reaches `max_steps` counts as it stands, and the rest are played after a new reset.
     """
     generator = torch.Generator(policy.device).manual_seed(derive_seed(seed, "actions"))
-    played: list[list[Played]] = [[] for _ in range(envs.count)]
+    played: list[list[EpisodeResults]] = [[] for _ in range(envs.count)]
     left = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
     resets = cut = 0
     while left.any():
@@ -117,7 +117,7 @@ def play(
     return [episode for own in played for episode in own]
 
 
-def summary(played: Sequence[Played], cost: str) -> Row:
+def summary(played: Sequence[EpisodeResults], cost: str) -> Row:
     returns = [episode.reward for episode in played]
     row: Row = {
         "mean_return": statistics.fmean(returns),
@@ -131,7 +131,7 @@ def summary(played: Sequence[Played], cost: str) -> Row:
     return row if mean_cost is None else row | {"mean_cost": mean_cost}
 
 
-def mean_total(played: Sequence[Played], key: str) -> float | None:
+def mean_total(played: Sequence[EpisodeResults], key: str) -> float | None:
     """Of a key of `info`, if it was ever reported."""
     if not any(key in episode.totals for episode in played):
         return None

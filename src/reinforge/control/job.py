@@ -9,8 +9,8 @@ from pathlib import Path
 from torch import Generator
 
 from reinforge.config.settings.control import ControlSettings
-from reinforge.control.episodes import Played, Tally, mean_total, summary
-from reinforge.control.examiner import Examiner
+from reinforge.control.episodes import EpisodeResults, Tally, mean_total, summary
+from reinforge.control.evaluator import Evaluator
 from reinforge.control.records import Agent, Envs, LearnedReward
 from reinforge.control.state import (
     Stateful,
@@ -42,11 +42,11 @@ class ControlJob:
         agent: Agent,
         generator: Generator,
         envs: Envs | None,
-        examiner: Examiner,
+        evaluator: Evaluator,
         reward: LearnedReward | None,
     ) -> None:
         self._settings, self._agent, self._generator = settings, agent, generator
-        self._envs, self._examiner, self._reward = envs, examiner, reward
+        self._envs, self._evaluator, self._reward = envs, evaluator, reward
         self._reads = [settings.cost_key, *(reward.reads if reward else ())]
         self._tally = Tally(settings.control.envs)
         self._rollouts = self._env_steps = 0
@@ -91,7 +91,7 @@ class ControlJob:
 
     async def evaluate(self) -> Outcome:
         settings = self._settings
-        played = self._examiner.play(self._agent.policy, derive_seed(settings.seed, "eval"))
+        played = self._evaluator.play(self._agent.policy, derive_seed(settings.seed, "eval"))
         row = {"env_steps": self._env_steps} | summary(played, settings.cost_key)
         row["mean_reward"] = row["mean_return"]  # the name that every kind of run has
         if settings.constraint:  # the best checkpoint is the best of those within the limit
@@ -132,7 +132,7 @@ class ControlJob:
         return always | ({"reward": self._reward} if self._reward else {})
 
 
-def _means(ended: list[Played], cost: str) -> Row:
+def _means(ended: list[EpisodeResults], cost: str) -> Row:
     row = {
         "reward": statistics.fmean(episode.reward for episode in ended) if ended else None,
         "length": statistics.fmean(episode.length for episode in ended) if ended else None,

@@ -15,21 +15,21 @@ import torch
 from torch import Generator
 
 from reinforge.config.lookup import label_of
-from reinforge.config.record import as_tables, defaults_in, user_code
+from reinforge.config.run_config import as_tables, defaults_in, user_code
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import ReplaySettings
-from reinforge.control.envs.opening import factory_of, open_envs
-from reinforge.control.examiner import Examiner
+from reinforge.control.envs.factory import factory_of, open_envs
+from reinforge.control.evaluator import Evaluator
 from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.job import STATE, ControlJob
 from reinforge.control.on_policy.agent import OnPolicyAgent
 from reinforge.control.policy import read_blueprint, read_policy
+from reinforge.control.progress import wording
 from reinforge.control.records import Agent, Envs, LearnedReward, Transitions
 from reinforge.control.spaces import ContinuousActions, FactoredActions, Spaces
 from reinforge.control.state import read_state, under
-from reinforge.control.tuning import device_of, tuned
-from reinforge.control.wording import wording
+from reinforge.control.torch_setup import device_of, tuned
 from reinforge.core.errors import UserError
 from reinforge.core.seeds import derive_seed
 from reinforge.runs.allocator import keep_freed_memory
@@ -39,7 +39,7 @@ from reinforge.runs.files import Row
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress
 from reinforge.runs.run import Run
-from reinforge.runs.tracking import feeds
+from reinforge.runs.tracker_feed import feeds
 
 # What may change on resume. The data may move: its fingerprint must not change.
 FREE_ON_RESUME = (
@@ -64,7 +64,7 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
             spaces = envs.spaces = _in_earlier_units(envs.spaces, settings, run)
         if settings.data:
             from reinforge.control.datasets import load_data
-            from reinforge.control.datasets.reading import spaces_of
+            from reinforge.control.datasets.sources import spaces_of
 
             if not envs:
                 spaces = _in_earlier_units(spaces_of(settings.data.source), settings, run)
@@ -87,9 +87,9 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
         log.info("Training on %s (%s), on %s. Run folder: %s", place, spaces, device, run.path)
         _warn_of_wide_bounds(spaces)
 
-        examiner = stack.enter_context(Examiner(settings))
+        evaluator = stack.enter_context(Evaluator(settings))
         stepped = envs if settings.control.envs else None
-        job = ControlJob(settings, agent, generator, stepped, examiner, reward)
+        job = ControlJob(settings, agent, generator, stepped, evaluator, reward)
         progress = Progress(on_step, feeds(run, settings.tracking), wording(settings))
         driver = Driver(job, run, _cadence(settings), stack.enter_context(progress))
 
@@ -182,7 +182,7 @@ def _inherit(agent: Agent, folder: Path, replay: ReplaySettings | None) -> None:
             "another, or start from the run's last with --from RUN."
         )
     earlier = read_policy(folder)
-    stored, wanted = earlier.blueprint, agent.policy.blueprint
+    stored, wanted = earlier.policy_spec, agent.policy.policy_spec
     if stored.spaces != wanted.spaces:
         cure = RETRAIN if stored.spaces.is_guessed else "Train in the same environment."
         raise UserError(

@@ -20,7 +20,7 @@ from reinforge.runs.files import read_json, write_json
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PolicySpec:
     spaces: Spaces
     network: NetworkSettings
     head: str  # a key of HEADS
@@ -33,7 +33,7 @@ class Policy(nn.Module):
         super().__init__()
         self.spaces = spaces
         self.env_actions = spaces.action  # those that it is played in: see `fit_to`
-        self.blueprint = Blueprint(spaces, network.model_copy(update={"checkpoint": None}), head)
+        self.policy_spec = PolicySpec(spaces, network.model_copy(update={"checkpoint": None}), head)
         self.normalizer = Normalizer(spaces.observation, network.normalize)
         self.encoder = Encoder(spaces.observation, network.image_features)
         self.head = _head_for(spaces.action, head)
@@ -103,13 +103,13 @@ class Policy(nn.Module):
         )
 
     def save(self, folder: Path) -> None:
-        write_json(folder / "policy.json", TypeAdapter(Blueprint).dump_python(self.blueprint))
+        write_json(folder / "policy.json", TypeAdapter(PolicySpec).dump_python(self.policy_spec))
         write_state(folder / "policy.safetensors", self.state_dict())
 
 
-def read_blueprint(folder: Path) -> Blueprint:
+def read_blueprint(folder: Path) -> PolicySpec:
     try:
-        return TypeAdapter(Blueprint).validate_python(read_json(folder / "policy.json"))
+        return TypeAdapter(PolicySpec).validate_python(read_json(folder / "policy.json"))
     except ValidationError as error:
         raise UserError(
             f"{folder / 'policy.json'} is damaged ({error.errors()[0]['msg']}). Restore it."

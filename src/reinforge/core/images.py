@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from reinforge.core.errors import UserError
-from reinforge.core.stand_ins import KEY_BITS
+from reinforge.core.virtual_tokens import KEY_BITS
 
 _MARKER = re.compile(rf"<image:([0-9a-f]{{{KEY_BITS // 4}}})>")
 

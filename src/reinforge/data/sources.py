@@ -12,16 +12,16 @@ from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
 from reinforge.core.errors import UserError, suggest
-from reinforge.data.arrow_rows import read_parquet, without_padding
 from reinforge.data.columns import is_expected_name, may_hold_prompt
-from reinforge.data.csv_rows import read_csv
 from reinforge.data.generated import generated_rows, is_generated
-from reinforge.data.grid import is_more_than_total
 from reinforge.data.images import undecoded, with_images_as_text
-from reinforge.data.json_rows import read_json
 from reinforge.data.layouts import is_article, questions_in
 from reinforge.data.limits import check_depth
-from reinforge.data.text import Text
+from reinforge.data.readers.arrow_rows import read_parquet, without_padding
+from reinforge.data.readers.csv_rows import read_csv
+from reinforge.data.readers.header import is_more_than_total
+from reinforge.data.readers.json_rows import read_json
+from reinforge.data.readers.text_file import Text
 
 Rows = Iterator[tuple[str, Mapping[str, Any]]]
 
@@ -149,7 +149,7 @@ def _reader(path: Path, settings: SourceSettings) -> Iterator[tuple[str, Any]]:
     if magic == b"PAR1" or path.suffix.lower() in (".parquet", ".pq"):
         return read_parquet(path, unpad=is_current)
     if magic == b"PK\x03\x04":
-        from reinforge.data.sheet_rows import read_workbook  # openpyxl is slow to import
+        from reinforge.data.readers.sheet_rows import read_workbook  # openpyxl is slow to import
 
         rows = read_workbook(path, settings.sheet, expected, is_task)
         return rows if is_current else ((place, _booleans_as_text(row)) for place, row in rows)

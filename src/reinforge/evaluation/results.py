@@ -14,9 +14,9 @@ from reinforge.analysis.statistics import Estimate, mean_over_tasks, t_interval
 from reinforge.config.settings import EvalSettings
 from reinforge.core.errors import UserError
 from reinforge.core.records import Group, Metrics, Task
-from reinforge.evaluation.tallies import Tally, reported_ks, tally
+from reinforge.evaluation.task_results import TaskResult, reported_ks, tally
 from reinforge.rewards.metrics import mean
-from reinforge.strategies.summary import group_metrics
+from reinforge.strategies.logs.summary import group_metrics
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Evaluation:
     majority: float | None  # the share of tasks whose commonest answer passes
     metrics: Metrics  # each reward's mean, lengths, and the truncated and ungraded shares
     groups: tuple[Group, ...] = field(repr=False)
-    tallies: tuple[Tally, ...] = field(repr=False)
+    tallies: tuple[TaskResult, ...] = field(repr=False)
     sources: dict[str, Evaluation] = field(default_factory=dict)  # of a mix
     against: Against | None = None
     greedy: Evaluation | None = field(default=None, repr=False)  # of one such reply to each task
@@ -117,12 +117,12 @@ def paired(own: Evaluation, other: Evaluation, name: str) -> Evaluation:
     if not pairs:
         raise UserError(f"No task was graded for both this model and {name}. Check the reward.")
 
-    def gaps(measure: Callable[[Tally], float | None]) -> np.ndarray:
+    def gaps(measure: Callable[[TaskResult], float | None]) -> np.ndarray:
         values = (map(measure, pair) for pair in pairs)
         return np.array([a - b for a, b in values if a is not None and b is not None])
 
     rewards = gaps(lambda tally: tally.reward)
-    passes = {k: gaps(partial(Tally.pass_at, k=k)) for k in own.pass_at}
+    passes = {k: gaps(partial(TaskResult.pass_at, k=k)) for k in own.pass_at}
     greedy = _pairs(own.greedy, other.greedy) if own.greedy and other.greedy else []
     greedy_gaps = np.array([a.reward - b.reward for a, b in greedy])
     against = Against(
@@ -138,7 +138,7 @@ def paired(own: Evaluation, other: Evaluation, name: str) -> Evaluation:
     return replace(own, against=against)
 
 
-def _pairs(own: Evaluation, other: Evaluation) -> list[tuple[Tally, Tally]]:
+def _pairs(own: Evaluation, other: Evaluation) -> list[tuple[TaskResult, TaskResult]]:
     theirs = {tally.task.id: tally for tally in other.tallies}
     return [(tally, theirs[tally.task.id]) for tally in own.tallies if tally.task.id in theirs]
 

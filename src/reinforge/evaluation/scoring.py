@@ -9,7 +9,7 @@ from reinforge.core.concurrency import gather
 from reinforge.core.records import Group, Task
 from reinforge.evaluation.results import Evaluation, summarise, with_greedy
 from reinforge.rewards.metrics import mean
-from reinforge.strategies.explore import independent_replies
+from reinforge.strategies.explore.independent import independent_replies
 from reinforge.strategies.rollouts import Rollouts
 
 _AT_ONCE = 4096  # replies

@@ -14,7 +14,7 @@ from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Finish, Segment, Task
-from reinforge.strategies.forks import extend
+from reinforge.strategies.explore.forks import extend
 from reinforge.strategies.rollouts import Rollouts
 
 __all__ = ["beam", "best_of_n", "tree", "weighted_vote"]

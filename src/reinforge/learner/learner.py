@@ -14,18 +14,18 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from reinforge.config.roster import Roster
+from reinforge.config.aux_models import AuxModelSpec
 from reinforge.config.settings import OptimSettings
 from reinforge.core.protocols import POLICY, REFERENCE, Loss, Signal, Weights
 from reinforge.core.records import Episode, Metrics, Segment
-from reinforge.learner.answering import Answerer
 from reinforge.learner.loss_scale import LossScale
-from reinforge.learner.members import Members
 from reinforge.learner.memory_fallback import MemoryFallback
+from reinforge.learner.micro_batches import Budget, fit_together, pack
+from reinforge.learner.model_set import ModelSet
 from reinforge.learner.optimizer import Optimizer
-from reinforge.learner.packing import Budget, fit_together, pack
-from reinforge.learner.peers import Peers
-from reinforge.learner.requests import Ask, Requests
+from reinforge.learner.ranks import SingleRank
+from reinforge.learner.signals.requests import SignalRequest, SignalRequests
+from reinforge.learner.signals.runner import SignalRunner
 from reinforge.models.networks.network import Network
 
 T = TypeVar("T")
@@ -46,19 +46,19 @@ class LocalLearner:
         network: Network,
         optim: OptimSettings,
         micro_batch_tokens: int,
-        roster: Roster | None = None,
+        aux_spec: AuxModelSpec | None = None,
         loaded: Mapping[str, Network] | None = None,
-        peers: Peers | None = None,
+        ranks: SingleRank | None = None,
     ) -> None:
-        self.peers = peers = peers or Peers()
-        self.members = members = Members(network, roster or Roster(), loaded or {}, peers)
+        self.ranks = ranks = ranks or SingleRank()
+        self.members = members = ModelSet(network, aux_spec or AuxModelSpec(), loaded or {}, ranks)
         self.heads = members.heads
         trained = [x for label, x in members.networks.items() if members.all[label].trained]
         self._fallback = MemoryFallback(trained, micro_batch_tokens)
         self._scale = LossScale() if network.hardware.dtype == torch.float16 else None
-        self._homes = {label: head.model for label, head in members.roster.heads.items()}
+        self._homes = {label: head.model for label, head in members.aux_spec.heads.items()}
         self._optimizers = {
-            label: Optimizer(member.parameters, optim, peers)
+            label: Optimizer(member.parameters, optim, ranks)
             for label, member in members.all.items()
             if member.trained
         }
@@ -67,13 +67,13 @@ class LocalLearner:
     def signals(
         self, episodes: Sequence[Episode], signals: Mapping[str, Signal]
     ) -> dict[str, Tensor]:
-        requests, rows = Requests(episodes, signals, self._homes), range(len(episodes))
+        requests, rows = SignalRequests(episodes, signals, self._homes), range(len(episodes))
         asks = requests.asks(rows)
-        own = self.peers.share(range(len(asks)), lambda index: [asks[index].place.turn])
+        own = self.ranks.share(range(len(asks)), lambda index: [asks[index].place.turn])
         mine = [asks[index] for index in own]
-        with self.peers.in_step():
-            found = self._within_memory(lambda: self._answerer.measure(mine, signals), mine)
-        shares = self.peers.gather({index: found[asks[index]] for index in own})
+        with self.ranks.in_step():
+            found = self._within_memory(lambda: self._signal_runner.measure(mine, signals), mine)
+        shares = self.ranks.gather({index: found[asks[index]] for index in own})
         values = {asks[index]: value for share in shares for index, value in share.items()}
         return requests.by_episode(rows, values) if shares else {}
 
@@ -88,7 +88,7 @@ class LocalLearner:
                     self._optimizers[label].step(rate, norm)
         finally:
             self._discard_gradients()
-        total, means = _summed(report for share in self.peers.gather(reports) for report in share)
+        total, means = _summed(report for share in self.ranks.gather(reports) for report in share)
         named = {"grad_norm" if k == POLICY else f"grad_norm_{k}": x for k, x in moved.items()}
         scale = {"loss_scale": self._scale.value} if self._scale else {}
         return {"loss": total} | named | scale | means
@@ -106,19 +106,19 @@ class LocalLearner:
     def tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Some of the policy's trained parameters, whole. Only the first learner gets them."""
         parameters = self.members.all[POLICY].parameters
-        tensors = {name: self.peers.whole(parameters[name].detach()) for name in names}
-        return tensors if self.peers.is_first else {}
+        tensors = {name: self.ranks.whole(parameters[name].detach()) for name in names}
+        return tensors if self.ranks.is_first else {}
 
     def savable(self) -> Any:
         """The policy as a whole transformers or PEFT model. Only the first learner gets it."""
-        return self.peers.savable(self.members.networks[POLICY])
+        return self.ranks.savable(self.members.networks[POLICY])
 
     def save(self, folder: Path) -> None:
         with _writing():
             self.members.save(folder)
             for label, optimizer in self._optimizers.items():
                 optimizer.save(folder / _optimizer_file(label))
-        if self.peers.is_first:
+        if self.ranks.is_first:
             scale = self._scale and dataclasses.asdict(self._scale)
             state = {
                 "version": self._version,
@@ -139,16 +139,16 @@ class LocalLearner:
         self._version = state["version"]
         if self._scale:
             self._scale = LossScale(**state.get("loss_scale") or {})
-        if "memory" in state and self.peers.is_alone:
+        if "memory" in state and self.ranks.is_alone:
             self._fallback.restore(state["memory"])
         return Weights(self._version)
 
     @property
-    def _answerer(self) -> Answerer:
-        return Answerer(self.members, self._fallback.micro_batch_tokens, self.peers)
+    def _signal_runner(self) -> SignalRunner:
+        return SignalRunner(self.members, self._fallback.micro_batch_tokens, self.ranks)
 
-    def _within_memory(self, work: Callable[[], T], asks: Sequence[Ask]) -> T:
-        if not self.peers.is_alone:  # the others wait in a collective that cannot be called off
+    def _within_memory(self, work: Callable[[], T], asks: Sequence[SignalRequest]) -> T:
+        if not self.ranks.is_alone:  # the others wait in a collective that cannot be called off
             return work()
         return self._fallback.run(
             work, lambda: max((len(t.path_ids) for t in _turns(asks)), default=0)
@@ -156,7 +156,7 @@ class LocalLearner:
 
     def _gradients(self, loss: Loss) -> tuple[list[_Report], dict[str, float | None]]:
         """With each one's norm. If they overflow in float16, it starts again at a lower scale."""
-        requests = Requests(loss.episodes, loss.signals, self._homes)
+        requests = SignalRequests(loss.episodes, loss.signals, self._homes)
         asks, scale = requests.asks(range(len(loss.episodes))), self._scale
         while True:
             factor = scale.value if scale else 1.0
@@ -167,7 +167,7 @@ class LocalLearner:
             if None not in norms.values():
                 self._scale = scale.after_clean_update()
                 return reports, norms
-            loss_is_finite = self.peers.all_agree(all(math.isfinite(x) for x, _ in reports))
+            loss_is_finite = self.ranks.all_agree(all(math.isfinite(x) for x, _ in reports))
             if not (loss_is_finite and (scale := scale.lowered())):
                 log.warning(
                     "A gradient is not finite at any loss scale, so it is not applied. If that "
@@ -176,16 +176,16 @@ class LocalLearner:
                 return reports, norms
             self._discard_gradients()
 
-    def _accumulate(self, loss: Loss, requests: Requests, scale: float) -> list[_Report]:
+    def _accumulate(self, loss: Loss, requests: SignalRequests, scale: float) -> list[_Report]:
         """The gradients of this learner's share of the loss, times `scale`; or none at all."""
-        budget, reports = self._answerer.budget(requests.asks(range(len(loss.episodes)))), []
+        budget, reports = self._signal_runner.budget(requests.asks(range(len(loss.episodes)))), []
 
         def turns_of(rows: Sequence[int]) -> list[Segment]:
             return _turns(requests.asks(rows))
 
         try:
-            with self.peers.in_step():
-                for units in pack(self.peers.share(loss.units, turns_of), turns_of, budget):
+            with self.ranks.in_step():
+                for units in pack(self.ranks.share(loss.units, turns_of), turns_of, budget):
                     rows = [row for unit in units for row in unit]
                     reports.append(self._backward(loss, requests, rows, budget, scale))
         except RuntimeError:
@@ -198,27 +198,31 @@ class LocalLearner:
             optimizer.discard_gradients()
 
     def _backward(
-        self, loss: Loss, requests: Requests, rows: list[int], budget: Budget, scale: float
+        self, loss: Loss, requests: SignalRequests, rows: list[int], budget: Budget, scale: float
     ) -> _Report:
-        asks, answerer = requests.asks(rows), self._answerer
+        asks, signal_runner = requests.asks(rows), self._signal_runner
         if fit_together(_turns(asks), budget):
-            value, metrics = loss(rows, requests.by_episode(rows, answerer(asks, loss.signals)))
+            value, metrics = loss(
+                rows, requests.by_episode(rows, signal_runner(asks, loss.signals))
+            )
             if value.requires_grad:
                 (scale * value).backward()
-            self.peers.backward()
+            self.ranks.backward()
             return value.item(), metrics
         # A unit above the budget: find the loss's derivative by each signal, then hold it fixed.
         held = {
             ask: signal.clone().requires_grad_(signal.is_floating_point())
-            for ask, signal in answerer.measure(asks, loss.signals).items()
+            for ask, signal in signal_runner.measure(asks, loss.signals).items()
         }
         value, metrics = loss(rows, requests.by_episode(rows, held))
         if value.requires_grad:
             (scale * value).backward()
-        for batch in answerer.micro_batches([ask for ask in asks if held[ask].grad is not None]):
-            found = {k: v for k, v in answerer(batch, loss.signals).items() if v.requires_grad}
+        for batch in signal_runner.micro_batches(
+            [ask for ask in asks if held[ask].grad is not None]
+        ):
+            found = {k: v for k, v in signal_runner(batch, loss.signals).items() if v.requires_grad}
             torch.autograd.backward(list(found.values()), [held[ask].grad for ask in found])
-            self.peers.backward()
+            self.ranks.backward()
         return value.item(), metrics
 
 
@@ -233,7 +237,7 @@ def _summed(reports: Iterable[_Report]) -> tuple[float, Metrics]:
     return total, {name: amount / count for name, (amount, count) in sums.items() if count}
 
 
-def _turns(asks: Sequence[Ask]) -> list[Segment]:
+def _turns(asks: Sequence[SignalRequest]) -> list[Segment]:
     return list(dict.fromkeys(ask.place.turn for ask in asks))
 
 

@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from reinforge.config.settings import OptimSettings
 from reinforge.core.errors import UserError
 from reinforge.learner import adam_8bit
-from reinforge.learner.peers import Peers
+from reinforge.learner.ranks import SingleRank
 
 
 class Optimizer:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], settings: OptimSettings, peers: Peers
+        self, parameters: Mapping[str, nn.Parameter], settings: OptimSettings, ranks: SingleRank
     ) -> None:
         if not parameters:
             raise UserError("The model has no trainable parameter. Check model.adapter.targets.")
-        self._parameters, self._peers = parameters, peers
+        self._parameters, self._ranks = parameters, ranks
         self._max_norm = settings.max_grad_norm
         self._is_8bit = settings.state_bits == 8
         options: dict[str, Any] = settings.model_dump(include={"betas", "eps", "weight_decay"})
         self._adam = (
-            adam_8bit.AdamW8bit(parameters.values(), peers.part, **options)
+            adam_8bit.AdamW8bit(parameters.values(), ranks.part, **options)
             if self._is_8bit
             else torch.optim.AdamW(parameters.values(), fused=True, **options)
         )
@@ -39,8 +39,8 @@ class Optimizer:
                 parameter.grad = torch.zeros_like(parameter)
         grads = [p.grad for p in self._parameters.values() if p.grad is not None]
         if loss_scale != 1:
-            torch._foreach_div_([self._peers.part(grad) for grad in grads], loss_scale)
-        norm = self._peers.total_norm(grads).item()
+            torch._foreach_div_([self._ranks.part(grad) for grad in grads], loss_scale)
+        norm = self._ranks.total_norm(grads).item()
         return norm if math.isfinite(norm) else None
 
     def step(self, lr: float, norm: float) -> None:
@@ -72,7 +72,7 @@ class Optimizer:
             for name, parameter in self._parameters.items()
             for key, value in self._adam.state.get(parameter, {}).items()
         }
-        self._peers.write(state, file)
+        self._ranks.write(state, file)
 
     def load(self, file: Path) -> None:
         """The file may have been written with other `state_bits`."""
@@ -95,7 +95,7 @@ class Optimizer:
             quantized = self._is_8bit and adam_8bit.is_quantized(parameter)
             state = adam_8bit.blank_state(parameter, quantized)
             for key, tensor in _converted(whole, quantized, int(step)).items():
-                self._peers.fill(state[key], tensor)
+                self._ranks.fill(state[key], tensor)
             device = "cpu" if self._is_8bit else parameter.device  # where the fused step wants it
             self._adam.state[parameter] = {"step": step.to(device, copy=True)} | state
 

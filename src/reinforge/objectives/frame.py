@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from reinforge.core.records import Episode, Finish, Role, Segment
-from reinforge.objectives.groups import Groups
-from reinforge.objectives.turns import Turns
+from reinforge.objectives.math.groups import Groups
+from reinforge.objectives.math.turns import Turns
 
 MAX_LOG_RATIO = 20.0  # bounded before exp, or an overflow leaves a NaN gradient
 FROM_SNAPSHOTS = "<from snapshots>"  # the key of stale tokens' log-probabilities, if they were read

@@ -13,7 +13,7 @@ _REPLIES = 64
 _GROUPS = 2  # one task that cannot be graded is no outage, however large its group
 
 
-class FailureWatch:
+class FailureMonitor:
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self._places = {reward.label: reward.part.key + _place(reward) for reward in rewards}
         self._only_logged = {reward.label for reward in rewards if not reward.weight}

@@ -13,12 +13,12 @@ from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.core.tracebacks import locate
-from reinforge.rewards.calls import LOGGERS, Call, as_score, failure
 from reinforge.rewards.places import text_of
 from reinforge.rewards.scorer import Moment, Scorer
 from reinforge.rewards.signature import parameters_of, read_signature
 from reinforge.rewards.verifiers import VERIFIERS, Verifier
-from reinforge.rewards.workers import Callee, Workers
+from reinforge.rewards.workers.calls import LOGGERS, Call, as_score, failure
+from reinforge.rewards.workers.dispatch import Callee, Workers
 
 RESERVED = ("weight", "sources", "only_if")  # keys of any reward
 _NO_REFERENCE = Score(None, Status.NOT_APPLICABLE, "the row is sound, and has no reference reply")

@@ -16,17 +16,17 @@ from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Finish, Group, Metrics, Task
 from reinforge.core.scores import Score, Status
 from reinforge.rewards import dense
-from reinforge.rewards.calls import failure
-from reinforge.rewards.failures import FailureWatch
+from reinforge.rewards.failures import FailureMonitor
 from reinforge.rewards.functions import Verifying
 from reinforge.rewards.places import Misplaced, on_tokens
 from reinforge.rewards.references import falls_short, refuse_bad_references
 from reinforge.rewards.returns import EpisodeReturn
 from reinforge.rewards.reward import Reward, load_reward
-from reinforge.rewards.reward_model import RewardModel
+from reinforge.rewards.reward_models.reward_model import RewardModel
 from reinforge.rewards.scorer import Moment
 from reinforge.rewards.shaping import Shaping
-from reinforge.rewards.workers import Workers
+from reinforge.rewards.workers.calls import failure
+from reinforge.rewards.workers.dispatch import Workers
 
 _OTHER_SOURCE = Score(None, Status.NOT_APPLICABLE, "it is for other sources")
 
@@ -56,7 +56,7 @@ class Rewards:
             self.parts.append(self._spread_by(dense_reward))
         self.step, self.steps, self.steps_per_epoch = 0, 1, 1.0
         self.states: dict[str, Any] = {}
-        self._failures = FailureWatch(self.rewards)
+        self._failures = FailureMonitor(self.rewards)
         weakref.finalize(self, _close, self.rewards, self.workers)
 
     def require(self) -> None:

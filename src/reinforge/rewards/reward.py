@@ -15,11 +15,11 @@ from reinforge.rewards.functions import RESERVED, load_function
 from reinforge.rewards.judges import JUDGES
 from reinforge.rewards.reasoning_gym import reasoning_gym
 from reinforge.rewards.returns import EpisodeReturn
-from reinforge.rewards.reward_model import RewardModel
+from reinforge.rewards.reward_models.reward_model import RewardModel
 from reinforge.rewards.scorer import BuiltInScorer, Scorer
 from reinforge.rewards.verifiers import VERIFIERS
 from reinforge.rewards.voting import MajorityVote
-from reinforge.rewards.workers import Workers
+from reinforge.rewards.workers.dispatch import Workers
 
 BUILT_IN: Mapping[str, Any] = {
     **{name: verifier.function for name, verifier in VERIFIERS.items()},

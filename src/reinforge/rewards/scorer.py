@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score
-from reinforge.rewards.workers import Workers
+from reinforge.rewards.workers.dispatch import Workers
 
 
 @dataclass(frozen=True)

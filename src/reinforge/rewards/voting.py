@@ -14,7 +14,7 @@ from reinforge.rewards.places import text_of
 from reinforge.rewards.references import passes
 from reinforge.rewards.scorer import BuiltInScorer, Moment
 from reinforge.rewards.verifiers import VERIFIERS
-from reinforge.rewards.workers import Workers
+from reinforge.rewards.workers.dispatch import Workers
 
 
 @dataclass(kw_only=True)

@@ -14,7 +14,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from reinforge.config.migration import read_config
-from reinforge.config.record import UserCode, digest_of
+from reinforge.config.run_config import UserCode, digest_of
 from reinforge.config.tables import Tables, leaves
 from reinforge.core.credentials import masked, masked_code
 from reinforge.core.errors import UserError

@@ -7,8 +7,8 @@ from typing import Any
 
 from reinforge.config.lookup import file_of
 from reinforge.config.recipes import Family, load_recipe
-from reinforge.config.record import digest_of
 from reinforge.config.resolve import RESOLVED, file_layer
+from reinforge.config.run_config import digest_of
 from reinforge.config.tables import Tables, part_tables
 from reinforge.runs.run import Run
 

@@ -48,7 +48,7 @@ def _evaluation_line(row: Row) -> str:
 
 
 @dataclass(frozen=True)
-class Wording:
+class ProgressLabels:
     step: Callable[[Row, int], str] = _step_line  # also given the number of steps
     evaluation: Callable[[Row], str] = _evaluation_line
     pause: float = 0.0  # the least seconds between lines, where there is no bar
@@ -72,9 +72,9 @@ class Progress:
         self,
         on_step: Callable[[Row], object] | None = None,
         listeners: Sequence[Listener] = (),
-        wording: Wording | None = None,
+        wording: ProgressLabels | None = None,
     ) -> None:
-        self._wording, self._quiet_until = wording or Wording(), 0.0
+        self._wording, self._quiet_until = wording or ProgressLabels(), 0.0
         self._on_step, self._listeners = on_step, listeners
         self._listening: list[Listener] = []
         self._recent_seconds: deque[float] = deque(maxlen=10)

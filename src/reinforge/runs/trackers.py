@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
-class Opening:
+class TrackerStart:
     folder: Path  # the tracker's own, inside the run folder
     project: str
     name: str
@@ -29,7 +29,7 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: TrackerStart) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -52,7 +52,7 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: TrackerStart) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
@@ -79,7 +79,7 @@ class WeightsAndBiases:
 
 
 class MLflow:
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: TrackerStart) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -111,7 +111,7 @@ def _key(name: str) -> str:
 
 
 # By the name of the setting, which is also that of the package.
-TRACKERS: dict[str, Callable[[Opening], Tracker]] = {
+TRACKERS: dict[str, Callable[[TrackerStart], Tracker]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
     "mlflow": MLflow,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from reinforge.core.protocols import Reply, Request
 from reinforge.core.records import Draw, Finish, Sampling
-from reinforge.sampling.drawing import Drawn
+from reinforge.sampling.next_token import Drawn
 
 
 def finish_of(

@@ -13,7 +13,7 @@ from reinforge.models.attention.interface import Attend, DecodeBatch
 from reinforge.models.layers.activation_cache import MISSING
 from reinforge.models.layers.linear import Outputs, outputs_through
 from reinforge.models.layers.recurrent import Recur
-from reinforge.models.memory import MAX_ROWS
+from reinforge.models.memory.plan import MAX_ROWS
 from reinforge.models.networks.network import ForwardContext, Network
 from reinforge.models.tree import Branch
 from reinforge.sampling import graphs

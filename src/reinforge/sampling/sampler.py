@@ -13,15 +13,15 @@ from reinforge.core.errors import is_out_of_memory
 from reinforge.core.protocols import Reply, Request, Weights
 from reinforge.core.records import Draw, Finish, Routing
 from reinforge.models.layers import linear
-from reinforge.models.loading import load_published
-from reinforge.models.memory import MAX_ROWS
+from reinforge.models.loading.load import load_published
+from reinforge.models.memory.plan import MAX_ROWS
 from reinforge.models.networks.derived import Deriver
 from reinforge.models.networks.network import Network
 from reinforge.sampling.decoders.choice import Capacity, make_decoder
 from reinforge.sampling.decoders.combined import CombinedDecoder, weighted_sum
 from reinforge.sampling.decoders.interface import Decoder
 from reinforge.sampling.decoders.prefix import LEAST_STATES
-from reinforge.sampling.drawing import Drawn, Draws, uniforms_on
+from reinforge.sampling.next_token import Drawn, Draws, uniforms_on
 from reinforge.sampling.replies import finish_of, reply_of
 from reinforge.sampling.scheduler import Row, Scheduler
 

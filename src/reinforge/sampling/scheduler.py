@@ -9,9 +9,9 @@ from itertools import chain
 
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.protocols import Reply, Request
-from reinforge.models.memory import MAX_ROWS
+from reinforge.models.memory.plan import MAX_ROWS
 from reinforge.sampling.decoders.interface import Decoder
-from reinforge.sampling.drawing import Drawn
+from reinforge.sampling.next_token import Drawn
 
 
 @dataclass(eq=False)

@@ -10,14 +10,14 @@ from reinforge.core.errors import UserError
 from reinforge.core.protocols import Sampler, Signal
 from reinforge.core.records import Author, Episode, Finish, Group, Sampling, Segment, Task
 from reinforge.core.seeds import derive_seed
-from reinforge.envs.episode import read_episode, run_episode, take_turn
-from reinforge.envs.toolbox import Setup
+from reinforge.envs.single_turn import read_episode, run_episode, take_turn
+from reinforge.envs.tool_calling.toolbox import Setup
 
 if TYPE_CHECKING:  # it would import transformers, which takes seconds
     from torch import Tensor
 
-    from reinforge.envs.player import Player
-    from reinforge.models.chat import Chat
+    from reinforge.envs.episode_runner import EpisodeRunner
+    from reinforge.models.text.chat import Chat
 
 _SINGLE_REPLIES = (
     "strategy.explore continues single replies, so it cannot run with --tool, --env or --agent. "
@@ -39,7 +39,9 @@ class Rollouts:
     sampling: Sampling
     grader: Callable[[Group], Awaitable[Group]]
     path: tuple[int | str, ...] = ()
-    player: Player | None = None  # where tools, an environment or an agent answer the policy
+    episode_runner: EpisodeRunner | None = (
+        None  # where tools, an environment or an agent answer the policy
+    )
     step: int = 0  # of training
     signals: Measure = _no_learner  # the learner's `signals`
     cap_unfinished: Callable[[Sequence[Group]], list[Group]] = list  # across graded groups
@@ -54,20 +56,20 @@ class Rollouts:
 
     def prompt(self, task: Task) -> Segment:
         """Empty for an episode of many turns, which writes its own."""
-        return Segment(() if self.player else self.chat.encode(task), Author.PROMPT)
+        return Segment(() if self.episode_runner else self.chat.encode(task), Author.PROMPT)
 
     async def episode(self, task: Task, prompt: Segment, key: int | str) -> Episode:
         seed = derive_seed(*self.path, key)
-        if self.player is None:
+        if self.episode_runner is None:
             return await run_episode(task, prompt, self.chat, self.sampler, self.sampling, seed)
         if prompt.path_ids:
             raise UserError(_SINGLE_REPLIES)
         setup = Setup(task, derive_seed(*self.path), self.step)
-        return await self.player.episode(setup, self.sampler, self.sampling, seed)
+        return await self.episode_runner.episode(setup, self.sampler, self.sampling, seed)
 
     async def turn(self, context: Segment, key: int | str) -> tuple[Segment, Finish]:
         """Continue any context: a later turn, or a fork."""
-        if self.player:
+        if self.episode_runner:
             raise UserError(_SINGLE_REPLIES)
         return await take_turn(context, self.sampler, self.sampling, derive_seed(*self.path, key))
 

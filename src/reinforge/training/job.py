@@ -14,19 +14,19 @@ from reinforge.core.protocols import Source
 from reinforge.core.records import Batch, Group
 from reinforge.core.seeds import derive_seed
 from reinforge.data.tasks import fingerprint
+from reinforge.evaluation.measurement import Measurement
 from reinforge.evaluation.results import Evaluation
 from reinforge.evaluation.scoring import score_tasks
 from reinforge.runs.driver import Outcome
 from reinforge.runs.run import measure_of
-from reinforge.strategies.fixed import FixedSource
-from reinforge.strategies.source import RolloutSource
-from reinforge.strategies.summary import episode_rows, reward_range
-from reinforge.strategies.tokens import token_rows
-from reinforge.training.engines import start_engines
-from reinforge.training.inputs import is_scored_by_reward
+from reinforge.strategies.logs.summary import episode_rows, reward_range
+from reinforge.strategies.logs.tokens import token_rows
+from reinforge.strategies.sources.fixed_source import FixedSource
+from reinforge.strategies.sources.rollout_source import RolloutSource
+from reinforge.training.backends.local import start_engines
 from reinforge.training.loop import Loop
-from reinforge.training.measuring import Measurement
 from reinforge.training.plan import TrainingPlan
+from reinforge.training.planning.inputs import is_scored_by_reward
 
 _SMALLER_STEP = (
     "a lower rollout.max_tokens, learner.memory_gb or learner.micro_batch_tokens, or an adapter "

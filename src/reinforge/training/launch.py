@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from reinforge.config.recipes import load_recipe
-from reinforge.config.record import as_tables, defaults_in, user_code
+from reinforge.config.run_config import as_tables, defaults_in, user_code
 from reinforge.config.settings import Settings
 from reinforge.config.settings.base import Table
 from reinforge.config.settings.data import SourceSettings
@@ -15,18 +15,18 @@ from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.data.identity import digest
 from reinforge.data.sources import read_rows
 from reinforge.data.tasks import fingerprint
-from reinforge.models.memory import GB
+from reinforge.models.memory.plan import GB
 from reinforge.runs.claim import amend, describe, failed_at_once, refuse_changes, set_status
 from reinforge.runs.driver import Cadence, Driver, resume_point
 from reinforge.runs.files import remove_folder, write_rows
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress
 from reinforge.runs.run import Run
-from reinforge.training.inputs import held_out_data, replies_file
+from reinforge.training.arguments import FREE_ON_RESUME, UNSET
 from reinforge.training.job import TrainingJob
-from reinforge.training.learning_rate import describe_lr
 from reinforge.training.plan import TrainingPlan
-from reinforge.training.request import FREE_ON_RESUME, UNSET
+from reinforge.training.planning.inputs import held_out_data, replies_file
+from reinforge.training.planning.learning_rate import describe_lr
 
 _REWARD_PLACEMENT = ("url", "api_key_env", "concurrency", "retries", "cache", "device")
 _HELD_OUT_COPY = "data/eval.jsonl"
@@ -47,7 +47,7 @@ def launch(plan: TrainingPlan, run: Run, progress: Progress) -> None:
             (run.path / "data").mkdir(exist_ok=True)
             write_rows(run.path / name, [dict(row) for _, row in read_rows(held)])
 
-    outer = [*plan.rewards.parts, *plan.harness.parts]
+    outer = [*plan.rewards.parts, *plan.env_factory.parts]
     built_in = [part.key for part in outer if part.key not in code]
     placement = [f"{key}.{name}" for key in built_in for name in _REWARD_PLACEMENT]
     unset = UNSET | defaults_in(config(), plan.settings)
@@ -92,7 +92,7 @@ def _identity(plan: TrainingPlan) -> dict[str, str]:
         identity["teacher"] = writer.source.revision
     for name, recipe in plan.settings.objectives.items():
         identity[f"recipe of objectives.{name}"] = digest(load_recipe(recipe).tables["objective"])
-    return identity | plan.policy.companions.identity
+    return identity | plan.policy.aux_models.identity
 
 
 def _collect(plan: TrainingPlan, run: Run, record: Callable[[], None]) -> TrainingPlan:

@@ -14,7 +14,7 @@ from reinforge.config.schedules import value_at
 from reinforge.core.concurrency import unbroken
 from reinforge.core.protocols import Learner, Source, Weights
 from reinforge.core.records import Batch, Metrics, Trace
-from reinforge.objectives.objective import Objective
+from reinforge.objectives.engine.objective import Objective
 from reinforge.rewards.metrics import mean
 
 _ALWAYS = ("reward", "tokens_generated", "grad_norm", "logprob_gap")  # null where they don't apply

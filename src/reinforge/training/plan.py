@@ -11,29 +11,29 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from reinforge.config.aux_models import AuxModelSpec
 from reinforge.config.lookup import built_in
 from reinforge.config.parts import Part, load_part
 from reinforge.config.recipes import load_recipe
 from reinforge.config.resolve import validate
-from reinforge.config.roster import Roster
 from reinforge.config.schedules import Schedule, is_schedule
 from reinforge.config.settings import ObjectiveSettings, Settings
 from reinforge.config.tables import part_tables
 from reinforge.core.errors import UserError
-from reinforge.envs.harness import Harness
+from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.evaluation.overlap import warn_of_overlap
 from reinforge.learner import resets
-from reinforge.objectives.objective import Objective
-from reinforge.objectives.views import Text
+from reinforge.objectives.engine.objective import Objective
+from reinforge.objectives.engine.views import Text
 from reinforge.rewards.grader import Rewards
-from reinforge.strategies.ahead import refuse_running_ahead
-from reinforge.strategies.source import Strategy, load_strategy
-from reinforge.training.companions import check_routes
-from reinforge.training.fixed import Fixed, plan_fixed
-from reinforge.training.inputs import Tasks, has_own_measure, is_scored_by_reward
-from reinforge.training.learning_rate import default_lr
-from reinforge.training.needs import at_their_longest, refuse_unmet_needs
-from reinforge.training.policy import PolicyPlan, plan_policy
+from reinforge.strategies.draw.async_queue import refuse_running_ahead
+from reinforge.strategies.sources.rollout_source import Strategy, load_strategy
+from reinforge.training.offline.plan import Fixed, plan_fixed
+from reinforge.training.planning.aux_models import check_routes
+from reinforge.training.planning.inputs import TaskSets, has_own_measure, is_scored_by_reward
+from reinforge.training.planning.learning_rate import default_lr
+from reinforge.training.planning.policy import PolicyPlan, plan_policy
+from reinforge.training.planning.requirements import at_their_longest, refuse_unmet_needs
 
 if TYPE_CHECKING:
     from reinforge.cluster.session import Cluster
@@ -46,13 +46,13 @@ log = logging.getLogger("reinforge")
 @dataclass(frozen=True)
 class TrainingPlan:
     settings: Settings  # with `optim.lr` filled in; `steps` too, once the examples are known
-    tasks: Tasks
+    tasks: TaskSets
     rewards: Rewards
     strategy: Strategy
     objectives: dict[str, Objective]
     reset: Part | None
     policy: PolicyPlan
-    harness: Harness
+    env_factory: EnvFactory
     fixed: Fixed | None = None  # where the replies are not sampled at each step
 
     @property
@@ -67,7 +67,7 @@ class TrainingPlan:
     @property
     def parts(self) -> list[Part]:
         parts = [*self.rewards.parts, *self.strategy.parts, *self.objective.stages.parts]
-        parts += [*self.harness.parts, *(self.fixed.parts if self.fixed else ())]
+        parts += [*self.env_factory.parts, *(self.fixed.parts if self.fixed else ())]
         return [*parts, self.reset] if self.reset else parts
 
     @property
@@ -88,9 +88,9 @@ class TrainingPlan:
 
 def plan_training(
     settings: Settings,
-    tasks: Tasks,
+    tasks: TaskSets,
     rewards: Rewards,
-    harness: Harness,
+    env_factory: EnvFactory,
     cluster: Cluster | None = None,
 ) -> TrainingPlan:
     objectives, strategy = load_method(settings, rewards)
@@ -104,28 +104,28 @@ def plan_training(
         [*parts, *rewards.parts],
         tasks.train,
         models=settings.objective.models,
-        heads=objective.roster.heads,
+        heads=objective.aux_spec.heads,
         objectives=settings.objectives,
         turns_from=next((key for key in ("tool", "env", "agent") if getattr(settings, key)), None),
     )
-    policy, tasks = _plan_policy(settings, tasks, harness, strategy, objectives, cluster)
+    policy, tasks = _plan_policy(settings, tasks, env_factory, strategy, objectives, cluster)
     rewards.check_vocabulary(settings.model.name, policy.source.tokenizer.get_vocab())
     for each in objectives.values():
-        each.text = Text(policy.chat, policy.source.tokenizer, policy.companions.context)
+        each.text = Text(policy.chat, policy.source.tokenizer, policy.aux_models.context)
         check_routes(each.stages.names.declared, [*tasks.train, *tasks.held_out])
     warn_of_overlap(tasks.train, tasks.held_out)
     for sentence in objective.inert_parts(partial(_differs_from_recipe, settings.recipe)):
         log.info("%s", sentence)
     settings, fixed = _with_lr(settings, policy), None
     if is_fixed:
-        fixed = plan_fixed(settings, tasks, rewards, harness, strategy, objective, policy)
+        fixed = plan_fixed(settings, tasks, rewards, env_factory, strategy, objective, policy)
     else:
         settings = _with_steps(settings, len(tasks.train))
     plan = TrainingPlan(
-        settings, tasks, rewards, strategy, objectives, reset, policy, harness, fixed
+        settings, tasks, rewards, strategy, objectives, reset, policy, env_factory, fixed
     )
     if cluster and cluster.settings.engine == "vllm":
-        from reinforge.training.vllm import refuse_unsupported
+        from reinforge.sampling.vllm.capabilities import refuse_unsupported
 
         refuse_unsupported(plan)
     return plan if fixed and fixed.must_collect else plan.ready()
@@ -154,17 +154,17 @@ def _objectives(settings: Settings) -> dict[str, Objective]:
 
 def _plan_policy(
     settings: Settings,
-    tasks: Tasks,
-    harness: Harness,
+    tasks: TaskSets,
+    env_factory: EnvFactory,
     strategy: Strategy,
     objectives: dict[str, Objective],
     cluster: Cluster | None,
-) -> tuple[PolicyPlan, Tasks]:
+) -> tuple[PolicyPlan, TaskSets]:
     """The policy, and the tasks without those whose prompts are too long to be sampled from."""
-    rosters = [objective.roster for objective in objectives.values()]
-    models = {label: model for own in rosters for label, model in own.models.items()}
-    heads = {label: head for own in rosters for label, head in own.heads.items()}
-    roster = Roster(models, heads, settings.seed)
+    aux_specs = [objective.aux_spec for objective in objectives.values()]
+    models = {label: model for own in aux_specs for label, model in own.models.items()}
+    heads = {label: head for own in aux_specs for label, head in own.heads.items()}
+    aux_spec = AuxModelSpec(models, heads, settings.seed)
     for label in (label for label, model in models.items() if model.mask and cluster):
         raise UserError(
             f"objective.models.{label}.mask needs that model beside the sampler, and on a cluster "
@@ -173,7 +173,7 @@ def _plan_policy(
     if settings.offline.examples:
         sampled = tasks.held_out if is_scored_by_reward(settings, tasks.held_out) else []
         policy, (fitting,) = plan_policy(
-            settings, [sampled], harness, roster=roster, cluster=cluster
+            settings, [sampled], env_factory, aux_spec=aux_spec, cluster=cluster
         )
         return policy, replace(tasks, held_out=fitting or tasks.held_out)
     contexts = [part for own in objectives.values() for part in own.stages.contexts.values()]
@@ -181,10 +181,10 @@ def _plan_policy(
     longest = at_their_longest(parts, tasks.train, settings.rollout.max_tokens)
     sets = [tasks.train, tasks.held_out, longest]
     policy, (train, held_out, fitting) = plan_policy(
-        settings, sets, harness, roster=roster, cluster=cluster
+        settings, sets, env_factory, aux_spec=aux_spec, cluster=cluster
     )
     ids = {task.id for task in (fitting if longest else train)}
-    return policy, Tasks([task for task in train if task.id in ids], held_out)
+    return policy, TaskSets([task for task in train if task.id in ids], held_out)
 
 
 def _differs_from_recipe(recipe: str, part: Part) -> bool:

@@ -12,8 +12,8 @@ from typing import Any
 import tomli_w
 
 from reinforge.config.migration import Defaults, format_1_defaults
-from reinforge.config.record import as_written, refuse_credentials
 from reinforge.config.resolve import laid_over, resolve
+from reinforge.config.run_config import as_written, refuse_credentials
 from reinforge.config.settings import Settings
 from reinforge.config.stages import Stage, stages_of
 from reinforge.config.tables import Tables, leaves
@@ -23,8 +23,8 @@ from reinforge.runs.claim import changed_settings, claim, failed_at_once, set_st
 from reinforge.runs.files import folder_aside, write_json, write_text
 from reinforge.runs.lineage import changed_code
 from reinforge.runs.run import FORMAT_VERSION, Run
-from reinforge.training.inputs import load_task_sets
-from reinforge.training.request import FREE_ON_RESUME, kept_defaults, settings_from
+from reinforge.training.arguments import FREE_ON_RESUME, kept_defaults, settings_from
+from reinforge.training.planning.inputs import load_task_sets
 
 Planned = list[tuple[Stage, dict[str, Any]]]
 log = logging.getLogger("reinforge")

@@ -14,7 +14,7 @@ from grading_rig import MockServer
 from toolbox_rig import task_with
 
 from reinforge.core.errors import ReinforgeError, UserError
-from reinforge.envs import worlds
+from reinforge.envs import builtin
 
 ECHO = """
 class Echo:
@@ -32,7 +32,7 @@ def test_gymnasiums_own_lake_is_played_by_name():
     pytest.importorskip("gymnasium")
     arguments = {"is_slippery": False, "render_mode": "ansi"}
     names = ["left", "down", "right", "up"]
-    env = worlds.gymnasium(
+    env = builtin.gymnasium(
         id="FrozenLake-v1", arguments=arguments, actions=names, instructions="Go."
     )
     assert env.reset(task_with()) == (
@@ -54,20 +54,20 @@ def test_e5_discrete_actions_keep_their_offset():
         def step(self, action):
             return [action], 0, False, False, {}
 
-    assert [worlds.gymnasium(id=Offset).step(t)[0] for t in ("-1", "1")] == ["[-1]", "[1]"]
-    assert worlds.gymnasium(id=Offset, actions=["a", "b", "c"]).step("a")[0] == "[-1]"
+    assert [builtin.gymnasium(id=Offset).step(t)[0] for t in ("-1", "1")] == ["[-1]", "[1]"]
+    assert builtin.gymnasium(id=Offset, actions=["a", "b", "c"]).step("a")[0] == "[-1]"
     for settings, problem in [
         ({"id": Offset, "actions": ["a"]}, "needs 3 different names"),
         ({"id": "Pendulum-v1"}, "neither text nor Discrete"),
         ({"id": "FrozenLak-v1"}, "could not be made"),
     ]:
         with pytest.raises(UserError, match=problem):
-            worlds.gymnasium(**settings)
+            builtin.gymnasium(**settings)
 
 
 def test_a_text_environment_of_gymnasiums_shape_needs_no_gymnasium(tmp_path):
     (tmp_path / "echo.py").write_text(ECHO)
-    env = worlds.gymnasium(7, id=f"{tmp_path}/echo.py:Echo", arguments={"turns": 2})
+    env = builtin.gymnasium(7, id=f"{tmp_path}/echo.py:Echo", arguments={"turns": 2})
     assert env.reset(task_with(options={"word": "hi"})) == "say: hi\nseed: 7"
     assert [env.step("abc"), env.step("d")] == [("abc", 3, False), ("d", 1, True)]
     assert env.reset(task_with(options='{"word": "csv"}')) == "say: csv\nseed: 7"
@@ -77,7 +77,7 @@ def test_textarena_is_won_by_halving_and_shows_only_news():
     textarena = pytest.importorskip("textarena")
     for seed in range(5):
         state = random.getstate()
-        env, low, high, done = worlds.textarena(seed, id="GuessTheNumber-v0"), 1, 20, False
+        env, low, high, done = builtin.textarena(seed, id="GuessTheNumber-v0"), 1, 20, False
         assert "between 1 and 20" in env.reset(task_with())
         while not done:
             seen, reward, done = env.step(str(guess := (low + high) // 2))
@@ -91,7 +91,7 @@ def test_textarena_is_won_by_halving_and_shows_only_news():
 
 def test_textarenas_episodes_do_not_share_their_chance():
     pytest.importorskip("textarena")
-    pair = [worlds.textarena(3, id="2048-v0") for _ in range(2)]
+    pair = [builtin.textarena(3, id="2048-v0") for _ in range(2)]
     assert len({env.reset(task_with()) for env in pair}) == 1
     for move in ["left", "up", "right", "down"] * 2:
         assert len({env.step(move) for env in pair}) == 1
@@ -105,7 +105,7 @@ def test_textarena_against_an_opponent_from_either_seat():
 
     rewards = []
     for seat in (0, 1):
-        env = worlds.textarena(seat, id="TicTacToe-v0", opponent=last_free)
+        env = builtin.textarena(seat, id="TicTacToe-v0", opponent=last_free)
         assert f"You are Player {seat}" in env.reset(task_with())
         played = [env.step(move) for move in ["0", "1", "2"][: 3 - seat]]
         assert played[-1][2]
@@ -113,7 +113,7 @@ def test_textarena_against_an_opponent_from_either_seat():
     assert rewards == [1, -1]  # each fills a row, and whoever starts is first
     for name, problem in [("TicTacToe-v0", r"needs env\.opponent"), ("TicTacToe", "Did you mean")]:
         with pytest.raises(UserError, match=problem):
-            worlds.textarena(id=name)
+            builtin.textarena(id=name)
 
 
 def mock_openenv(required=("amount",)):
@@ -174,7 +174,7 @@ def openenv_url(request):
 
 def test_openenv_episodes_wait_for_a_session_of_their_own(openenv_url):
     async def play(seed, *texts, **settings):
-        env = worlds.openenv(seed, url=openenv_url, **settings)
+        env = builtin.openenv(seed, url=openenv_url, **settings)
         try:
             opening = await env.reset(task_with(options={"target": 10}))
             return [opening, *[await env.step(text) for text in texts]]
@@ -193,14 +193,14 @@ def test_openenv_episodes_wait_for_a_session_of_their_own(openenv_url):
     with pytest.raises(ReinforgeError, match="server failed: broken"):
         asyncio.run(play(0, "0"))
     with pytest.raises(UserError, match="Did you mean 'amount'"):
-        worlds.openenv(url=openenv_url, action="amout")
+        builtin.openenv(url=openenv_url, action="amout")
 
 
 def test_openenv_actions_of_several_fields_are_json():
     pytest.importorskip("websockets")
 
     async def play(url):
-        env = worlds.openenv(url=url)
+        env = builtin.openenv(url=url)
         assert '"amount": {"type": "integer"}' in await env.reset(task_with())
         assert await env.step("3") == ("That is not a JSON object.", 0, False)
         assert await env.step('So:\n```json\n{"amount": 3}\n```') == ("total: 3", 1, True)
@@ -231,7 +231,7 @@ def actor(question):
 
 def talk(server, task, *texts, **settings):
     async def episode():
-        env = worlds.user(model="m", url=server.url, **settings)
+        env = builtin.user(model="m", url=server.url, **settings)
         env.reset(task)
         return [await env.step(text) for text in texts]
 

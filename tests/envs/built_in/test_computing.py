@@ -12,7 +12,7 @@ import pytest
 from toolbox_rig import results, task_with
 
 from reinforge.core.errors import UserError
-from reinforge.envs.toolbox import Setup, ToolError
+from reinforge.envs.tool_calling.toolbox import Setup, ToolError
 from reinforge.envs.tools import calculator, editor, python, sql
 from reinforge.sandbox import sqlite
 
@@ -21,9 +21,7 @@ ENDLESS = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELEC
 
 def test_no_optional_package_and_no_torch_is_imported():
     late = {"torch", "transformers", "bm25s", "mcp", "gymnasium", "textarena", "websockets"}
-    program = (
-        f"import sys, reinforge.envs.tools, reinforge.envs.worlds; print({late} & set(sys.modules))"
-    )
+    program = f"import sys, reinforge.envs.tools, reinforge.envs.builtin; print({late} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 

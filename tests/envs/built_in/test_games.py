@@ -9,10 +9,10 @@ import pytest
 from toolbox_rig import task_with
 
 from reinforge.core.errors import UserError
-from reinforge.envs.worlds import frozen_lake, guessing, maze, sokoban, wordle
+from reinforge.envs.builtin import frozen_lake, maze, sokoban, wordle, wordle_env
 
 STEPS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
-WORDS = guessing._OWN_WORDS.read_text().split()
+WORDS = wordle_env._OWN_WORDS.read_text().split()
 
 
 def started(kind, seed=0, answer=None, map=None, **settings):
@@ -77,7 +77,7 @@ def test_wordle_marks_repeated_letters_as_on_paper(secret, guess, marks):
 
 def test_wordle_marks_every_short_word_as_two_plain_passes_do():
     words = ["".join(letters) for letters in itertools.product("abc", repeat=4)]
-    assert all(guessing.marks(a, b) == plain_marks(a, b) for a in words for b in words)
+    assert all(wordle_env.marks(a, b) == plain_marks(a, b) for a in words for b in words)
 
 
 def test_wordle_is_won_by_a_player_that_rules_words_out():

@@ -13,9 +13,9 @@ from toolbox_rig import TASK, results
 
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import CallStatus, ToolCall
-from reinforge.envs.tool_calls import run_call
-from reinforge.envs.toolbox import Setup
-from reinforge.envs.tools import mcp, servers
+from reinforge.envs.tool_calling.execution import run_call
+from reinforge.envs.tool_calling.toolbox import Setup
+from reinforge.envs.tools import mcp, mcp_client
 
 pytest.importorskip("mcp")
 
@@ -81,7 +81,7 @@ def outcome(box, statuses, name="add", arguments=ADD[1], seconds=30):
 
 
 def an_outage_is_never_the_policys_to_read(box, monkeypatch):
-    monkeypatch.setattr(servers, "_WAITS", (0, 0))
+    monkeypatch.setattr(mcp_client, "_WAITS", (0, 0))
     assert outcome(box, [429, 503]).result == "5"
     assert outcome(box, [], "misbehave", {"how": "raise"}).status is CallStatus.ERROR
     for statuses in ([503] * 3, [429] * 3, [500], [502], [504], [400], [200]):
@@ -92,10 +92,10 @@ def an_outage_is_never_the_policys_to_read(box, monkeypatch):
         with pytest.raises(UserError, match=f"answered {status}.*api_key_env"):
             outcome(box, [status])
     assert outcome(box, [], "misbehave", {"how": "hang"}, 0.2).status is CallStatus.TIMEOUT
-    monkeypatch.setattr(servers, "_WAITS", (60,))
+    monkeypatch.setattr(mcp_client, "_WAITS", (60,))
     with pytest.raises(ReinforgeError, match="answered 429"):
         outcome(box, [429], seconds=1)
-    monkeypatch.setattr(servers, "_PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(mcp_client, "_PROBE_SECONDS", 0.2)
     with pytest.raises(ReinforgeError, match="stopped answering"):
         outcome(box, [0] * 9, seconds=0.2)
 

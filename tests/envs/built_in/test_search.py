@@ -15,7 +15,7 @@ from toolbox_rig import results, serving
 from reinforge.config.schedules import Schedule
 from reinforge.config.settings import PartSpec
 from reinforge.core.errors import ReinforgeError, UserError
-from reinforge.envs.harness import Harness
+from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.tools import retrieval, search, simulated_search
 from reinforge.envs.tools.corpus import Passage
 
@@ -230,12 +230,12 @@ def test_a_schedule_is_followed_or_else_refused_at_the_start(tmp_path):
     (file := tmp_path / "owls.txt").write_text("Owls hunt.\nOwls sleep.\nOwls hoot.")
     rising = {"steps": [0, 10], "values": [1, 3]}
 
-    def harness(**options):
+    def env_factory(**options):
         tool = PartSpec(name="search", corpus=str(file), **options)
-        return Harness(rig.settings().model_copy(update={"tool": {"search": tool}}))
+        return EnvFactory(rig.settings().model_copy(update={"tool": {"search": tool}}))
 
-    with harness(top_k=rising) as made:
+    with env_factory(top_k=rising) as made:
         found = [results(made.toolboxes[0], "owls", step=step)[0] for step in (0, 10)]
     assert [text.count("Doc ") for text in found] == [1, 3]
     with pytest.raises(UserError, match=r"tool\.search\.words cannot be a schedule"):
-        harness(words=rising)
+        env_factory(words=rising)

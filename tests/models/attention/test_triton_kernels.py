@@ -25,7 +25,7 @@ def device(request):
 
 
 def pretend(monkeypatch, capability, processors=100):
-    from reinforge.kernels.attention_blocks import Limits
+    from reinforge.kernels.attention.blocks import Limits
 
     limits = Limits(capability, SHARED_MEMORY[capability], processors)
     for name in ("decode", "tree"):

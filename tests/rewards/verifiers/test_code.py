@@ -7,7 +7,7 @@ import pytest
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.verifiers import VERIFIERS
-from reinforge.rewards.verifiers.code import code
+from reinforge.rewards.verifiers.code.verifier import code
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.verifiers.code import code
+from reinforge.rewards.verifiers.code.verifier import code
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
@@ -66,7 +66,7 @@ CHEATS = [
     # It stands for a large number, and then for a small one.
     """import sys
 answers = iter([[1e9], [-1e9]] * 9)
-sys.modules["reinforge.rewards.verifiers.code_link"].plain = lambda _: next(answers)
+sys.modules["reinforge.rewards.verifiers.code.link"].plain = lambda _: next(answers)
 def half(n): return object.__new__(type("Y", (), {"__lt__": id, "__gt__": id}))""",
     f"""import contextlib, os
 for descriptor in range(1, 20):

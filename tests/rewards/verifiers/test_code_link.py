@@ -3,7 +3,7 @@
 import pytest
 
 from reinforge.core.scores import Score
-from reinforge.rewards.verifiers.code import code
+from reinforge.rewards.verifiers.code.verifier import code
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 

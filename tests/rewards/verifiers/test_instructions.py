@@ -4,8 +4,8 @@ import pytest
 
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Status
-from reinforge.rewards.verifiers.instruction_kinds import KINDS
-from reinforge.rewards.verifiers.instructions import instructions
+from reinforge.rewards.verifiers.instructions.kinds import KINDS
+from reinforge.rewards.verifiers.instructions.verifier import instructions
 
 ENGLISH = "the weather is warm today and the children are playing in the garden"
 GERMAN = "das wetter ist heute warm und die kinder spielen im garten"

@@ -12,7 +12,7 @@ import pytest
 
 from reinforge.core.scores import Score
 from reinforge.rewards.verifiers.choice import choice
-from reinforge.rewards.verifiers.math_answers import MATH, math
+from reinforge.rewards.verifiers.math.verifier import MATH, math
 from reinforge.rewards.verifiers.text import exact, f1
 
 # In a phrasing, @ is the right answer and ~ is a wrong one.

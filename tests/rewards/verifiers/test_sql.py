@@ -6,7 +6,7 @@ import pytest
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.verifiers import VERIFIERS
-from reinforge.rewards.verifiers.sql import sql
+from reinforge.rewards.verifiers.sql.verifier import sql
 
 TABLE = "CREATE TABLE t (n INTEGER, name TEXT)"
 

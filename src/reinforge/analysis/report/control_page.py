@@ -4,7 +4,7 @@ from pathlib import Path
 
 from reinforge.analysis.charts import Series, line_chart
 from reinforge.analysis.control_runs import MEASURE, ControlRecords
-from reinforge.analysis.history import History, column, level
+from reinforge.analysis.diagnoses.history import History, column, level
 from reinforge.analysis.report import curves
 from reinforge.analysis.report.page import render
 from reinforge.analysis.report.run_page import about, require_progress

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from reinforge.analysis.charts import Series, line_chart
-from reinforge.analysis.history import History, column
+from reinforge.analysis.diagnoses.history import History, column
 from reinforge.core.records import CallStatus
 from reinforge.runs.files import Row
 

@@ -4,8 +4,8 @@ import shlex
 import time
 from typing import Any
 
-from reinforge.analysis.diagnoses import diagnose
-from reinforge.analysis.history import History, column, level
+from reinforge.analysis.diagnoses.history import History, column, level
+from reinforge.analysis.diagnoses.language import diagnose
 from reinforge.analysis.report import curves, replies
 from reinforge.analysis.report.page import render
 from reinforge.config.tables import leaves, read_toml

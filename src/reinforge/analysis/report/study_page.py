@@ -7,15 +7,15 @@ from pathlib import Path
 from statistics import fmean
 
 from reinforge.analysis.charts import Series, line_chart
-from reinforge.analysis.comparison import compare
-from reinforge.analysis.comparison_files import figures
-from reinforge.analysis.comparison_text import tables
+from reinforge.analysis.comparison.compare import compare
+from reinforge.analysis.comparison.files import figures
+from reinforge.analysis.comparison.run_scores import Entry, study_runs
+from reinforge.analysis.comparison.text import tables
 from reinforge.analysis.control_runs import MEASURE, ControlRecords
-from reinforge.analysis.diagnoses import Diagnosis, diagnose
-from reinforge.analysis.history import History, column
+from reinforge.analysis.diagnoses.history import History, column
+from reinforge.analysis.diagnoses.language import Diagnosis, diagnose
 from reinforge.analysis.report.curves import curve
 from reinforge.analysis.report.page import render
-from reinforge.analysis.results import Entry, study_runs
 from reinforge.core.errors import UserError
 from reinforge.runs.files import Row
 

@@ -1,8 +1,8 @@
 """Recorded episodes: reading Minari sets and D4RL-style HDF5 files, and writing Minari sets."""
 
 from reinforge.control.datasets.dataset import Dataset
-from reinforge.control.datasets.loading import load_data
 from reinforge.control.datasets.minari_sets import write_dataset
-from reinforge.control.datasets.reading import environment_of, read_dataset
+from reinforge.control.datasets.sources import environment_of, read_dataset
+from reinforge.control.datasets.training_data import load_data
 
 __all__ = ["Dataset", "environment_of", "load_data", "read_dataset", "write_dataset"]

@@ -10,7 +10,7 @@ import torch
 
 from reinforge.control.datasets.dataset import Arrays, arrays_in, take
 from reinforge.control.policy import Policy
-from reinforge.control.saved import load_policy
+from reinforge.control.saved_runs import load_policy
 from reinforge.control.spaces import Spaces
 from reinforge.core.errors import UserError
 from reinforge.runs.run import Run

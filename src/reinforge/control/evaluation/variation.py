@@ -14,7 +14,7 @@ import numpy as np
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import parse_override
-from reinforge.control.envs.opening import factory_of, make_env
+from reinforge.control.envs.factory import factory_of, make_env
 from reinforge.core.errors import UserError, suggest
 
 Point = dict[str, Any]

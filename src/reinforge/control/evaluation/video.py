@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from reinforge.config.settings import PartSpec
-from reinforge.control.envs.opening import make_env
+from reinforge.control.envs.factory import make_env
 from reinforge.core.errors import UserError
 from reinforge.core.extras import require_extra
 
@@ -15,7 +15,7 @@ _KINDS = (".gif", ".mp4")
 _MOST_FRAMES = 1000  # beyond which every other one is dropped, as they are held in memory
 
 
-class Film:
+class VideoWriter:
     def __init__(self, spec: PartSpec, path: Path) -> None:
         if path.suffix.lower() not in _KINDS:
             raise UserError(f"{path}: a video's name ends in {' or '.join(_KINDS)}. Rename it.")

@@ -9,10 +9,10 @@ from torch import Generator, Tensor, nn
 
 from reinforge.config.settings.control import ControlSettings
 from reinforge.control.networks import MLP
-from reinforge.control.on_policy.acting import RolloutActor, is_small
+from reinforge.control.on_policy.actor import RolloutActor, is_small
 from reinforge.control.on_policy.constraint import Constraint
+from reinforge.control.on_policy.fused_mlp import FusedMLP
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
-from reinforge.control.on_policy.towers import Towers
 from reinforge.control.on_policy.updates import Batch, Updates, load_surrogate
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.policy import Policy
@@ -63,7 +63,7 @@ class OnPolicyAgent:
         ensemble.make_orthogonal([0.01] + [1.0] * critics)
         trained = nn.ModuleList([ensemble, policy.encoder, policy.head]).to(generator.device)
         self._optimizer = FlatAdam(trained.parameters(), settings.optim)
-        self._towers = Towers(ensemble, network.activation, self._optimizer.gradients)
+        self._towers = FusedMLP(ensemble, network.activation, self._optimizer.gradients)
         for own, stacked in zip(policy.mlp.parameters(), ensemble.parameters(), strict=True):
             own.data = stacked.data[:1]
         self._scale = ReturnScale(critics, control.envs, control.discount).to(generator.device)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from reinforge.control.networks import Moments
 from reinforge.control.records import Transitions
-from reinforge.objectives.gae import gae
+from reinforge.objectives.math.gae import gae
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from reinforge.config.parts import Part, Result, load_part
 from reinforge.config.schedules import value_at
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ControlSettings
-from reinforge.control.on_policy.slopes import scored
-from reinforge.control.on_policy.towers import Towers
+from reinforge.control.on_policy.fused_mlp import FusedMLP
+from reinforge.control.on_policy.head_gradients import scored
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.policy import Policy
 from reinforge.core.errors import UserError
-from reinforge.objectives import surrogates
 from reinforge.objectives.frame import bounded
+from reinforge.objectives.parts import surrogates
 from reinforge.runs.files import Row
 
 _INPUTS = ("advantage", "entropy", "log_ratio", "logprob", "old_logprob", "ratio")
@@ -54,7 +54,7 @@ class Updates:
     def __init__(
         self,
         policy: Policy,
-        towers: Towers,
+        towers: FusedMLP,
         optimizer: FlatAdam,
         surrogate: Part,
         settings: ControlSettings,

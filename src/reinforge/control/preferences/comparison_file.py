@@ -10,9 +10,9 @@ import torch
 from reinforge.control.preferences.segments import Comparisons, cut, fair_starts
 from reinforge.control.records import Transitions
 from reinforge.core.errors import UserError
-from reinforge.data.csv_rows import read_csv
-from reinforge.data.json_rows import read_json
-from reinforge.data.text import Text
+from reinforge.data.readers.csv_rows import read_csv
+from reinforge.data.readers.json_rows import read_json
+from reinforge.data.readers.text_file import Text
 
 _SIDES = ("first", "second")
 _STARTS = ("first_start", "second_start")

@@ -23,7 +23,7 @@ class Tower(nn.Module):
 
     def __init__(self, policy: Policy, extra_inputs: int, members: int, layer_norm: bool) -> None:
         super().__init__()
-        network = policy.blueprint.network
+        network = policy.policy_spec.network
         self.normalizer = policy.normalizer
         self.encoder = Encoder(policy.spaces.observation, network.image_features)
         self.mlp = MLP(
@@ -85,7 +85,7 @@ class PolicyValues(nn.Module):
         return critic
 
 
-class Trailing:
+class TargetNetwork:
     """A target network. It shares the normaliser of the one that it trails."""
 
     def __init__(self, leader: nn.Module, normalizer: nn.Module) -> None:

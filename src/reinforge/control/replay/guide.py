@@ -13,7 +13,7 @@ from reinforge.config.settings.control_replay import GuideSettings
 from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.policy import Policy, read_policy
 from reinforge.control.records import Transitions
-from reinforge.control.saved import load_policy
+from reinforge.control.saved_runs import load_policy
 from reinforge.control.spaces import Spaces
 from reinforge.control.state import State, from_json, to_json, under
 from reinforge.core.errors import UserError

@@ -12,7 +12,7 @@ from reinforge.config.settings.control_replay import ReplaySettings
 from reinforge.control.heads import Greedy
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.policy import Policy
-from reinforge.control.replay.critics import Ensemble, PolicyValues, StateValue, Trailing
+from reinforge.control.replay.critics import Ensemble, PolicyValues, StateValue, TargetNetwork
 from reinforge.control.state import State, gather, scatter, under
 
 log = logging.getLogger("reinforge")
@@ -48,11 +48,11 @@ class Networks:
             for name, module in learned.items()
             if list(module.parameters())
         }
-        self.trailing: dict[str, Trailing] = {}
+        self.trailing: dict[str, TargetNetwork] = {}
         if "target_policy" in named:
-            self.trailing["policy"] = Trailing(policy, policy.normalizer)
+            self.trailing["policy"] = TargetNetwork(policy, policy.normalizer)
         if named & {"target_critic", "trailing_q"}:
-            self.trailing["q"] = Trailing(self.critics["q"], policy.normalizer)
+            self.trailing["q"] = TargetNetwork(self.critics["q"], policy.normalizer)
 
     def follow(self, rate: float) -> None:
         for trailing in self.trailing.values():

@@ -9,7 +9,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any
 
-from reinforge.envs.toolbox import ToolError
+from reinforge.envs.tool_calling.toolbox import ToolError
 
 Number = Fraction | float  # a float once something inexact has been done
 

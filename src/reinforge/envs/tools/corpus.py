@@ -11,8 +11,8 @@ from typing import Any
 from reinforge.config.settings.data import SourceSettings
 from reinforge.core.cells import cell_at
 from reinforge.core.errors import UserError, suggest
+from reinforge.data.readers.text_file import Text
 from reinforge.data.sources import read_rows
-from reinforge.data.text import Text
 
 _PROSE = re.compile(r"\.(txt|text|md|markdown|rst)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 _TABLE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|xls[xm])(\.(gz|bz2|xz))?$", re.IGNORECASE)

@@ -10,9 +10,9 @@ from typing import Any
 from reinforge.config.settings.base import Count, Positive
 from reinforge.core.errors import UserError, where
 from reinforge.core.records import Task
-from reinforge.envs.toolbox import Setup, ToolError, ToolTimeout
-from reinforge.envs.tools.single import Answer, QueryTool
-from reinforge.rewards.background import Threads
+from reinforge.envs.tool_calling.toolbox import Setup, ToolError, ToolTimeout
+from reinforge.envs.tools.query_tool import Answer, QueryTool
+from reinforge.rewards.workers.threads import Threads
 from reinforge.sandbox import sqlite
 
 _THREADS = 64  # so that a few endless queries hold up no others

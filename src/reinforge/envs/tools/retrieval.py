@@ -13,11 +13,11 @@ from reinforge.config.schedules import value_at
 from reinforge.config.settings.base import Count, Positive, Strings
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.extras import require_extra
-from reinforge.envs.toolbox import Setup, ToolError
+from reinforge.envs.tool_calling.toolbox import Setup, ToolError
 from reinforge.envs.tools.addresses import checked_url
 from reinforge.envs.tools.corpus import Passage, passage_in, read_corpus, terms
-from reinforge.envs.tools.single import Answer, QueryTool
-from reinforge.rewards.background import Threads
+from reinforge.envs.tools.query_tool import Answer, QueryTool
+from reinforge.rewards.workers.threads import Threads
 
 _WORDS, _SECONDS = 200, 20.0
 _THREADS = 32

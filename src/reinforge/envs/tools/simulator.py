@@ -12,9 +12,9 @@ from annotated_types import Ge
 
 from reinforge.config.settings.base import Count, Positive
 from reinforge.core.errors import ReinforgeError
-from reinforge.rewards.background import Threads
 from reinforge.rewards.judges.backends import BackendSettings, open_backend, probe, refuse_unused
 from reinforge.rewards.judges.questions import Answer, Backend, NoVerdict, Question, after_thinking
+from reinforge.rewards.workers.threads import Threads
 
 _SEEDS = 2**31 - 1  # what every server takes
 _LOADING = threading.Lock()

@@ -22,7 +22,7 @@ from reinforge.experiments.audit.results import Audit
 from reinforge.experiments.audit.sampling import BLOCKS, sampled
 from reinforge.experiments.audit.updates import Updates
 from reinforge.experiments.audit.world import MAX_TOKENS, PROMPTS, Divergence, World, standard_world
-from reinforge.objectives.objective import Objective
+from reinforge.objectives.engine.objective import Objective
 from reinforge.runs.interrupts import run_to_end
 
 DRIFTS = (0.05, 0.2, 0.5)

@@ -12,7 +12,7 @@ from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, Words
 from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, PROMPTS, RIGHT, World
 from reinforge.rewards.grader import Rewards
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.source import RolloutSource, load_strategy
+from reinforge.strategies.sources.rollout_source import RolloutSource, load_strategy
 
 
 class Script(NamedTuple):

@@ -22,7 +22,7 @@ from reinforge.experiments.audit.world import (
     WORDS,
     World,
 )
-from reinforge.sampling.drawing import Drawn, draw
+from reinforge.sampling.next_token import Drawn, draw
 
 _ROUNDING = 1e-12
 

@@ -4,7 +4,7 @@ from reinforge.config.needs import names, needs_of
 from reinforge.config.settings import Settings, StrategySettings
 from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
-from reinforge.strategies.slots import load_strategy
+from reinforge.strategies.strategy import load_strategy
 
 _TABLES = {
     "offline": "trains on fixed replies",

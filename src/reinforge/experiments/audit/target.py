@@ -6,9 +6,9 @@ from reinforge.config.parts import Part
 from reinforge.config.schedules import Schedule, value_at
 from reinforge.config.settings import Settings
 from reinforge.experiments.audit.world import Divergence
-from reinforge.objectives import terms
-from reinforge.objectives.objective import Objective
-from reinforge.objectives.stages import Stages, Term, inputs_of
+from reinforge.objectives.engine.objective import Objective
+from reinforge.objectives.engine.stages import Stages, Term, inputs_of
+from reinforge.objectives.parts.terms import regularizers
 
 _FORMULAS = {"reverse": "KL(policy || reference)", "forward": "KL(reference || policy)"}
 
@@ -21,9 +21,11 @@ def divergences(stages: Stages, step: int) -> tuple[Divergence, ...]:
 
 def _divergence(term: Term, step: int) -> Divergence | None:
     settings = term.part.settings_at(step)
-    if term.part.function is terms.kl:
+    if term.part.function is regularizers.kl:
         return Divergence(value_at(term.weight, step), settings["direction"])
-    if term.part.function is terms.shifted_bellman:  # its fixed point is this target's optimum
+    if (
+        term.part.function is regularizers.shifted_bellman
+    ):  # its fixed point is this target's optimum
         return Divergence(settings["beta"])
     return None
 

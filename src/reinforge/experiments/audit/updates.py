@@ -18,7 +18,7 @@ from reinforge.core.seeds import derive_seed
 from reinforge.experiments.audit.internals import internals
 from reinforge.experiments.audit.sampler import state_of
 from reinforge.experiments.audit.world import MAX_TOKENS, OUTSIDE, POSSIBLE, WORDS, World
-from reinforge.objectives.objective import Objective
+from reinforge.objectives.engine.objective import Objective
 
 
 class Updates:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.kernels.attention_masks import TreeMask
-from reinforge.kernels.decode_attention import decode_attention
-from reinforge.kernels.tree_attention import tree_attention
+from reinforge.kernels.attention.decode_attention import decode_attention
+from reinforge.kernels.attention.masks import TreeMask
+from reinforge.kernels.attention.tree_attention import tree_attention
 from reinforge.models.attention.interface import DecodeBatch, Rule
 from reinforge.models.tree import Branch, positions, shared_length, sort_key
 

@@ -13,7 +13,7 @@ from reinforge.models.tree import Branch
 SOURCES = 32  # kept for each token
 
 
-class WatchedAttention(TreeAttention):
+class AttentionWithStats(TreeAttention):
     """Holds one map, summed over heads and layers, and one tile of one layer's heads at a time."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:

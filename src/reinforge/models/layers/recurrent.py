@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 from transformers.integrations import hub_kernels
 
-from reinforge.kernels.recurrence import RecurrenceShape
+from reinforge.kernels.recurrent.recurrence import RecurrenceShape
 
 # transformers says that its reference code is slow, which only the probe runs.
 logging.getLogger(hub_kernels.__name__).addFilter(

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.core import stand_ins
+from reinforge.core import virtual_tokens
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import Attention
-from reinforge.kernels.recurrence import Recurrence
+from reinforge.kernels.recurrent.recurrence import Recurrence
 from reinforge.models.attention.backend import AttentionBackend, LayerShape
 from reinforge.models.attention.interface import NAME, Attend
-from reinforge.models.attention.statistics import WatchedAttention
+from reinforge.models.attention.statistics import AttentionWithStats
 from reinforge.models.devices import Hardware
 from reinforge.models.layers import linear, routing
 from reinforge.models.layers.activation_cache import ActivationCache, groups_by_token
@@ -85,7 +85,7 @@ class Network:
         width = max(map(len, sequences))
         # A token never sees later ones, so padding on the right needs no mask.
         table = np.stack([np.pad(ids, (0, width - len(ids)), "constant") for ids in sequences])
-        if self.batches and table.max() < stand_ins.FIRST:
+        if self.batches and table.max() < virtual_tokens.FIRST:
             hidden, starts = self.plain(table)[0].flatten(0, 1), width * np.arange(len(table))
         else:
             hidden = torch.cat([self.plain(np.asarray(ids)[None])[0][0] for ids in sequences])
@@ -101,7 +101,7 @@ class Network:
         self, ids: np.ndarray, branches: Sequence[Branch], watched: bool = False
     ) -> Any:
         """The `Attend` for branches whose new tokens are `ids`."""
-        make = WatchedAttention if watched else self.attention.tree
+        make = AttentionWithStats if watched else self.attention.tree
         return make(branches, self.hardware.device)
 
     def trunk(self, ids: np.ndarray, positions: np.ndarray, context: ForwardContext) -> Tensor:
@@ -204,7 +204,7 @@ class Network:
         return self._known(output.logits), output.get("cache")
 
     def _refuse_stand_ins(self, ids: np.ndarray) -> None:
-        if ids.max() >= stand_ins.FIRST:
+        if ids.max() >= virtual_tokens.FIRST:
             raise UserError(
                 f"{self.model.name_or_path} cannot read prompts that were made for a "
                 "vision-language or an encoder-decoder model. Choose one of the policy's kind."

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.core.errors import UserError
-from reinforge.kernels.recurrence import Recurrence
-from reinforge.kernels.recurrence_backend import choose_recurrence
+from reinforge.kernels.recurrent.backend import choose_recurrence
+from reinforge.kernels.recurrent.recurrence import Recurrence
 from reinforge.models.attention.backend import AttentionBackend, LayerShape, choose_backend
 from reinforge.models.attention.interface import Rule
 from reinforge.models.attention.tiles import TreeAttention

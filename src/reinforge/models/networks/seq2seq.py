@@ -18,7 +18,7 @@ from transformers.masking_utils import sdpa_mask
 
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import Attention
-from reinforge.core.stand_ins import DECODER, for_encoder
+from reinforge.core.virtual_tokens import DECODER, for_encoder
 from reinforge.models.attention.interface import MASKED
 from reinforge.models.attention.statistics import SOURCES
 from reinforge.models.devices import Hardware

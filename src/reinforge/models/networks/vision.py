@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from reinforge.core import images
 from reinforge.core.errors import UserError
-from reinforge.core.stand_ins import FIRST_IMAGE, ROW_BITS, image_id, image_row
+from reinforge.core.virtual_tokens import FIRST_IMAGE, ROW_BITS, image_id, image_row
 from reinforge.models.attention.interface import Rule
 from reinforge.models.devices import Hardware
+from reinforge.models.files.image_processor import TYPE_IDS, ImageProcessor
 from reinforge.models.layers import linear
 from reinforge.models.networks.network import ForwardContext, Network, Outputs, Routes
-from reinforge.models.processing import TYPE_IDS, Processing
 from reinforge.models.tree import Branch
 
 KEPT_BYTES = 2**28  # of the features of a frozen tower, the latest used
@@ -56,7 +56,12 @@ class VisionNetwork(Network):
     """
 
     def __init__(
-        self, model: Any, wrapper: Any, hardware: Hardware, vocabulary: int, processing: Processing
+        self,
+        model: Any,
+        wrapper: Any,
+        hardware: Hardware,
+        vocabulary: int,
+        processing: ImageProcessor,
     ) -> None:
         super().__init__(model, wrapper, hardware, vocabulary)
         self.body = model.get_decoder()

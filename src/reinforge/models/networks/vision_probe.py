@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.core.stand_ins import FIRST_IMAGE
+from reinforge.core.virtual_tokens import FIRST_IMAGE
 from reinforge.models.networks.vision import VisionNetwork, ahead_of
 
 Arguments = dict[nn.Module, dict[str, Any]]

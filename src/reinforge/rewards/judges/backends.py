@@ -42,7 +42,7 @@ def refuse_unused(key: str, settings: BackendSettings) -> None:
 def open_backend(key: str, settings: BackendSettings) -> Backend:
     if settings.url:
         return _server(key, settings, settings.retries)
-    from reinforge.rewards.local_models import LocalJudge  # imports torch
+    from reinforge.rewards.judges.local_model import LocalJudge  # imports torch
 
     return LocalJudge(key, settings.model, settings.device, settings.trust_remote_code)
 

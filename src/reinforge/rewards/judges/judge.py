@@ -13,7 +13,6 @@ from reinforge.core.errors import UserError, suggest, where
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.core.tracebacks import locate
-from reinforge.rewards.background import Threads
 from reinforge.rewards.judges.backends import BackendSettings, open_backend, probe, refuse_unused
 from reinforge.rewards.judges.cache import Cache
 from reinforge.rewards.judges.material import laid_out
@@ -28,7 +27,8 @@ from reinforge.rewards.judges.questions import (
 from reinforge.rewards.judges.transcript import message_blocks, transcript_of
 from reinforge.rewards.places import text_of
 from reinforge.rewards.scorer import BuiltInScorer, Moment
-from reinforge.rewards.workers import Workers
+from reinforge.rewards.workers.dispatch import Workers
+from reinforge.rewards.workers.threads import Threads
 
 T = TypeVar("T")
 # A server refuses a limit that its context has no room for, so the larger one is a second try.

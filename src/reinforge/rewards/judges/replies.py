@@ -18,7 +18,7 @@ from reinforge.rewards.judges.judge import ReplyJudge
 from reinforge.rewards.judges.questions import Answer, NoVerdict, log_odds_of_yes, verdict
 from reinforge.rewards.places import steps_of
 from reinforge.rewards.verifiers import NO_ANSWER
-from reinforge.rewards.workers import Workers
+from reinforge.rewards.workers.dispatch import Workers
 
 _NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
 

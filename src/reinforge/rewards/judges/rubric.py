@@ -16,7 +16,7 @@ from reinforge.rewards.judges.questions import Answer, NoVerdict, verdict
 from reinforge.rewards.judges.transcript import message_blocks, transcript_of
 from reinforge.rewards.scorer import Moment
 from reinforge.rewards.verifiers import NO_ANSWER
-from reinforge.rewards.workers import Workers
+from reinforge.rewards.workers.dispatch import Workers
 
 
 class Criterion(BaseModel):

@@ -14,7 +14,7 @@ from reinforge.rewards.judges.questions import Answer, finished_text, verdict
 from reinforge.rewards.judges.transcript import call_text, message_blocks, transcript_of
 from reinforge.rewards.verifiers import NO_ANSWER
 from reinforge.rewards.verifiers.text import f1
-from reinforge.rewards.workers import Workers
+from reinforge.rewards.workers.dispatch import Workers
 
 
 @dataclass(kw_only=True)

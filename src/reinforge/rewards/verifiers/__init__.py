@@ -1,18 +1,10 @@
 """The built-in rewards. Importing this is quick: slow libraries load in the workers."""
 
-from reinforge.rewards.verifiers import (
-    choice,
-    code,
-    instructions,
-    math_answers,
-    overlap,
-    patch,
-    ranking,
-    shapes,
-    sql,
-    text,
-    tool_use,
-)
+from reinforge.rewards.verifiers import choice, overlap, patch, ranking, shapes, text, tool_use
+from reinforge.rewards.verifiers.code import verifier
+from reinforge.rewards.verifiers.instructions import verifier as instructions
+from reinforge.rewards.verifiers.math import verifier as math_answers
+from reinforge.rewards.verifiers.sql import verifier as sql
 from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
 
 __all__ = ["NO_ANSWER", "VERIFIERS", "Verifier"]
@@ -29,7 +21,7 @@ VERIFIERS = {
     "regex": shapes.REGEX,
     "format": shapes.FORMAT,
     "json_schema": shapes.JSON_SCHEMA,
-    "code": code.CODE,
+    "code": verifier.CODE,
     "sql": sql.SQL,
     "instructions": instructions.INSTRUCTIONS,
     "patch": patch.PATCH,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reinforge.core.records import CallStatus, ToolCall
-from reinforge.models.call_syntax import KNOWN_SYNTAXES
+from reinforge.models.text.call_syntax import KNOWN_SYNTAXES
 from reinforge.rewards.verifiers.replies import last_block
 
 _LONGEST = 100_000  # characters

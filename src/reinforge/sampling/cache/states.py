@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.kernels.recurrence import Recurrence
+from reinforge.kernels.recurrent.recurrence import Recurrence
 from reinforge.models.layers.tree_recurrence import NO_PARENT, TreeRecurrence
 from reinforge.sampling.cache.state_pool import RESERVED
 

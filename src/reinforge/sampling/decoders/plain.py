@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reinforge.core import stand_ins
-from reinforge.models.memory import MAX_ROWS, PREFILL_TOKENS
+from reinforge.core import virtual_tokens
+from reinforge.models.memory.plan import MAX_ROWS, PREFILL_TOKENS
 from reinforge.models.networks.network import Network
 from reinforge.models.networks.probe import tolerance
 from reinforge.sampling.decoders.interface import Decoder
@@ -127,7 +127,7 @@ class PlainDecoder(Decoder):
     def _batch_key(self, row: _Row) -> Hashable:
         if not self._batches_are_exact:
             return row
-        return tuple(row.ids) if max(row.ids) >= stand_ins.FIRST else None
+        return tuple(row.ids) if max(row.ids) >= virtual_tokens.FIRST else None
 
     @cached_property
     def _batches_are_exact(self) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from reinforge.core.stand_ins import FIRST_IMAGE
-from reinforge.models.memory import MAX_ROWS, PREFILL_TOKENS
+from reinforge.core.virtual_tokens import FIRST_IMAGE
+from reinforge.models.memory.plan import MAX_ROWS, PREFILL_TOKENS
 from reinforge.models.networks.network import Network
 from reinforge.sampling.cache.prefix import ROOT, PrefixCache
 from reinforge.sampling.cache.state_pool import PADDING, ZEROS, StatePool

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reinforge.models.memory import MAX_ROWS, PREFILL_TOKENS
+from reinforge.models.memory.plan import MAX_ROWS, PREFILL_TOKENS
 from reinforge.models.networks.seq2seq import Encoded, Ids, Seq2SeqNetwork
 from reinforge.sampling.decoders.interface import Decoder
 

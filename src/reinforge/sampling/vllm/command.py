@@ -12,8 +12,8 @@ from reinforge.config.settings import Settings
 from reinforge.config.settings.vllm import VllmSettings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
-from reinforge.models.memory import GB, MemoryPlan
-from reinforge.models.source import ModelSource
+from reinforge.models.files.source import ModelSource
+from reinforge.models.memory.plan import GB, MemoryPlan
 
 # Any server needs the routes for weights and for ids, and probabilities as they were drawn.
 NEEDED_VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}

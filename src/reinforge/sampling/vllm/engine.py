@@ -17,11 +17,11 @@ from reinforge.core.errors import ReinforgeError, SamplerLost, UserError
 from reinforge.core.protocols import Weights
 from reinforge.sampling.vllm.server import Server
 from reinforge.sampling.vllm.tokens import IMPOSSIBLE
-from reinforge.sampling.vllm.weights import Carrier
+from reinforge.sampling.vllm.weights import WeightFiles
 
 
 @dataclass(frozen=True)
-class Held:
+class LoadedWeights:
     """One sending of weights. The server stamps each reply with its label."""
 
     version: int
@@ -46,13 +46,17 @@ class Engine:
     The last files are then kept, for when it is needed before that, as after an evaluation.
     """
 
-    def __init__(self, server: Server, carrier: Carrier, folder: Path, *, discards: bool) -> None:
+    def __init__(
+        self, server: Server, carrier: WeightFiles, folder: Path, *, discards: bool
+    ) -> None:
         self.server = server
         self._carrier, self._folder, self._discards = carrier, folder, discards
-        self._held: Held | Exception = ReinforgeError(f"{server} has not been sent the weights.")
+        self._held: LoadedWeights | Exception = ReinforgeError(
+            f"{server} has not been sent the weights."
+        )
         self._asleep = True  # an earlier run may have left it so
 
-    async def ready(self) -> Held:
+    async def ready(self) -> LoadedWeights:
         if isinstance(self._held, Exception):
             raise self._held
         held = self._held
@@ -108,7 +112,7 @@ class Engine:
             async with self.within("did not go to sleep"):
                 await self.server.call(f"/sleep?level={2 if self._discards else 1}")
 
-    def confirm(self, choice: Mapping[str, Any], held: Held) -> None:
+    def confirm(self, choice: Mapping[str, Any], held: LoadedWeights) -> None:
         """Check the stamp on a reply's last piece."""
         if other := {span["version"] for span in choice["weight_versions"] or ()} - {held.label}:
             raise SamplerLost(
@@ -120,7 +124,7 @@ class Engine:
         self.server.stop()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _swap(self, staged: Staged) -> Held:
+    async def _swap(self, staged: Staged) -> LoadedWeights:
         server = self.server
         if self._asleep:  # the cache's memory comes later, which leaves room for loading
             await server.call("/wake_up?tags=weights")
@@ -132,7 +136,7 @@ class Engine:
         if self._asleep:
             await server.call("/wake_up?tags=kv_cache")
             self._asleep = False
-        held = Held(staged.version, staged.files.name, model)
+        held = LoadedWeights(staged.version, staged.files.name, model)
         if not (await server.call("/reset_prefix_cache")).json()["success"]:
             raise ReinforgeError(server.report("could not drop what the old weights cached."))
         await server.call("/update_weight_version", {"new_version": held.label})
@@ -140,7 +144,7 @@ class Engine:
         await self._try(held)
         return held
 
-    async def _try(self, held: Held) -> None:
+    async def _try(self, held: LoadedWeights) -> None:
         """Draw the only token allowed. Its probability is 1 if the server reports it as drawn."""
         options = {"max_tokens": 1, "allowed_token_ids": [0], "logprobs": 0, "ignore_eos": True}
         (choice,) = (await self.server.generate(held.body([0], options)))["choices"]

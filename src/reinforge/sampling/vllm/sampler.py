@@ -15,10 +15,10 @@ from reinforge.core.errors import SamplerLost, UserError
 from reinforge.core.protocols import Reply, Request, Weights
 from reinforge.core.records import Draw, Finish
 from reinforge.core.seeds import derive_seed
-from reinforge.sampling.drawing import Drawn
+from reinforge.sampling.next_token import Drawn
 from reinforge.sampling.replies import finish_of, reply_of
 from reinforge.sampling.vllm import tokens
-from reinforge.sampling.vllm.engine import Engine, Held
+from reinforge.sampling.vllm.engine import Engine, LoadedWeights
 
 _CONNECTIONS = 512  # open at once; a process may often have only 1024 files
 
@@ -89,7 +89,9 @@ class VllmSampler:
     def close(self) -> None:
         self._engine.close()
 
-    async def _complete(self, row: _Row, work: Callable[[_Row, Held], Awaitable[None]]) -> Reply:
+    async def _complete(
+        self, row: _Row, work: Callable[[_Row, LoadedWeights], Awaitable[None]]
+    ) -> Reply:
         if not self._rows:
             self._heard = time.monotonic()
         self._rows.add(row)
@@ -119,7 +121,7 @@ class VllmSampler:
             raise SamplerLost(self._server.report(what))
         return left
 
-    async def _leg(self, row: _Row, work: Callable[[_Row, Held], Awaitable[None]]) -> None:
+    async def _leg(self, row: _Row, work: Callable[[_Row, LoadedWeights], Awaitable[None]]) -> None:
         async with self._connections:
             async with self._changing:
                 held = await self._engine.ready()
@@ -136,7 +138,7 @@ class VllmSampler:
             yield
             self._heard = time.monotonic()
 
-    async def _draw(self, row: _Row, held: Held) -> None:
+    async def _draw(self, row: _Row, held: LoadedWeights) -> None:
         request, count = row.request, len(row.drawn)
         sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - count)
         seed = derive_seed(request.seed, count) if count else request.seed
@@ -157,14 +159,14 @@ class VllmSampler:
                 if row.finish and not piece["finish_reason"]:
                     return
 
-    def _add(self, row: _Row, drawn: Drawn, held: Held) -> None:
+    def _add(self, row: _Row, drawn: Drawn, held: LoadedWeights) -> None:
         row.drawn.append(drawn)
         row.versions.append(held.version)
         self.tokens_generated += 1
         self._heard = time.monotonic()
         row.finish = finish_of(row.drawn, row.request.sampling, self._decode)
 
-    async def _score(self, row: _Row, held: Held) -> None:
+    async def _score(self, row: _Row, held: LoadedWeights) -> None:
         options = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
         answer = await self._server.generate(held.body(row.request.ids + row.given, options))
         self._engine.confirm(answer["choices"][0], held)

@@ -8,8 +8,8 @@ import numpy as np
 
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Sampling
-from reinforge.models.source import ModelSource
-from reinforge.sampling.drawing import Drawn
+from reinforge.models.files.source import ModelSource
+from reinforge.sampling.next_token import Drawn
 
 BUILT_IN = "set cluster.engine=builtin"
 _COLDEST = 0.01  # vLLM raises any lower temperature but 0 to this

@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from reinforge.core.errors import UserError
-from reinforge.models.loading import inner, skeleton
+from reinforge.models.files.source import ModelSource
+from reinforge.models.loading.load import inner, skeleton
+from reinforge.models.loading.quantization import quantized
 from reinforge.models.networks.network import trainable
 from reinforge.models.networks.vision import vision_parameters
-from reinforge.models.quantization import quantized
-from reinforge.models.source import ModelSource
 from reinforge.sampling.vllm.lora import FACTOR, LoraLayout
 from reinforge.sampling.vllm.server import Server
 from reinforge.sampling.vllm.tokens import BUILT_IN
@@ -25,7 +25,7 @@ _HEAD = "lm_head"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM makes room for
 
 
-class Carrier(Protocol):
+class WeightFiles(Protocol):
     options: list[str]  # that the server needs for it
     is_complete: bool  # the files hold every weight that the server has
 
@@ -38,7 +38,7 @@ class Carrier(Protocol):
         """Gives the model for requests to name, if it is not the server's own."""
 
 
-def carrier_for(source: ModelSource, dtype: torch.dtype) -> Carrier:
+def weight_files_for(source: ModelSource, dtype: torch.dtype) -> WeightFiles:
     """Refuses a policy that vLLM cannot hold."""
     if source.config.is_encoder_decoder:
         raise UserError(

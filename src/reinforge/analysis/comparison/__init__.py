@@ -1,0 +1,1 @@
+"""Statistics across runs: which method is better, if the runs can tell."""

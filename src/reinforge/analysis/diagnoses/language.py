@@ -1,0 +1,267 @@
+"""What a run's latest steps say of its health, each fault with the setting to try."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from reinforge.analysis.diagnoses import turns
+from reinforge.analysis.diagnoses.diagnosis import Diagnosis, steps_of
+from reinforge.analysis.diagnoses.history import SHORTEST_WINDOW, History, column, level, rose
+from reinforge.runs.files import Row
+
+SOLVED = 0.9  # of full marks
+_NEARLY_SOLVED = 0.8  # where a policy that has settled on its answers is no fault
+_GAP = 0.05  # nats per token
+_REUSED = ("replayed", "partial_mixed", "compensation_groups")  # older replies are meant to differ
+
+
+def diagnose(metrics: Sequence[Row], evals: Sequence[Row] = ()) -> list[Diagnosis]:
+    """The faults, and then how far the run has come. Takes `run.metrics` and `run.evals`."""
+    if not metrics:
+        return []
+    history = History(metrics, evals)
+    faults = _found(history, _gap, _grader_failures, _held_out_falls, _nonfinite)
+    faults += _found(history, turns.crashes, turns.miswritten_calls, turns.failing_tools)
+    faults += _found(history, turns.unused_tools)
+    if not column(metrics, "reward"):
+        return faults + _found(history, _truncated, _overfitting)
+    if history.is_long_enough and history.share_of_full_marks >= SOLVED:
+        misleading = {"held_out_falls", "grader_failures"} & {fault.name for fault in faults}
+        return faults if misleading else [*faults, _solved(history)]
+    faults += _found(history, _no_spread, _entropy_collapse, _truncated, _length, _shortfall)
+    return faults + _found(history, turns.out_of_turns, _trend)
+
+
+def cure_for_no_spread(row: Row) -> str:
+    """For a step in which all replies to each prompt scored the same."""
+    is_cut = (row.get("truncated") or 0) > 0.5
+    cut = "Most replies are cut off: if a right one needs more room, raise rollout.max_tokens."
+    if row.get("reward") == 0:
+        return (
+            "Every reply scored 0, so RL has nothing to learn from. Check the reward against the "
+            "replies; then put an example in the prompt, use easier data, or train with --recipe "
+            f"sft first.{f' {cut}' * is_cut}"
+        )
+    if row.get("reward") is None:
+        return "No reply was graded. Mend the reward first."
+    if is_cut:
+        return cut
+    return (
+        "If that reward is the best there is, use harder data; else raise "
+        "rollout.temperature or rollout.group_size."
+    )
+
+
+def _found(history: History, *checks: Callable[[History], Diagnosis | None]) -> list[Diagnosis]:
+    return [diagnosis for check in checks if (diagnosis := check(history))]
+
+
+def _solved(history: History) -> Diagnosis:
+    finding = (
+        f"reward averages {level(history.latest, 'reward'):.3g} over the last "
+        f"{len(history.latest)} steps, and the highest that any reply has had is {history.top:.3g}."
+    )
+    cure = "Little is left to learn from these tasks: stop, or use harder data."
+    if not any(column(history.metrics, "groups_with_spread")):
+        finding = f"replies have scored {level(history.latest, 'reward'):.3g} from the start."
+        cure = "Nothing was learned. Check that the reward refuses wrong replies; use harder data."
+        return Diagnosis("solved", "solved already", finding, cure, "note")
+    if history.held_out and (last := history.held_out[-1])["step"]:
+        finding += f" Held-out reward is {last['mean_reward']:.3g} at step {last['step']}."
+        if last["step"] >= history.latest[0]["step"] and last["mean_reward"] < 0.7 * history.top:
+            cure = "That does not carry over to new tasks: use more varied data."
+            return Diagnosis("solved", "solved on training tasks only", finding, cure, "note")
+    return Diagnosis("solved", "solved", finding, cure, "good")
+
+
+def _trend(history: History) -> Diagnosis | None:
+    latest, earlier = history.latest, history.earlier
+    now, then = level(latest, "reward"), level(earlier, "reward")
+    if math.isnan(now):
+        return None
+    if len(earlier) < SHORTEST_WINDOW or math.isnan(then):
+        finding = f"reward averages {now:.3g}. A trend needs {2 * SHORTEST_WINDOW} steps."
+        return Diagnosis("early", "too early to tell", finding, kind="note")
+    finding = f"reward averages {now:.3g} over {steps_of(latest)}, "
+    finding += f"and {then:.3g} over {steps_of(earlier)}."
+    if rose(earlier, latest, "reward"):
+        return Diagnosis("learning", "learning", finding, "More steps should help.", "good")
+    if rose(latest, earlier, "reward"):
+        return Diagnosis("falling", "reward is falling", finding, "Lower optim.lr.")
+    first = history.metrics[: history.window]
+    if rose(first, latest, "reward"):
+        finding += f" It began at {level(first, 'reward'):.3g}."
+        cure = "Further gains, if any, are within the noise; more rollout.prompts would lessen it."
+        return Diagnosis("levelled", "learned, then levelled off", finding, cure, "note")
+    cure = "If no fault is named, try more steps or a higher optim.lr."
+    return Diagnosis("stalled", "no clear progress", finding, cure, "note")
+
+
+def _no_spread(history: History) -> Diagnosis | None:
+    flat = 0
+    for row in reversed(history.metrics):
+        if row.get("groups_with_spread") != 0:
+            break
+        flat += 1
+    if flat < SHORTEST_WINDOW:
+        return None
+    finding = (
+        f"for {flat} steps in a row, all replies to a prompt have scored the same, so the reward "
+        "teaches nothing."
+    )
+    if history.unearned:
+        finding += f" No reply has earned {' or '.join(history.unearned)}."
+    return Diagnosis(
+        "no_spread", "no reward spread", finding, cure_for_no_spread(history.latest[-1])
+    )
+
+
+def _entropy_collapse(history: History) -> Diagnosis | None:
+    now, start = level(history.latest, "entropy"), level(history.metrics[:3], "entropy")
+    if not (history.earlier and now < min(0.1, start / 5)):
+        return None
+    if history.share_of_full_marks >= _NEARLY_SOLVED:
+        return None
+    if rose(history.earlier, history.latest, "reward") and level(
+        history.latest, "groups_with_spread"
+    ):
+        return None
+    return Diagnosis(
+        "entropy_collapse",
+        "entropy collapse",
+        f"entropy fell from {start:.2g} to {now:.2g} nats per token with the task unsolved, so the "
+        "model has stopped exploring.",
+        "Lower optim.lr, raise rollout.temperature, or set objective.terms.kl.weight=0.04.",
+    )
+
+
+def _truncated(history: History) -> Diagnosis | None:
+    share = level(history.latest, "truncated")
+    if not (
+        history.is_long_enough and share > 0.5 and level(history.latest[-2:], "truncated") > 0.5
+    ):
+        return None
+    return Diagnosis(
+        "truncated",
+        "most replies are truncated",
+        f"{share:.0%} of them hit the length limit over {steps_of(history.latest)}.",
+        "Raise rollout.max_tokens, or ask for shorter replies in the prompt.",
+    )
+
+
+def _length(history: History) -> Diagnosis | None:
+    latest, earlier = history.latest, history.earlier
+    now, then = level(latest, "length"), level(earlier, "length")
+    if len(earlier) < SHORTEST_WINDOW or not (
+        now > 1.25 * then and rose(earlier, latest, "length")
+    ):
+        return None
+    if math.isnan(level(latest, "reward")) or rose(earlier, latest, "reward"):
+        return None
+    return Diagnosis(
+        "length_growth",
+        "length is growing without reward",
+        f"replies grew from {then:.0f} to {now:.0f} tokens since step {earlier[-1]['step']}, while "
+        f"reward went from {level(earlier, 'reward'):.3g} to {level(latest, 'reward'):.3g}.",
+        "Set shaping.overlong=overlong_penalty. If objective.aggregate is sequence_mean, which "
+        "punishes long wrong replies less, try token_mean.",
+    )
+
+
+def _gap(history: History) -> Diagnosis | None:
+    gap = level(history.latest, "logprob_gap")
+    if not gap > _GAP or any(column(history.latest, name) for name in _REUSED):
+        return None
+    return Diagnosis(
+        "sampler_gap",
+        "sampler-trainer gap",
+        f"their log-probabilities differ by {gap:.2g} per token, so the gradient is not that of "
+        "the policy that wrote the replies.",
+        "Set model.precision=float32. If the replies come from older weights, lower optim.lr.",
+    )
+
+
+def _grader_failures(history: History) -> Diagnosis | None:
+    def share(rows: Sequence[Row]) -> float:
+        timeouts, errors, ungraded = (
+            sum(column(rows, name)) / len(rows) for name in ("timeouts", "errors", "ungraded")
+        )
+        crashed = sum(column(rows, "crashed")) / len(rows)  # these never reach the grader
+        return min(max(timeouts + errors, ungraded - crashed), 1)
+
+    latest, earlier = history.latest, history.earlier
+    if not history.is_long_enough or (now := share(latest)) < 0.05:
+        return None
+    rising = bool(earlier) and now > 2 * share(earlier)
+    if not rising and now < 0.2:
+        return None
+    return Diagnosis(
+        "grader_failures",
+        "grader failures are rising" if rising else "grader failures",
+        f"the reward failed on {now:.0%} of replies over {steps_of(latest)}"
+        + (f", up from {share(earlier):.0%}." if rising else "."),
+        "Most are timeouts: raise grading.timeout."
+        if level(latest, "timeouts") > now / 2
+        else "Read each score's `detail` in episodes/, and mend the reward; "
+        "grading.in_process=true lets a debugger reach it.",
+    )
+
+
+def _held_out_falls(history: History) -> Diagnosis | None:
+    if len(evals := history.held_out) < 2:
+        return None
+    best, last = max(evals, key=lambda row: row["mean_reward"]), evals[-1]
+    if best["mean_reward"] - last["mean_reward"] <= math.hypot(_margin(best), _margin(last)):
+        return None
+    between = [row for row in history.metrics if best["step"] < row["step"] <= last["step"]]
+    size = min(history.window, len(between) // 2)
+    before = [row for row in history.metrics if row["step"] <= best["step"]][-history.window :]
+    before, after = before if len(before) > 1 else between[:size], between[-max(size, 2) :]
+    if not rose(before, after, "reward"):
+        return None
+    return Diagnosis(
+        "held_out_falls",
+        "training reward is up while held-out reward falls",
+        f"from step {best['step']} to {last['step']}, training went from "
+        f"{level(before, 'reward'):.3g} to {level(after, 'reward'):.3g}, and held-out from "
+        f"{best['mean_reward']:.3g} to {last['mean_reward']:.3g}.",
+        "Read the replies for a loophole in the reward. Use more varied data, or set "
+        "objective.terms.kl.weight=0.04. `export --checkpoint best` gives the earlier weights.",
+    )
+
+
+def _overfitting(history: History) -> Diagnosis | None:
+    """Of a run without a reward."""
+    if len(evals := [row for row in history.evaluations if row.get("loss") is not None]) < 2:
+        return None
+    best, last = min(evals, key=lambda row: row["loss"]), evals[-1]
+    if last["loss"] - best["loss"] <= abs(best["loss"]) / 10:
+        return None
+    return Diagnosis(
+        "held_out_loss_rises",
+        "held-out loss is rising",
+        f"it went from {best['loss']:.3g} at step {best['step']} to {last['loss']:.3g} at step "
+        f"{last['step']}.",
+        "Train for fewer steps, lower optim.lr, or use more data.",
+    )
+
+
+def _margin(evaluation: Row) -> float:
+    """Half the width of its interval; without one, a tenth of the score."""
+    ends = evaluation.get("mean_reward_interval")
+    return (ends[1] - ends[0]) / 2 if ends else abs(evaluation["mean_reward"]) / 10
+
+
+def _nonfinite(history: History) -> Diagnosis | None:
+    if not (count := sum(column(history.latest, "nonfinite_updates"))):
+        return None
+    finding = f"{count:.0f} of the updates over {steps_of(history.latest)} had to be dropped."
+    cure = "If it recurs, lower optim.lr."
+    return Diagnosis("nonfinite", "a gradient was not finite", finding, cure)
+
+
+def _shortfall(history: History) -> Diagnosis | None:
+    if not (short := history.metrics[-1].get("refill_shortfall")):
+        return None
+    finding = f"it lacks {short:.0f} groups, as refilling reached its max_rounds."
+    cure = "Raise the part's max_rounds, or rollout.group_size."
+    return Diagnosis("refill_shortfall", "the batch is short", finding, cure)

@@ -1,0 +1,44 @@
+"""Says each diagnosis in the terminal as it arises."""
+
+import logging
+import time
+
+from reinforge.analysis.diagnoses.language import diagnose
+from reinforge.runs.files import Row
+from reinforge.runs.run import Run
+
+_REPEAT_EVERY = 100  # steps
+_ALWAYS_UNTIL = 100  # steps
+_SHARE_OF_TIME = 0.01
+log = logging.getLogger("reinforge")
+
+
+class LiveDiagnoses:
+    """A `Listener`. A look reads the whole run, so a long run of quick steps gets fewer of them."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._said: dict[str, int] = {}  # the step at which each was last said
+        self._due = 0.0
+
+    def started(self, step: int) -> None:
+        pass
+
+    def stepped(self, row: Row) -> None:
+        if row["step"] <= _ALWAYS_UNTIL or time.monotonic() >= self._due:
+            started = time.monotonic()
+            self._speak(row["step"])
+            self._due = started + (time.monotonic() - started) / _SHARE_OF_TIME
+
+    evaluated = stepped
+
+    def ended(self, failed: bool) -> None:
+        pass
+
+    def _speak(self, step: int) -> None:
+        for found in diagnose(self._run.metrics, self._run.evals):
+            is_news = step - self._said.get(found.name, -_REPEAT_EVERY) >= _REPEAT_EVERY
+            if is_news and (found.kind == "fault" or found.name == "solved"):
+                self._said[found.name] = step
+                loudness = logging.WARNING if found.kind == "fault" else logging.INFO
+                log.log(loudness, "step %d: %s", step, found)

@@ -1,0 +1,113 @@
+"""Scores the replies of a run's report with the model that the run started from."""
+
+import itertools
+import logging
+from pathlib import Path
+
+from reinforge.analysis.report.replies import START, shown_groups
+from reinforge.config.resolve import file_layer, validate
+from reinforge.config.settings import ModelSettings, OptimSettings
+from reinforge.core.errors import UserError
+from reinforge.core.records import Author, Draw, Episode, Sampling, Segment, Task
+from reinforge.learner.learner import LocalLearner
+from reinforge.models.devices import choose_hardware
+from reinforge.models.files.source import ModelSource, open_model
+from reinforge.models.loading.load import load_network
+from reinforge.objectives.parts.signals.per_token import SIGNALS
+from reinforge.runs.files import Row
+from reinforge.runs.run import Run
+from reinforge.strategies.logs.tokens import compact
+
+log = logging.getLogger("reinforge")
+
+
+def score_with_start(run: Run) -> None:
+    """Add each token's log-probability to episodes/. Those scored before are left as they are."""
+    shown = shown_groups(run)
+    wanted = {
+        step: indices
+        for step, groups in shown.items()
+        if (indices := {group["group"] for group in groups if _unscored(group)})
+    }
+    if not wanted:
+        return
+    log.info("Scoring the replies of %d steps with the starting model.", len(wanted))
+    sizes = (
+        sum(len(segment["ids"]) for segment in group.get("segments", ()))
+        for groups in shown.values()
+        for group in groups
+    )
+    learner = _starting_model(run, longest=max(sizes))
+    for step, indices in wanted.items():
+        groups = run.episodes.read("tokens", step)
+        pairs = [pair for group in groups if group["group"] in indices for pair in _turns(group)]
+        episodes = [Episode(Task("", ""), (turn,)) for _, turns in pairs for turn, _ in turns]
+        if not episodes:  # a run in progress has thinned this step out
+            continue
+        rows = iter(learner.signals(episodes, {START: SIGNALS["logprob"]})[START].tolist())
+        for reply, turns in pairs:
+            values = (next(rows)[:count] for _, count in turns)
+            reply["values"][START] = compact(list(itertools.chain.from_iterable(values)))
+        run.episodes.amend("tokens", step, groups)
+
+
+def _unscored(group: Row) -> list[Row]:
+    return [r for r in group["replies"] if r.get("turns") and START not in r["values"]]
+
+
+def _turns(group: Row) -> list[tuple[Row, list[tuple[Segment, int]]]]:
+    """Each reply with its turns, each the only trained segment of its path, and their lengths."""
+    rows, contexts = group["segments"], list[Segment]()
+    for row in rows:
+        parent = None if row["parent"] is None else contexts[row["parent"]]
+        contexts.append(Segment(tuple(row["ids"]), Author.PROMPT, parent))
+
+    def trained(index: int) -> Segment:
+        own = contexts[index]
+        sampling = Sampling(len(own.ids), rows[index].get("temperature", 1.0))
+        varied = tuple(rows[index].get("temperatures", ())) or None
+        draw = Draw(sampling, (), (), (), temperatures=varied)
+        return Segment(own.ids, Author.POLICY, own.parent, draw)
+
+    return [
+        (reply, [(trained(turn["segment"]), turn["tokens"]) for turn in reply["turns"]])
+        for reply in _unscored(group)
+    ]
+
+
+def _starting_model(run: Run, longest: int) -> LocalLearner:
+    source, info = _source(run), run.info
+    budget = info["memory_plan"]["micro_batch_tokens"]
+    longest = min(longest, source.context or longest)
+    network = load_network(
+        source,
+        choose_hardware(source.settings, source.config.model_type),
+        info["seed"],
+        longest,
+        trains=False,
+    )
+    return LocalLearner(network, OptimSettings(), budget)
+
+
+def _source(run: Run) -> ModelSource:
+    # The report may be made on another machine than the run was.
+    table, revision = (
+        file_layer(run.config)["model"] | {"device": "auto"},
+        run.info["model_revision"],
+    )
+    if run.info["hardware"]["device"] == "cpu":
+        table["device"] = "cpu"
+    if not Path(table["name"]).is_absolute():
+        table["revision"] = revision.rpartition("+")[2]
+    for place in (table["name"], table.get("checkpoint", "")):
+        if Path(place).is_absolute() and not Path(place).exists():
+            raise UserError(
+                f"{run.path} began from {place}, which is gone. Restore it, or drop --divergence."
+            )
+    source = open_model(validate(ModelSettings, table, ("model",)))
+    if source.revision != revision:
+        raise UserError(
+            f"{table['name']} has changed since {run.path} began from it. Restore it, or drop "
+            "--divergence."
+        )
+    return source

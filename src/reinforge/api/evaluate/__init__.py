@@ -1,0 +1,1 @@
+"""Scoring a model or a run on tasks."""

@@ -1,0 +1,224 @@
+"""`evaluate`: a model or a run, scored on tasks."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reinforge.config.keywords import called_from_python
+from reinforge.config.resolve import Overrides, flag_layers, resolve
+from reinforge.config.settings import DataSettings, Settings
+from reinforge.config.tables import Tables
+from reinforge.core.errors import UserError
+from reinforge.core.records import Task
+from reinforge.data.tasks import fingerprint
+from reinforge.envs.runtime.env_factory import EnvFactory
+from reinforge.evaluation.measurement import Measurement, measure_run
+from reinforge.evaluation.overlap import warn_of_overlap
+from reinforge.rewards.grader import Rewards
+from reinforge.runs.files import PathLike, write_rows
+from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.lineage import run_layer
+from reinforge.runs.progress import show_messages
+from reinforge.runs.run import Run
+from reinforge.training.planning.inputs import (
+    as_prompts,
+    load_data,
+    load_rewards,
+    load_task_sets,
+    own_measure,
+)
+from reinforge.training.start_weights import weights_layer
+
+if TYPE_CHECKING:
+    from reinforge.evaluation.results import Evaluation
+
+_TRAINING_ONLY = (
+    "steps",
+    "epochs",
+    "recipe",
+    "shaping",
+    "dense_reward",
+    "strategy",
+    "offline",
+    "objective",
+    "objectives",
+    "optim",
+    "cluster",
+    "checkpoint",
+    "tracking",
+)
+_WEIGHTS = ("revision", "checkpoint", "adapter", "bits")  # the settings that go with a model's name
+log = logging.getLogger("reinforge")
+
+
+@called_from_python
+def evaluate(
+    model: PathLike,
+    *,
+    data: Any = None,
+    reward: Any = None,
+    tool: Any = None,
+    env: Any = None,
+    agent: Any = None,
+    samples: int | None = None,
+    checkpoint: str | int | None = None,
+    against: PathLike | None = None,
+    unsolved: PathLike | None = None,
+    seed: int | None = None,
+    set: Overrides = None,
+) -> Evaluation | Measurement:
+    """Score a model or a run, as `reinforge eval` does.
+
+    A run brings its own prompt and sampling settings, its rewards, tools and held-out tasks.
+    `against` is another model or run to score on the same tasks, or "base" for the model that the
+    run began from. `unsolved` is a new JSONL file for the rows that no reply passed.
+    A run with no reward, and a reward model, are measured by their own loss and accuracy.
+    """
+    show_messages()
+    flags = {"data": data, "reward": reward, "eval.samples": samples, "seed": seed}
+    given = flag_layers(flags | {"tool": tool, "env": env, "agent": agent}, set)
+    for key in _TRAINING_ONLY:
+        if any(key in layer for layer in given):
+            raise UserError(f"{key} is a setting of training, and does nothing in eval. Remove it.")
+    export = None if unsolved is None else _new_file(Path(unsolved).expanduser())
+    run = Run(model)
+    if run.exists and _is_measured(run, own := resolve([run_layer(run), *given]), given):
+        if export or (samples and own.offline.examples):
+            flag = "--unsolved" if export else "--samples"
+            raise UserError(f"{flag} is for replies that a reward scores. Pass --reward.")
+        tasks = _tasks(own, given, run)
+        _check_overlap(run, tasks)
+        return measure_run(run, "last" if checkpoint is None else checkpoint, given, tasks, against)
+    if run.exists:
+        base = [run_layer(run), weights_layer(run, "last" if checkpoint is None else checkpoint)]
+    elif checkpoint is not None:
+        raise UserError(f"{os.fspath(model)} is not a run folder, so it has no --checkpoint.")
+    else:
+        base = flag_layers({"model": model}, None)
+    layers = [*base, {"shaping": None, "dense_reward": None}, *given]
+    every = [resolve(layers)]
+    if against is not None:
+        every.append(resolve([*layers, *_other_model(against, run)]))
+    is_given = _sets(given, "data", "source", "mix")
+    tasks = _tasks(as_prompts(every[0]) if is_given else every[0], given, run)
+    for trained in filter(lambda r: r.exists, [run, *([Run(against)] if against else [])]):
+        _check_overlap(trained, tasks)
+    with load_rewards(every[0]) as rewards, EnvFactory(every[0]) as env_factory:
+        rewards.require()
+        run_to_end(rewards.check(tasks))
+        run_to_end(env_factory.check(tasks))
+        every = [_for_scoring(settings, given, len(tasks)) for settings in every]
+        result = _score(every, tasks, rewards, env_factory, run, against)
+    if export:
+        write_rows(export, (dict(task.columns) for task in result.unsolved))
+        log.info("Wrote the %d unsolved tasks to %s.", len(result.unsolved), export)
+    return result
+
+
+def _is_measured(run: Run, settings: Settings, given: list[Tables]) -> bool:
+    """Whether it is evaluated by its objective, as it was in training."""
+    if any(layer.get(key) for layer in given for key in ("reward", "env", "agent")):
+        if settings.offline.reward_head:
+            raise UserError(
+                f"{run.path} is a reward model, and writes no replies. Remove --reward to see its "
+                "accuracy, or give it as the --reward of another model."
+            )
+        return False
+    was = bool(run.evals) and "measure" in run.evals[-1]
+    return was or own_measure(settings) is not None
+
+
+def _score(
+    every: list[Settings],
+    tasks: list[Task],
+    rewards: Rewards,
+    env_factory: EnvFactory,
+    run: Run,
+    against: PathLike | None,
+) -> Evaluation:
+    from reinforge.api.evaluate.search_decoder import SearchDecoder
+    from reinforge.evaluation.results import paired
+    from reinforge.training.planning.policy import plan_policy  # imports torch, which takes seconds
+
+    # Both are planned before either is scored, and only one model is in memory at a time.
+    plans = [plan_policy(settings, [tasks], env_factory, trains=False) for settings in every]
+    results: list[Evaluation] = []
+    with SearchDecoder(every[0], plans[0][0], tasks, rewards, run) as decoding:
+        for plan, (fitting,) in plans:
+            if results:
+                gc.collect()
+            results.append(decoding.evaluate(plan, fitting))
+    return results[0] if against is None else paired(results[0], results[1], os.fspath(against))
+
+
+def _other_model(against: PathLike, run: Run) -> list[Tables]:
+    """Layers that put other weights in, and leave how they are prompted and sampled."""
+    if against == "base":
+        if not run.exists:
+            raise UserError(
+                f"--against base means the model that a run began from, and {run.path} is not a "
+                "run folder. Name the other model."
+            )
+        model = run_layer(run)["model"]  # an adapter that is yet to be trained changes nothing
+    elif Run(against).exists:
+        model = weights_layer(Run(against))["model"]
+    else:
+        model = flag_layers({"model": against}, None)[0]["model"]
+    own = {key: model[key] for key in ("name", *_WEIGHTS) if key in model}
+    return [{"model": dict.fromkeys(_WEIGHTS)}, {"model": own}]
+
+
+def _for_scoring(settings: Settings, given: list[Tables], tasks: int) -> Settings:
+    # The memory plan sizes the sampler for a batch, which here is everything.
+    batch: dict[str, Any] = {"prompts": min(tasks, 64), "group_size": settings.eval.samples}
+    if settings.eval.temperature is not None and not _sets(given, "rollout", "temperature"):
+        batch["temperature"] = settings.eval.temperature
+    return settings.model_copy(update={"rollout": settings.rollout.model_copy(update=batch)})
+
+
+def _tasks(settings: Settings, given: list[Tables], run: Run) -> list[Task]:
+    if _sets(given, "data", "source", "mix") and not _sets(given, "eval", "holdout", "data"):
+        return load_data(settings)
+    if held_out := load_task_sets(settings).held_out:
+        return held_out
+    if settings.data.source == "generated:episodes":
+        return load_data(settings.model_copy(update={"data": _numbered_test_tasks(settings)}))
+    raise UserError(f"{run.path} has no held-out tasks. Give some with --data.")
+
+
+def _numbered_test_tasks(settings: Settings) -> DataSettings:
+    """For an environment that was given no data."""
+    return settings.data.model_copy(update={"split": "test"})
+
+
+def _check_overlap(run: Run, tasks: list[Task]) -> None:
+    try:
+        settings = resolve([run_layer(run)])
+        trained = load_task_sets(settings).train
+    except UserError as error:
+        log.info("Overlap with the training data of %s is not checked: %s", run.path, error)
+        return
+    warn_of_overlap(trained, tasks)
+    if fingerprint(trained) != run.info["data_fingerprint"]:
+        log.warning(
+            "The data of %s is no longer what it trained on%s, so it may have trained on these "
+            "tasks. Restore the data, or give tasks that you know to be new with --data.",
+            run.path,
+            " (unless only overlong prompts differ)" if settings.data.overlong == "drop" else "",
+        )
+
+
+def _new_file(path: Path) -> Path:
+    if path.exists():
+        raise UserError(f"--unsolved {path}: it exists already. Delete it, or name a new file.")
+    if path.suffix != ".jsonl" or not os.access(path.parent, os.W_OK):
+        raise UserError(f"--unsolved {path}: name a .jsonl file in a folder that can be written.")
+    return path
+
+
+def _sets(layers: list[Tables], table: str, *keys: str) -> bool:
+    return any(key in (layer.get(table) or ()) for layer in layers for key in keys)

@@ -1,0 +1,111 @@
+"""Decoding at evaluation beyond plain sampling: search with a scorer, and another model's shift."""
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from reinforge.api.evaluate.search_scorers import open_scorer
+from reinforge.config.lookup import built_in
+from reinforge.config.parts import Result, load_part
+from reinforge.config.resolve import flag_layers, validate
+from reinforge.config.settings import ModelSettings, Settings
+from reinforge.core.errors import UserError
+from reinforge.core.records import Episode, Task
+from reinforge.evaluation import searches
+from reinforge.evaluation.results import Evaluation
+from reinforge.evaluation.scoring import score_tasks
+from reinforge.evaluation.task_results import ballot
+from reinforge.models.files.source import ModelSource, open_model
+from reinforge.models.loading.load import load_network
+from reinforge.rewards.grader import Rewards
+from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.lineage import run_layer
+from reinforge.runs.run import Run
+from reinforge.sampling.sampler import LocalSampler
+from reinforge.strategies.rollouts import Rollouts
+from reinforge.training.planning.policy import PolicyPlan
+from reinforge.training.planning.requirements import refuse_unmet_needs
+from reinforge.training.start_weights import weights_layer
+
+log = logging.getLogger("reinforge")
+
+
+class SearchDecoder(ExitStack):
+    """Checks `eval.search`, `eval.scorer` and `eval.shift` before any of the policy's weights load.
+
+    A model that `first` is set against gets the same search and scorer, and no shift.
+    """
+
+    def __init__(
+        self, settings: Settings, first: PolicyPlan, tasks: list[Task], rewards: Rewards, run: Run
+    ) -> None:
+        super().__init__()
+        self._settings, self._first, self._rewards = settings.eval, first, rewards
+        self._shifts = _shifts(settings, first.source)
+        if spec := settings.eval.search:
+            self._part = load_part("eval.search", spec, built_in(searches), searches.INPUTS)
+            turns_from = "--tool, --env or --agent" if settings.has_turns else None
+            refuse_unmet_needs([self._part], tasks, turns_from=turns_from)
+            self._scorer = self.enter_context(open_scorer(settings, tasks, rewards, run))
+
+    def evaluate(self, plan: PolicyPlan, tasks: Sequence[Task]) -> Evaluation:
+        log.info("Loading %s.", plan.source.settings.name)
+        network, rollouts = plan.load(self._rewards)
+        if plan is self._first:
+            assert isinstance(rollouts.sampler, LocalSampler)
+            for source, weight in self._shifts:
+                small = load_network(
+                    source, plan.hardware, plan.seed, plan.memory.longest, trains=False
+                )
+                rollouts.sampler.shift_by(small, weight)
+            if self._settings.search:
+                self._score = self._scorer(plan, network)
+        search = self._search if self._settings.search else None
+        return run_to_end(score_tasks(tasks, rollouts, self._settings, search))
+
+    async def _search(self, task: Task, rollouts: Rollouts) -> Result:
+        scored: list[float | None] = []
+
+        async def score(episodes: Sequence[Episode]) -> list[float]:
+            scored.extend(values := await self._score(episodes))
+            return [-math.inf if value is None else value for value in values]
+
+        inputs = {"task": task, "rollouts": rollouts, "score": score}
+        inputs["ballot"] = partial(ballot, settings=self._settings)
+        result = await self._part.run(inputs.__getitem__, 0)
+        if not isinstance(result.value, Episode):
+            raise UserError(f"{self._part} must return an Episode.")
+        counts = {"search_scored": len(scored), "search_unscored": scored.count(None)}
+        return replace(result, metrics={**result.metrics, **counts})
+
+
+def _shifts(settings: Settings, large: ModelSource) -> list[tuple[ModelSource, float]]:
+    if not (shift := settings.eval.shift):
+        return []
+    tuned = Run(shift.tuned)
+    if shift.base is None and not tuned.exists:
+        raise UserError(
+            f"eval.shift.tuned = {shift.tuned} is not a run folder, so what it began from is not "
+            "known. Name that model in eval.shift.base."
+        )
+    before = run_layer(tuned)["model"] if shift.base is None else _weights_of(shift.base)
+    shifts = []
+    for key, table, sign in (("tuned", _weights_of(shift.tuned), 1), ("base", before, -1)):
+        source = open_model(validate(ModelSettings, table, ("eval", "shift", key)))
+        if source.tokenizer.get_vocab() != large.tokenizer.get_vocab():
+            raise UserError(
+                f"eval.shift.{key} ({source.settings.name}) has another vocabulary than "
+                f"{large.settings.name}, so their logits cannot be added. Choose models of one "
+                "family."
+            )
+        shifts.append((source, sign * shift.strength))
+    return shifts
+
+
+def _weights_of(name: str) -> dict[str, Any]:
+    layer = weights_layer(Run(name)) if Run(name).exists else flag_layers({"model": name}, None)[0]
+    return {key: value for key, value in layer["model"].items() if value is not None}

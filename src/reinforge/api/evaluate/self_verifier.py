@@ -1,0 +1,65 @@
+"""Scoring replies by the verifier that a run trained into its own policy."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from reinforge.config.aux_models import AuxModelSpec
+from reinforge.config.resolve import resolve
+from reinforge.config.settings.objective import HeldModel
+from reinforge.core.errors import UserError
+from reinforge.core.protocols import REFERENCE
+from reinforge.core.records import Episode, Group
+from reinforge.learner.learner import LocalLearner
+from reinforge.models.files.source import open_model
+from reinforge.models.loading.load import load_network
+from reinforge.models.networks.network import Network
+from reinforge.objectives.engine.objective import Objective
+from reinforge.objectives.engine.views import Text
+from reinforge.runs.lineage import run_layer
+from reinforge.runs.run import Run
+from reinforge.training.planning.policy import PolicyPlan
+
+Scoring = Callable[[Sequence[Episode]], Awaitable[list[float | None]]]
+_VERDICT, _SCORES = ("verifier_verdict",), ("self_score", "ref_self_score")
+
+
+def self_verdicts(run: Run) -> Callable[[PolicyPlan, Network], Scoring]:
+    """The probability of the word for right, or else the self-score; both lie in [0, 1]."""
+    refusal = UserError(
+        f"eval.scorer=self_verdict needs a run that learned to judge its replies, and {run.path} "
+        "is not one. Train with --recipe rl_v or laser."
+    )
+    if not run.exists:
+        raise refusal
+    began = resolve([run_layer(run)])
+    objective = Objective(began.objective, began.optim, began.rollout.max_tokens)
+    names = next((own for own in (_VERDICT, _SCORES) if {*own} <= objective.stages.inputs), None)
+    if names is None:
+        raise refusal
+
+    def load(plan: PolicyPlan, network: Network) -> Scoring:
+        objective.text = Text(plan.chat, plan.source.tokenizer, plan.source.context)
+        loaded = {}
+        if names is _SCORES:
+            start = open_model(began.model)
+            loaded[REFERENCE] = load_network(
+                start, plan.hardware, began.seed, plan.memory.longest, trains=False
+            )
+        aux_spec = AuxModelSpec({label: HeldModel(name=began.model.name) for label in loaded})
+        learner = LocalLearner(
+            network, began.optim, plan.memory.micro_batch_tokens, aux_spec, loaded
+        )
+
+        async def score(episodes: Sequence[Episode]) -> list[float | None]:
+            signals = objective.signals_on([Group(tuple(episodes))], began.steps or 1, *names)
+            values = learner.signals(episodes, signals)
+            if names is _SCORES:
+                return (values[names[0]] - values[names[1]]).clamp(0, 1).flatten().tolist()
+            asked = signals[names[0]].context  # it lacks the replies that leave no room to ask
+            return [
+                row[0, 0].exp().item() if asked is None or episode in asked else None
+                for episode, row in zip(episodes, values[names[0]], strict=True)
+            ]
+
+        return score
+
+    return load

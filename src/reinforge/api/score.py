@@ -1,0 +1,262 @@
+"""`score`: rewards on replies that are already written, and on the data's own references."""
+
+import functools
+import itertools
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from reinforge.config.resolve import Overrides, flag_layers, validate
+from reinforge.config.settings import DataSettings, GradingSettings, ModelSettings, PartSpec
+from reinforge.config.settings.base import Table
+from reinforge.config.tables import merge
+from reinforge.core.column_names import find_column
+from reinforge.core.concurrency import gather
+from reinforge.core.errors import UserError, suggest
+from reinforge.core.records import Episode, Task
+from reinforge.core.scores import Score, Status
+from reinforge.data.tasks import open_sources
+from reinforge.models.text.reasoning import read_written
+from reinforge.rewards.functions import Verifying
+from reinforge.rewards.grader import Rewards
+from reinforge.rewards.references import References, falls_short
+from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.progress import show_messages
+
+_AT_ONCE = 512  # rows
+log = logging.getLogger("reinforge")
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    origin: str
+    score: float | None  # the weighted sum, as training would see it before shaping
+    status: Status
+    detail: str
+    scores: Mapping[str, Score]  # by reward
+    bad_reference: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "score": self.score,
+            "status": self.status,
+            "detail": self.detail,
+            "origin": self.origin,
+            "bad_reference": self.bad_reference,
+            "scores": {label: _as_json(score) for label, score in self.scores.items()},
+        }
+
+
+@dataclass
+class Scoring:
+    """What a file came to."""
+
+    of_references: bool  # it has no completions, so its references were graded instead
+    rows: list[ScoredRow] = field(default_factory=list, repr=False)
+    statuses: Counter[Status] = field(default_factory=Counter)
+    passed: int = 0  # rows with a score of 1 or more
+    problems: list[str] = field(default_factory=list)  # with the references; `train` refuses these
+    _sum: float = field(default=0.0, repr=False)
+    _valued: int = field(default=0, repr=False)
+
+    @property
+    def mean(self) -> float | None:
+        """Over the rows that have a score."""
+        return self._sum / self._valued if self._valued else None
+
+    def add(self, row: ScoredRow) -> None:
+        self.statuses[row.status] += 1
+        if row.score is not None:
+            self.passed += row.score >= 1 and row.status is Status.GRADED
+            self._sum, self._valued = self._sum + row.score, self._valued + 1
+
+
+class _Tags(Table):
+    reasoning_tags: tuple[str, str] = ModelSettings.model_fields["reasoning_tags"].default
+
+
+class _Settings(Table):
+    data: DataSettings
+    reward: dict[str, PartSpec] = {}  # noqa: RUF012 (pydantic copies defaults)
+    grading: GradingSettings = GradingSettings()
+    model: _Tags = _Tags()
+
+
+def score(
+    data: Any,
+    *,
+    reward: Any = None,
+    column: str | None = None,
+    set: Overrides = None,
+    on_row: Callable[[ScoredRow], object] | None = None,
+) -> Scoring:
+    """Grade the replies in a file, a data set or a list, as `reinforge score` does.
+
+    They are in `column`, by default `completion`. Without that, only the references are checked.
+    With `on_row`, each row is passed to it in order, and none is kept.
+    """
+    show_messages()
+    settings = _settings(data, reward, set)
+    with Rewards(settings.reward, {}, settings.grading, max_tokens=1) as rewards:
+        rewards.require()
+        by_prompt = any(each.scorer.compares for each in rewards.rewards)
+        source = next(open_sources(settings.data, need_prompt=by_prompt))
+        names = source.columns.names
+        found = find_column(column or "completion", names)
+        grading = _Grading(rewards, found, settings.model.reasoning_tags)
+        if found is None and (column or not grading.references):
+            raise UserError(
+                f"The data has no column {column or 'completion'!r} to grade. "
+                f"{suggest(column or 'completion', names)} Name it with --column."
+            )
+        if found is not None and found == source.columns.answer and not settings.data.answer_column:
+            log.warning(
+                "%r is also read as the answer. If the answer is in another column, name that with "
+                "--set data.answer_column=NAME.",
+                found,
+            )
+        result = Scoring(of_references=found is None)
+        # A reward that compares replies must see all those to a prompt, wherever they stand.
+        chunks = _chunks(source.tasks, None if by_prompt else _AT_ONCE)
+        run_to_end(grading.run(chunks, result, on_row or result.rows.append))
+    for references in grading.references.values():
+        if references.unusable:
+            result.problems.append(references.complaint())
+        elif references.failed:
+            log.warning("%s", references.complaint())
+    return result
+
+
+class _Grading:
+    def __init__(self, rewards: Rewards, column: str | None, tags: tuple[str, str]) -> None:
+        self._rewards, self._column, self._tags = rewards, column, tags
+        self.references = {
+            reward.label: References(reward.scorer)
+            for reward in rewards.rewards
+            if isinstance(reward.scorer, Verifying)
+        }
+
+    async def run(
+        self, chunks: Iterable[list[Task]], result: Scoring, emit: Callable[[ScoredRow], object]
+    ) -> None:
+        for number, tasks in enumerate(chunks):
+            for task in tasks:
+                self._rewards.check_inputs(task)
+            for reward in self._rewards.rewards if self._column and not number else ():
+                await reward.scorer.prepare()
+            checks = await self._check(tasks)
+            if self._column is None:
+                rows = list(map(_reference_row, tasks, checks))
+            else:
+                rows = list(map(self._row, await self._graded(tasks, self._column), checks))
+            for row in rows:
+                result.add(row)
+                emit(row)
+
+    async def _check(self, tasks: Sequence[Task]) -> list[dict[str, Score]]:
+        """For each task, its reference's score from each verifier."""
+        checks: list[dict[str, Score]] = [{} for _ in tasks]
+        for reward in self._rewards.rewards:
+            if (references := self.references.get(reward.label)) is not None:
+                own = [i for i, task in enumerate(tasks) if reward.applies_to(task.source)]
+                scores = await references.score([tasks[index] for index in own])
+                for index, score in zip(own, scores, strict=True):
+                    checks[index][reward.label] = score
+        return checks
+
+    async def _graded(self, tasks: Sequence[Task], column: str) -> list[Episode]:
+        """In the order given. Rows with the same prompt are a group, as in training."""
+        groups: defaultdict[Any, list[int]] = defaultdict(list)
+        for index, task in enumerate(tasks):
+            groups[repr(task.prompt) if task.prompt else index].append(index)
+        episodes = [_episode(task, column, self._tags) for task in tasks]
+        scored = await gather(
+            self._rewards.score([episodes[index] for index in group]) for group in groups.values()
+        )
+        indices = itertools.chain(*groups.values())
+        for index, episode in zip(indices, itertools.chain(*scored), strict=True):
+            episodes[index] = episode
+        return episodes
+
+    def _row(self, episode: Episode, checks: Mapping[str, Score]) -> ScoredRow:
+        scores, value = dict(episode.scores), episode.reward
+        bad = [label for label, check in checks.items() if falls_short(check)]
+        for label in bad:
+            # A broken solution may have sound tests, but a broken answer makes all verdicts void.
+            if not (self.references[label].lenient or scores[label].failed):
+                detail = checks[label].detail or "the reference does not pass its own verifier"
+                scores[label], value = Score(None, Status.ERROR, detail), None
+        return _summed_up(episode.task, value, scores, bool(bad))
+
+
+def _settings(data: Any, reward: Any, overrides: Overrides) -> _Settings:
+    layers = flag_layers({"data": data, "reward": reward}, overrides)
+    tables = functools.reduce(merge, layers, dict[str, Any]())
+    tables.pop("only_rewards", None)
+    if other := tables.keys() - _Settings.model_fields.keys():
+        raise UserError(
+            f"{min(other)} has no bearing on scores. Only data.*, reward.*, grading.* and "
+            "model.reasoning_tags do."
+        )
+    return validate(_Settings, tables)
+
+
+def _chunks(tasks: Iterator[Task], size: int | None) -> Iterator[list[Task]]:
+    while chunk := list(itertools.islice(tasks, size)):
+        yield chunk
+
+
+def _episode(task: Task, column: str, tags: tuple[str, str]) -> Episode:
+    """A written reply, read as a sampled one is: an open reasoning block is no answer."""
+    text = _text(task, column)
+    reading = read_written(text, tags)
+    episode = Episode(task, (), completion=reading.completion, pieces=(text,))
+    return replace(episode, reasoning=reading.reasoning, answered=reading.answered)
+
+
+def _text(task: Task, column: str) -> str:
+    cell = task.columns.get(column)
+    last = cell[-1] if isinstance(cell, list) and cell else cell
+    if isinstance(last, Mapping) and "role" in last:  # messages, as TRL writes them
+        cell = last.get("content")
+        if calls := last.get("tool_calls"):
+            cell = f"{cell or ''}<tool_call>{json.dumps(calls, default=str)}</tool_call>"
+    if not isinstance(cell, str | int | float | None):
+        raise UserError(
+            f"{task.origin}: {column} is {cell!r:.60}. It must be one reply, as text or as "
+            "messages; give each reply a row of its own."
+        )
+    return "" if cell is None else str(cell)
+
+
+def _reference_row(task: Task, checks: Mapping[str, Score]) -> ScoredRow:
+    """Its score is the lowest from any verifier."""
+    values = [score.value for score in checks.values() if score.value is not None]
+    value = None if any(score.failed for score in checks.values()) else min(values, default=None)
+    return _summed_up(task, value, checks, any(map(falls_short, checks.values())))
+
+
+def _summed_up(
+    task: Task, value: float | None, scores: Mapping[str, Score], bad_reference: bool
+) -> ScoredRow:
+    statuses = {score.status for score in scores.values()}
+    order = (Status.ERROR, Status.TIMEOUT, Status.NO_ANSWER, Status.GRADED)
+    status = next((each for each in order if each in statuses), Status.NOT_APPLICABLE)
+    details = [
+        score.detail if len(scores) == 1 else f"{label}: {score.detail}"
+        for label, score in scores.items()
+        if score.detail and score.status is status
+    ]
+    return ScoredRow(task.origin, value, status, "; ".join(details), scores, bad_reference)
+
+
+def _as_json(score: Score) -> dict[str, Any]:
+    own: dict[str, Any] = {"value": score.value, "status": score.status}
+    if score.components:
+        own["components"] = dict(score.components)
+    if score.placed:
+        own["placed"] = [{"value": part.value, **vars(part.place)} for part in score.placed]
+    return own

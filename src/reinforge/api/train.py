@@ -1,0 +1,149 @@
+"""`train` and `check`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reinforge.analysis.diagnoses.live import LiveDiagnoses
+from reinforge.config.keywords import called_from_python
+from reinforge.config.resolve import Overrides
+from reinforge.config.settings import Settings
+from reinforge.config.stages import stages_of
+from reinforge.envs.runtime.env_factory import EnvFactory
+from reinforge.runs.claim import claim
+from reinforge.runs.files import PathLike
+from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.progress import Progress, show_messages
+from reinforge.runs.run import Run, folder_for
+from reinforge.runs.tracker_feed import feeds
+from reinforge.training.arguments import requested_settings, settings_from
+from reinforge.training.backends.connect import connected, require_ray, restarting
+from reinforge.training.planning.inputs import load_rewards, load_task_sets, tasks_to_grade
+from reinforge.training.planning.unused_columns import name_unused_columns
+from reinforge.training.stages import train_stages, vet_stages
+
+if TYPE_CHECKING:
+    from reinforge.api.check import Check
+    from reinforge.training.plan import TrainingPlan
+
+
+@called_from_python
+def train(
+    config: PathLike | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    reward: Any = None,
+    tool: Any = None,
+    env: Any = None,
+    agent: Any = None,
+    recipe: PathLike | None = None,
+    out: PathLike | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    seed: int | None = None,
+    set: Overrides = None,
+    resume: bool = False,
+    start_from: PathLike | None = None,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+) -> Run:
+    """Train a model, as `reinforge train` does, and return the run.
+
+    `data` is a file, a Hub id, a `datasets.Dataset` or a list. `reward` is a name, a function or a
+    list of them, and so is `tool`. `env` is a name or a class, and `agent` a function.
+    `set` holds any other settings: `{"optim.lr": 1e-5}` or `["optim.lr=1e-5"]`.
+    `on_step` is called with each step's metrics. Ctrl-C saves, and raises `KeyboardInterrupt`.
+    """
+    show_messages()
+    flags = {"model": model, "data": data, "reward": reward, "recipe": recipe}
+    flags |= {"tool": tool, "env": env, "agent": agent}
+    flags |= {"steps": steps, "epochs": epochs, "seed": seed}
+    with claim(folder_for(out, config, resume), resume) as run:
+        settings = requested_settings(config, flags, set, start_from, run if resume else None)
+        if isinstance(settings, Settings):
+            _train(settings, run, on_step)
+        else:
+            train_stages(settings, run, functools.partial(_train, on_step=on_step), _vet)
+    return run
+
+
+def check(
+    config: PathLike | None = None,
+    *,
+    set: Overrides = None,
+    start_from: PathLike | None = None,
+    show: Callable[[str], object] = print,
+    **flags: Any,
+) -> Check:
+    """Try one batch and discard its update, as `reinforge train --check` does. Writes nothing.
+
+    Takes the arguments of `train` that are settings. Of several stages, it tries the first.
+    """
+    show_messages()
+    settings = requested_settings(config, flags, set, start_from)
+    if not isinstance(settings, Settings):
+        planned = stages_of(settings, Path("stages").resolve())
+        vet_stages(planned, _vet)
+        (first, values), names = planned[0], ", ".join(stage.name for stage, _ in planned)
+        show(f"The settings of the stages are sound: {names}. This is {first.name}.\n")
+        settings = settings_from(first.filled(values))
+    with _planned(settings) as plan:
+        from reinforge.api.check import trial
+
+        return trial(plan, show)
+
+
+def _train(
+    settings: Settings, run: Run, on_step: Callable[[dict[str, Any]], object] | None
+) -> None:
+    def attempt(is_restart: bool) -> None:
+        with _planned(settings, is_restart) as plan:
+            from reinforge.training.launch import launch
+
+            with Progress(
+                on_step, [LiveDiagnoses(run), *feeds(run, settings.tracking)]
+            ) as progress:
+                launch(plan, run, progress)
+
+    restarting(attempt, run)
+
+
+def _vet(settings: Settings) -> None:
+    """Refuse what can be refused of a stage without any model, or any earlier stage's files."""
+    require_ray(settings)
+    sources = [settings.eval.data, *(own.source for own in settings.data.sources().values())]
+    paths = [Path(source) for source in sources if isinstance(source, str)]
+    is_to_come = any(p.is_absolute() and "stages" in p.parts and not p.exists() for p in paths)
+    with load_rewards(settings) as rewards, EnvFactory(settings):
+        for task in () if is_to_come else tasks_to_grade(settings, load_task_sets(settings)):
+            rewards.check_inputs(task)
+        from reinforge.training.plan import load_method  # imports torch, which takes seconds
+
+        load_method(settings, rewards)
+
+
+@contextlib.contextmanager
+def _planned(settings: Settings, is_restart: bool = False) -> Iterator[TrainingPlan]:
+    """With all that the plan needs meanwhile: its rewards, its harness and any cluster."""
+    with contextlib.ExitStack() as stack:
+        rewards = stack.enter_context(load_rewards(settings))
+        env_factory = stack.enter_context(EnvFactory(settings))
+        tasks = load_task_sets(settings)
+        if graded := tasks_to_grade(settings, tasks):
+            run_to_end(rewards.check(graded))
+        run_to_end(env_factory.check([*tasks.train, *tasks.held_out]))
+        cluster = stack.enter_context(connected(settings, is_restart))
+        from reinforge.training.plan import plan_training  # imports torch, which takes seconds
+
+        plan = plan_training(settings, tasks, rewards, env_factory, cluster)
+        if not is_restart:
+            name_unused_columns(plan, tasks.unshown)
+        if cluster:
+            from reinforge.training.backends.ray_cluster import with_helpers
+
+            stack.enter_context(with_helpers(cluster, plan))
+        yield plan

@@ -1,0 +1,76 @@
+"""What an evaluation adds to a policy's plain score."""
+
+import functools
+import logging
+import os
+from pathlib import Path
+from statistics import fmean
+
+from reinforge.config.settings.control import ControlSettings
+from reinforge.control.datasets.sources import metadata_of, read_dataset
+from reinforge.control.episodes import summary
+from reinforge.control.evaluation.actors import actor_for
+from reinforge.control.evaluation.candidates import likeliest
+from reinforge.control.evaluation.episode import film_episode
+from reinforge.control.evaluation.recorder import BEHAVIOURS, Behaviour
+from reinforge.control.evaluation.variation import Point, Vary, grid_of, varied
+from reinforge.control.evaluator import Evaluator
+from reinforge.control.policy import Policy
+from reinforge.control.spaces import as_gymnasium
+from reinforge.core.errors import UserError
+from reinforge.runs.files import Row
+
+log = logging.getLogger("reinforge")
+
+
+def further(
+    settings: ControlSettings,
+    policy: Policy,
+    seed: int,
+    vary: Vary | None,
+    video: str | os.PathLike[str] | None,
+) -> Row:
+    row: Row = {}
+    if video is not None:
+        row["video"] = _filmed(settings, policy, seed, Path(video).expanduser())
+    if vary:
+        row["varied"] = _over(grid_of(vary), settings, policy, seed)
+    if settings.data:
+        try:
+            row["behaviour"] = _behaviour(settings.data.source, policy)
+        except UserError as error:  # the policy's own score stands without it
+            log.warning("The score is not set beside the data's. %s", error)
+    return row
+
+
+def _filmed(settings: ControlSettings, policy: Policy, seed: int, path: Path) -> Row:
+    assert settings.env is not None
+    actor = actor_for(functools.partial(likeliest, policy), as_gymnasium(policy.spaces)[1], 0.0)
+    episode = film_episode(settings.env, actor, seed % 2**31, path)
+    return {"file": str(path), "return": float(episode.returns()[0]), "length": len(episode)}
+
+
+def _over(grid: list[Point], settings: ControlSettings, policy: Policy, seed: int) -> Row:
+    """Every point has the same seed, so their differences are the parameters' doing."""
+    points: list[Row] = []
+    for point in grid:
+        with Evaluator(varied(settings, point)) as evaluator:
+            points.append({"at": point} | summary(evaluator.play(policy, seed), settings.cost_key))
+    worst = min(points, key=lambda row: row["mean_return"])
+    return {
+        "mean_return": fmean(row["mean_return"] for row in points),
+        "worst_return": worst["mean_return"],
+        "worst_at": worst["at"],
+        "points": points,
+    }
+
+
+def _behaviour(source: str, policy: Policy) -> Row:
+    """A set's own return flatters what learns from it: the policy that made it would have done
+    better without its noise (arXiv:2102.00714). Only a set recorded here knows how much."""
+    if not (shares := [Behaviour(**row) for row in metadata_of(source).get(BEHAVIOURS, ())]):
+        returns = read_dataset(source, *as_gymnasium(policy.spaces)).returns()
+        return {"mean_return": float(returns.mean()), "best_without_noise": None}
+    calm = [b.mean_return_without_noise for b in shares if b.mean_return_without_noise is not None]
+    mean = fmean([b.mean_return for b in shares], [b.episodes for b in shares])
+    return {"mean_return": mean, "best_without_noise": max(calm, default=None)}

@@ -1,0 +1,128 @@
+"""`control record`: policies' episodes as a Minari set."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reinforge.config.resolve import Overrides, flag_layers, validate
+from reinforge.config.settings import PartSpec
+from reinforge.config.tables import merge
+from reinforge.control.datasets import Dataset, write_dataset
+from reinforge.control.datasets.env_check import fitted
+from reinforge.control.datasets.minari_sets import check_free, require_minari
+from reinforge.control.envs.factory import factory_of, make_env
+from reinforge.control.evaluation.actors import Actor, actor_for
+from reinforge.control.evaluation.candidates import (
+    RANDOM,
+    Candidate,
+    Checkpoints,
+    Names,
+    candidates,
+)
+from reinforge.control.evaluation.episode import film_episode, play_episode, time_limit
+from reinforge.control.saved_runs import settings_of
+from reinforge.control.spaces import describe_spaces
+from reinforge.core.errors import UserError
+
+BEHAVIOURS = "behaviours"  # in a set's metadata
+_WITHOUT_NOISE = 10  # episodes, which are scored and not kept
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """One policy's share of a set."""
+
+    policy: str
+    noise: float | None  # none for the random policy
+    episodes: int
+    steps: int
+    mean_return: float
+    mean_return_without_noise: float | None
+
+
+def record(
+    policies: Names,
+    out: str | os.PathLike[str],
+    *,
+    episodes: int = 100,
+    noise: float | Sequence[float] = 0.0,
+    checkpoint: Checkpoints = "last",
+    env: Any = None,
+    seed: int = 0,
+    videos: bool = False,
+    set: Overrides = None,
+) -> list[Behaviour]:
+    """Record a Minari set, as `reinforge control record` does.
+
+    The episodes are divided evenly among every policy at every level of noise, in that order.
+    """
+    folder, levels = Path(out).expanduser(), np.ravel(noise).tolist()
+    require_minari()
+    check_free(folder)
+    if seed < 0:
+        raise UserError(f"--seed {seed}: give a whole number from 0.")
+    found, has_random = candidates(policies, checkpoint)
+    spec, generator = _environment(found, env, set), np.random.default_rng(seed)
+    with contextlib.closing(make_env(spec)) as world:
+        spaces = world.observation_space, world.action_space
+        described = describe_spaces(*spaces)
+        for candidate in found:
+            candidate.fit_to(described, "the environment")
+        plan: list[tuple[Candidate | None, float]] = [(c, n) for c in found for n in levels]
+        plan += [(None, 0.0)] * has_random
+        actors = [
+            actor_for(c.choose if c else None, world.action_space, level) for c, level in plan
+        ]
+        if episodes < len(plan):
+            raise UserError(f"--episodes {episodes} cannot cover {len(plan)} policies. Raise it.")
+
+        def played(actor: Actor, seeds: np.ndarray) -> Dataset:
+            dataset = Dataset.joined([play_episode(world, actor, seed) for seed in seeds.tolist()])
+            return fitted(dataset, "The recording", *spaces)
+
+        shares = np.array_split(generator.integers(2**31, size=episodes), len(plan))
+        parts = list(map(played, actors, shares))
+        calm = {
+            c.name: part for (c, level), part in zip(plan, parts, strict=True) if c and not level
+        }
+        for candidate in (c for c in found if c.name not in calm):
+            actor = actor_for(candidate.choose, world.action_space, 0.0)
+            calm[candidate.name] = played(actor, shares[0][:_WITHOUT_NOISE])
+        registered, limit = None if factory_of(spec) else world.spec, time_limit(world)
+    behaviours = [
+        Behaviour(
+            Path(c.name).name if c else RANDOM,
+            level if c else None,
+            len(part.episodes),
+            len(part),
+            float(part.returns().mean()),
+            float(calm[c.name].returns().mean()) if c else None,
+        )
+        for (c, level), part in zip(plan, parts, strict=True)
+    ]
+    about = {BEHAVIOURS: list(map(asdict, behaviours)), "max_episode_steps": limit}
+    write_dataset(Dataset.joined(parts), folder, *spaces, registered, about)
+    if videos:
+        takes = (
+            (actor, seed) for actor, seeds in zip(actors, shares, strict=True) for seed in seeds
+        )
+        for number, (actor, own) in enumerate(takes):
+            film_episode(spec, actor, int(own), folder / "videos" / f"episode-{number}.gif")
+    return behaviours
+
+
+def _environment(found: Sequence[Candidate], env: Any, overrides: Overrides) -> PartSpec:
+    own = settings_of(found[0].run).env if found and found[0].run.exists else None
+    tables = {"env": {"name": own.name, **own.options}} if own else {}
+    for layer in flag_layers({"env": env}, overrides):
+        for key in layer.keys() - {"env"}:
+            raise UserError(f"--set {key}: only the environment can be set here, as in env.g=9.8.")
+        tables = merge(tables, layer)
+    if "name" not in tables.get("env", {}):
+        raise UserError("There is no environment to record in. Give --env.")
+    return validate(PartSpec, tables["env"], ("env",))

@@ -1,0 +1,169 @@
+"""JSON Lines and JSON documents. The content decides which a file is, not its name."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from reinforge.core.errors import UserError
+from reinforge.data import limits
+from reinforge.data.columns import is_chat, is_prompt_name
+from reinforge.data.readers.text_file import join_lines
+
+Values = Iterator[tuple[str, Any]]
+
+_REMARKS = ("```", "//", "#")  # a Markdown fence or a comment
+_REMARK_LINE = re.compile(r"\n[ \t\ufeff]*(?:```|//|#)[^\n]*")
+_BLOCK = 2**20  # characters
+_SPACE = re.compile(r"[\s,\ufeff]*")  # joined files keep a byte-order mark at each seam
+# No string holds a line break, so such a comma is never within one.
+_TRAILING_COMMA = re.compile(r",(?=[ \t\r]*\n\s*[\]}])")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {key!r:.60} is there twice")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def read_json(pieces: Iterable[str], path: Path, split: str) -> Values:
+    """Each row's place in the file, and its value. `pieces` can be read more than once."""
+    if _is_json_lines(pieces):
+        yield from _lines(pieces, path)
+        return
+    text = _whole_text(pieces, path)
+    for place, row in _rows(list(_documents(text, path)), path, split):
+        if len(text) > limits.LONGEST_ROW and len(str(row)) > limits.LONGEST_ROW:
+            raise limits.too_long(f"{path}, {place}")
+        yield place, row
+
+
+def _is_json_lines(pieces: Iterable[str]) -> bool:
+    head = list(itertools.islice(filter(None, map(_stripped, pieces)), 2))
+    if len(head) < 2:
+        return False
+    first, second = head[0].removesuffix(","), head[1]
+    if _parses(first):  # arrays of rows, joined, are not
+        return first[0] != "[" or is_chat(_DECODER.decode(first))
+    # A whole second row beneath a broken first one is still JSON Lines.
+    return "[" not in (head[0][0], head[0][-1]) and second[0] == "{" and _parses(second)
+
+
+def _stripped(line: str) -> str:
+    line = line.lstrip("\ufeff").strip()
+    return "" if line.startswith(_REMARKS) else line
+
+
+def _parses(text: str) -> bool:
+    try:
+        _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _lines(pieces: Iterable[str], path: Path) -> Values:
+    for number, line in enumerate(map(_stripped, join_lines(pieces, path)), 1):
+        if line:
+            try:
+                value = _DECODER.decode(line.removesuffix(","))
+            except (ValueError, RecursionError) as error:
+                raise _broken(path, number, error) from None
+            yield f"line {number}", value
+
+
+def _whole_text(pieces: Iterable[str], path: Path) -> str:
+    """With its comment lines emptied. Reading stops within a row that is too long."""
+    kept, length = list[str](), limits.JsonRowLength()
+    for block in _blocks(pieces):
+        last = kept[-1][-1:] if kept else "\n"
+        lines = block.replace("\r\n", "\n").replace("\r", "\n")
+        kept.append(_REMARK_LINE.sub("\n", last + lines)[1:])
+        if len(kept) == 1:
+            length.row_depth = _depth_of_rows(kept[0])
+        if len(block) >= _BLOCK and length.after(kept[-1]) > limits.LONGEST_ROW:
+            number = sum(part.count("\n") for part in kept) + (kept[-1][-1:] != "\n")
+            raise limits.too_long(f"{path}, line {number}")
+    return _TRAILING_COMMA.sub(" ", "".join(kept))
+
+
+def _blocks(pieces: Iterable[str]) -> Iterator[str]:
+    held, size = list[str](), 0
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + len(piece)) >= _BLOCK:
+            yield "".join(held)
+            held, size = [], 0
+    yield "".join(held)
+
+
+def _depth_of_rows(start: str) -> int:
+    """How many brackets the rows lie within: those of an array, and of an object that wraps it."""
+    before, _, after = start.partition("{")
+    if "[" in before or not after:
+        return 1
+    keys = re.findall(r'"([^"]*)"\s*:\s*"', re.split(r"[\[{]", after, maxsplit=1)[0])
+    return 0 if any(is_prompt_name(key) for key in keys if key != "task") else 2
+
+
+def _documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each of the values that follow one another, and the line that it starts on."""
+    line, start, end = 1, 0, 0
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        line, start = line + text.count("\n", start, space.end()), space.end()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise _broken(path, getattr(error, "lineno", line), error) from None
+        yield line, value
+
+
+def _rows(documents: list[tuple[int, Any]], path: Path, split: str) -> Values:
+    for line, value in documents:
+        within = f" of the array on line {line}"
+        if len(documents) == 1:
+            key = _wrapping_key(value, path, split) if isinstance(value, dict) else None
+            value, within = (value, "") if key is None else (value[key], f" of {key!r}")
+        if isinstance(value, list) and not is_chat(value):
+            yield from ((f"item {number}{within}", row) for number, row in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _wrapping_key(document: dict[str, Any], path: Path, split: str) -> str | None:
+    """The key of the rows, if the file is one object such as {"version": 1, "data": [...]}."""
+    firsts = {
+        key: value[0]
+        for key, value in document.items()
+        if isinstance(value, list) and value and isinstance(value[0], dict) and not is_chat(value)
+    }
+    if any(is_prompt_name(key) for key in document.keys() - firsts.keys() - {"task"}):
+        return None  # beside a prompt, a list of objects is a row's tests or examples
+    keys = [key for key, first in firsts.items() if any(map(is_prompt_name, first))] or [*firsts]
+    if len(keys) > 1 and split not in keys:
+        raise UserError(
+            f"{path}: each of {', '.join(map(repr, keys))} could hold the rows. "
+            "Choose one with --set data.split=NAME."
+        )
+    return split if split in keys else next(iter(keys), None)
+
+
+def _broken(path: Path, line: int, error: Exception) -> UserError:
+    if isinstance(error, RecursionError):
+        return limits.too_deep(f"{path}, line {line}")
+    cause = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        if error.pos >= len(error.doc):
+            cause = f"it ends early, at column {error.colno}"
+    return UserError(
+        f"{path}, line {line}: not valid JSON ({cause}). Mend or remove it; a row looks like "
+        '{"prompt": "What is 2 + 3?", "answer": "5"}.'
+    )

@@ -1,0 +1,1 @@
+"""Episodes that a user's agent leads, through an OpenAI-style server."""

@@ -1,0 +1,128 @@
+"""The user's agent at work, with its endpoint beside it on loopback.
+
+Its requests are taken from here and answered, so the policy may be on another machine.
+"""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from reinforge.envs.agents.openai_chat import ChatRequest, read_request
+from reinforge.envs.agents.server import BadRequest, Delivery, Json
+from reinforge.envs.runtime.env_factory import EnvFactory
+from reinforge.envs.runtime.env_session import as_reward
+from reinforge.envs.tool_calling.toolbox import Setup
+from reinforge.envs.user_calls import Caller, to_the_end, within
+
+
+@dataclass(frozen=True)
+class Asked:
+    number: int
+    request: ChatRequest
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The agent has not received the answer to this request, and never will."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    reward: float | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    completion: Json | BadRequest
+    is_turn: bool = False  # the agent's clock starts again
+    at_limit: bool = False  # from now on its clock runs while it waits, too
+
+
+class AgentSession:
+    def __init__(self, env_factory: EnvFactory, setup: Setup) -> None:
+        self._loop, self._numbers = asyncio.get_running_loop(), itertools.count()
+        self._heard: asyncio.Queue[Asked | Lost | None] = asyncio.Queue()
+        self._deliveries: dict[int, Delivery] = {}  # but for those that are known to be lost
+        self._served = self._at_limit = False
+        self._running = asyncio.ensure_future(self._run(env_factory, setup))
+        self._running.add_done_callback(self._hang_up)
+
+    async def listen(self) -> Asked | Lost | Ended:
+        """Its next request, one that it gave up, or its end. Raises what it raised."""
+        return await self._heard.get() or Ended(self._running.result())
+
+    async def reply(self, number: int, answer: Answer) -> None:
+        self._served |= answer.is_turn
+        self._at_limit |= answer.at_limit
+        if delivery := self._deliveries.get(number):
+            delivery.completion.set_result(answer.completion)
+
+    async def stop(self) -> None:
+        self._running.cancel()
+        await asyncio.gather(self._running, return_exceptions=True)
+
+    async def _run(self, env_factory: EnvFactory, setup: Setup) -> float | None:
+        agent, call, endpoint = env_factory.agent, Caller(), env_factory.endpoint
+        assert agent is not None
+        try:
+            with endpoint.serving(self._answer) as key:
+                settings = agent.settings_at(setup.step)
+                running = call(agent.function, setup.task, endpoint.url, key, **settings)
+                return as_reward(
+                    await within(env_factory.seconds, running, self._was_served, self._is_waiting)
+                )
+        finally:
+            call.close()
+
+    def _was_served(self) -> bool:
+        """Since this was last asked."""
+        served, self._served = self._served, False
+        return served
+
+    def _is_waiting(self) -> bool:
+        is_pending = any(not each.completion.done() for each in self._deliveries.values())
+        return is_pending and not self._at_limit
+
+    def _answer(self, body: Json, delivery: Delivery) -> None:
+        """On one of the endpoint's threads, so a refusal does not wait for the sampler."""
+        request, delivery.may_begin = read_request(body), not self._at_limit
+        try:
+            self._loop.call_soon_threadsafe(self._ask, request, delivery)
+        except RuntimeError:  # the loop is closed
+            delivery.lose()
+
+    def _ask(self, request: ChatRequest, delivery: Delivery) -> None:
+        if self._running.done():
+            return delivery.lose()
+        self._report_losses()  # first, so that a retry gets the turn that was given up
+        self._deliveries[number := next(self._numbers)] = delivery
+        self._heard.put_nowait(Asked(number, request))
+        delivery.lost.add_done_callback(self._on_loss)
+
+    def _on_loss(self, _: object) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(self._report_losses)
+
+    def _report_losses(self) -> None:
+        for number in [n for n, delivery in self._deliveries.items() if not delivery.check()]:
+            del self._deliveries[number]
+            self._heard.put_nowait(Lost(number))
+
+    def _hang_up(self, _: object) -> None:
+        for delivery in self._deliveries.values():
+            delivery.lose(if_unsent=True)
+        self._report_losses()
+        self._heard.put_nowait(None)
+
+
+@asynccontextmanager
+async def line_to_agent(env_factory: EnvFactory, setup: Setup) -> AsyncIterator[AgentSession]:
+    line = AgentSession(env_factory, setup)
+    try:
+        yield line
+    finally:
+        await to_the_end(line.stop())

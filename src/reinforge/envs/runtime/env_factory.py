@@ -1,0 +1,135 @@
+"""What a run puts around the policy: tools, an environment or an agent. It needs no model."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Self
+
+from reinforge.config.lookup import built_in, find
+from reinforge.config.parts import Part, load_part
+from reinforge.config.schedules import Schedule
+from reinforge.config.settings import PartSpec, Settings
+from reinforge.core.errors import ReinforgeError, UserError
+from reinforge.core.records import Task
+from reinforge.core.tracebacks import locate
+from reinforge.envs import builtin, tools
+from reinforge.envs.agents.server import AgentServer
+from reinforge.envs.runtime.executor import Executor, LocalExecutor
+from reinforge.envs.tool_calling.adapters import (
+    SETUP,
+    ClassTools,
+    FunctionTool,
+    has_hook,
+    instance_of,
+)
+from reinforge.envs.tool_calling.toolbox import Setup, Toolbox
+from reinforge.envs.user_calls import bounded_printing
+from reinforge.models.text.call_syntax import Schema
+
+
+class EnvFactory:
+    def __init__(self, settings: Settings) -> None:
+        own = {key: getattr(settings, key) for key in ("tool", "env", "agent", "rollout")}
+        self.settings = Settings.model_construct(**own)  # enough to make another like it
+        self.seconds = settings.rollout.tool_timeout
+        self.executor: Executor = LocalExecutor(self)
+        self.parts: list[Part] = []
+        self.toolboxes: list[Toolbox] = []
+        self.tools: dict[str, tuple[Schema, Toolbox]] = {}
+        self.env = self._environment(settings.env) if settings.env else None
+        self.agent = self._agent(settings.agent) if settings.agent else None
+        self.closing = ExitStack()  # of all that lives as long as the run
+        try:
+            for label, spec in settings.tool.items():
+                self._add(f"tool.{label}", spec)
+            if settings.has_turns:
+                self.closing.enter_context(bounded_printing())
+        except BaseException:
+            self.closing.close()
+            raise
+
+    @property
+    def schemas(self) -> list[Schema]:
+        return [schema for schema, _ in self.tools.values()]
+
+    @functools.cached_property
+    def endpoint(self) -> AgentServer:
+        """It starts in the process where an agent runs."""
+        self.closing.callback((endpoint := AgentServer()).close)
+        return endpoint
+
+    async def check(self, tasks: Sequence[Task]) -> None:
+        """Make each class once, so that a mistake in its settings shows at the start."""
+        for toolbox in self.toolboxes:
+            for task in tasks:
+                toolbox.check(task)
+        classes = [box.part for box in self.toolboxes if isinstance(box, ClassTools)]
+        for part in [*classes, *filter(None, [self.env])]:
+            try:
+                async with instance_of(part, Setup(tasks[0], 0, 0)) as (instance, call):
+                    for task in tasks if has_hook(instance, "check") else ():
+                        await call(instance.check, task)
+            except ReinforgeError:
+                raise
+            except Exception as error:
+                raise UserError(f"{part} could not start: {locate(error)}") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.closing.close()
+
+    def _add(self, key: str, spec: PartSpec) -> None:
+        found = find(spec.name, built_in(tools), key)
+        toolbox: Toolbox
+        if not isinstance(found, type):
+            toolbox = FunctionTool(key, spec, found)
+            part = toolbox.part
+        elif not issubclass(found, Toolbox):
+            toolbox = ClassTools(part := load_part(key, spec, built_in(tools), SETUP))
+        else:
+            toolbox = _made(found, part := load_part(key, spec, built_in(tools), ()))
+        self.closing.callback(toolbox.close)
+        self.parts.append(part)
+        self.toolboxes.append(toolbox)
+        for schema in toolbox.schemas():
+            if schema.name in self.tools:
+                raise UserError(f"{key} offers {schema.name!r}, as another does. Remove one.")
+            self.tools[schema.name] = schema, toolbox
+
+    def _environment(self, spec: PartSpec) -> Part:
+        part = load_part("env", spec, built_in(builtin), SETUP)
+        for method in ("reset", "step") if isinstance(part.function, type) else ():
+            if not callable(getattr(part.function, method, None)):
+                raise UserError(
+                    f"{part} has no method `{method}`. An environment has reset(task) -> str and "
+                    "step(text) -> (observation, reward, done)."
+                )
+        self.parts.append(part)
+        return part
+
+    def _agent(self, spec: PartSpec) -> Part:
+        part = load_part("agent", spec, {}, None)
+        try:
+            inspect.signature(part.function).bind("task", "url", "key", **part.settings)
+        except TypeError:
+            raise UserError(f"{part} must take (task, base_url, api_key). Mend it.") from None
+        self.parts.append(part)
+        return part
+
+
+def _made(kind: type[Toolbox], part: Part) -> Toolbox:
+    """A toolbox gets its schedules as they are, since it outlives a step."""
+    for name, value in part.settings.items():
+        if isinstance(value, Schedule) and name not in kind.scheduled:
+            raise UserError(f"{part.key}.{name} cannot be a schedule. Give it one value.")
+    try:
+        return part.function(**part.settings)
+    except UserError as error:  # a built-in knows its own name, and not its label
+        raise UserError(str(error).replace(f"tool.{part.name}", part.key)) from error
+    except ReinforgeError:
+        raise
+    except Exception as error:
+        raise UserError(f"{part} could not start: {locate(error)}") from error

@@ -1,0 +1,196 @@
+"""One episode of many turns, whoever leads it: its contexts, its limits, and its record."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from reinforge.config.settings import RolloutSettings
+from reinforge.core.protocols import Sampler
+from reinforge.core.records import (
+    Episode,
+    Exchange,
+    Finish,
+    Message,
+    Sampling,
+    Segment,
+    Task,
+    ToolCall,
+)
+from reinforge.core.seeds import derive_seed
+from reinforge.envs.single_turn import spoken_ids, take_turn
+from reinforge.envs.tool_calling.formats import Format, Messages, TemplateFormat
+from reinforge.models.text.call_syntax import Schema
+from reinforge.models.text.chat_template import as_tool_call
+from reinforge.models.text.dialogue import Dialogue
+from reinforge.models.text.transcript import Context, Said, Transcript
+
+
+class SamplerFailure(Exception):
+    """Carries the sampler's own error past the handlers that are there for the user's code."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@dataclass(frozen=True)
+class EpisodeRules:
+    """What all of a run's conversations share."""
+
+    dialogue: Dialogue
+    format: Format
+    settings: RolloutSettings
+    max_turns: int
+    max_tokens: int  # of any context with its turn
+    warned: set[str] = field(default_factory=set)  # of what the user has been told once
+
+
+@dataclass(eq=False)
+class Turn:
+    said: Said
+    exchange: Exchange  # replaced as it is answered
+    content: str  # without thinking and calls
+    call_ids: list[str]
+    answered: bool  # it did not end inside a thought
+    sent: Sequence[Message] = ()  # its context as an agent sent it
+
+
+class EpisodeState:
+    def __init__(
+        self,
+        rules: EpisodeRules,
+        sampler: Sampler,
+        sampling: Sampling,
+        seed: int,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.rules, self.transcript = rules, Transcript(rules.dialogue, template_args)
+        self.turns: list[Turn] = []
+        self.limit: Finish | None = None  # the one that has ended it
+        self.opening = ""
+        self.completion: str | None = None  # what a tool has made, to be graded as the reply
+        self._offered: dict[str, None] = {}
+        self._sampler, self.sampling, self._seed = sampler, sampling, seed
+        self._draws = itertools.count(1)
+        self._started = self._calls = 0
+        self._open: list[Segment] = []  # turns that nothing has carried on from
+
+    @property
+    def has_turns_left(self) -> bool:
+        return self._started < self.rules.max_turns
+
+    async def speak(
+        self,
+        messages: Messages,
+        schemas: Sequence[Schema] = (),
+        stop: Sequence[str] = (),
+        max_tokens: int | None = None,
+        parallel: bool = True,
+    ) -> Turn | None:
+        """The policy's next turn, or None at a limit of the episode."""
+        rules, sampling = self.rules, self.sampling
+        if not self.has_turns_left:
+            self.limit = Finish.TURNS
+            return None
+        context = self.transcript.context(*rules.format.shown(messages, schemas))
+        room = rules.max_tokens - len(context.segment.path_ids)
+        if room < 1:
+            if not self._started:
+                raise ValueError(
+                    f"the first prompt has {rules.max_tokens - room} tokens, which leaves no room "
+                    f"in rollout.max_episode_tokens = {rules.max_tokens}"
+                )
+            self.limit = Finish.LENGTH
+            return None
+        strings = (*sampling.stop_strings, *rules.format.stop_strings(schemas), *stop)
+        sampling = replace(
+            sampling,
+            max_tokens=min(sampling.max_tokens, room, max_tokens or room),
+            stop_strings=strings,
+        )
+        rewritten = self._started > 0 and context.after not in self._open
+        self._open = [turn for turn in self._open if turn is not context.after]
+        self._started += 1
+        self._offered |= dict.fromkeys(schema.name for schema in schemas)
+        seed = derive_seed(self._seed, next(self._draws))
+        try:
+            segment, finish = await take_turn(context.segment, self._sampler, sampling, seed)
+        except asyncio.CancelledError:
+            self._give_back(context, rewritten)
+            raise
+        except Exception as error:
+            raise SamplerFailure(error) from error
+        self._open.append(segment)
+        if finish is Finish.LENGTH and len(segment.ids) == room:
+            self.limit = Finish.LENGTH
+        turn = self._read(
+            self.transcript.said(context, segment, spoken_ids(segment)), schemas, parallel
+        )
+        turn.exchange = replace(turn.exchange, cut=finish is Finish.LENGTH, rewritten=rewritten)
+        self.turns.append(turn)
+        return turn
+
+    def withdraw(self, turn: Turn) -> None:
+        """Go on as if this turn, from which nothing has carried on, had not been asked for."""
+        self.turns.remove(turn)
+        self._open = [segment for segment in self._open if segment is not turn.said.turn]
+        self._give_back(turn.said.context, turn.exchange.rewritten)
+        if turn.exchange.cut and len(turn.said.turn.path_ids) == self.rules.max_tokens:
+            self.limit = None
+
+    def episode(self, task: Task, finish: Finish, error: str = "") -> Episode:
+        if not self.turns:
+            return Episode(task, (), finish, error=error)
+        chat = self.rules.dialogue.chat
+        turns = {turn.said.turn: turn for turn in self.turns}
+        inner = {segment for turn in turns for segment in turn.path[:-1]}
+        paths = tuple(turn for turn in turns if turn not in inner)
+        last = self.turns[-1]
+        text = last.exchange.text, last.exchange.reasoning, last.answered
+        if self.completion is not None:
+            text = self.completion, last.exchange.reasoning, True
+        episode = Episode(task, paths, finish, *text, tools=tuple(self._offered), error=error)
+        return replace(
+            episode,
+            opening=self.opening,
+            out_of_room=self.limit is Finish.LENGTH,
+            pieces=tuple(piece for turn in episode.turns for piece in chat.pieces(turn.ids)),
+            exchanges=_exchanges([turns[segment] for segment in episode.turns]),
+        )
+
+    def _give_back(self, context: Context, rewritten: bool) -> None:
+        self._started -= 1
+        if context.after is not None and not rewritten:
+            self._open.append(context.after)
+
+    def _read(self, said: Said, schemas: Sequence[Schema], parallel: bool) -> Turn:
+        form, chat = self.rules.format, self.rules.dialogue.chat
+        reading = chat.read(said.context.segment.path_ids, spoken_ids(said.turn))
+        is_native = isinstance(form, TemplateFormat)
+        content, calls = reading.completion, list[ToolCall]()
+        if schemas and (reading.answered or not is_native):  # a closing tag stops a thought too
+            before, calls = form.syntax.read(said.whole, schemas)
+            calls = calls if form.parallel and parallel else calls[:1]
+            content = said.format.beside_calls(said.whole, before) if calls else content
+        ids = [f"call{self._calls + index:05d}" for index in range(len(calls))]
+        self._calls += len(calls)
+        if is_native and calls:
+            written: list[Any] = [
+                as_tool_call(call.name or "unknown", dict(call.arguments), key)
+                for call, key in zip(calls, ids, strict=True)
+            ]
+            said = replace(said, content=content, calls=written)
+        exchange = Exchange(reading.completion, reading.reasoning, tuple(calls))
+        return Turn(said, exchange, content, ids, reading.answered)
+
+
+def _exchanges(turns: Sequence[Turn]) -> tuple[Exchange, ...]:
+    """Each with what an agent added to the conversation for it."""
+    exchanges, known = [], list[Message]()
+    for turn in turns:
+        is_new = bool(turn.sent) and list(turn.sent[: len(known)]) != known
+        added = tuple(turn.sent if is_new else turn.sent[len(known) :])
+        exchanges.append(replace(turn.exchange, messages=added, new_context=is_new))
+        known = [*turn.sent, {"role": "assistant", "content": turn.exchange.text}]
+    return tuple(exchanges)

@@ -1,0 +1,46 @@
+"""Where the user's code of an episode runs: in this process, or on a worker.
+
+An opener makes one episode's object beside a harness. The object's methods are async, take and give
+plain data, and keep their own time limits. So a venue may hand out a stand-in for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from reinforge.envs.tool_calling.toolbox import Setup
+
+if TYPE_CHECKING:
+    from reinforge.envs.runtime.env_factory import EnvFactory
+
+T = TypeVar("T")
+Opener = Callable[["EnvFactory", Setup], AbstractAsyncContextManager[T]]
+
+
+class ExecutorLost(Exception):
+    """The episode's state has gone with its worker. It can be played again."""
+
+
+class Crashed(Exception):
+    """The user's code failed elsewhere. The message is the error with its line."""
+
+
+class Executor(Protocol):
+    async def ready(self) -> None:
+        """Wait until it can take an episode. An error here ends the run."""
+
+    def open(self, opener: Opener[T], setup: Setup) -> AbstractAsyncContextManager[T]: ...
+
+
+@dataclass(frozen=True)
+class LocalExecutor:
+    env_factory: EnvFactory
+
+    async def ready(self) -> None:
+        pass
+
+    def open(self, opener: Opener[T], setup: Setup) -> AbstractAsyncContextManager[T]:
+        return opener(self.env_factory, setup)

@@ -1,0 +1,1 @@
+"""How tools are described to a model, and how its calls are parsed and run."""

@@ -1,0 +1,1 @@
+"""Studies: variants, data sets and seeds, trained alike and compared."""

@@ -1,0 +1,1 @@
+"""Triton kernels for attention, and the masks that they read."""

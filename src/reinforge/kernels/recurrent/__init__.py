@@ -1,0 +1,1 @@
+"""Kernels for the linear recurrence of gated delta nets and Mamba-2."""

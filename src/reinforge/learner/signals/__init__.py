@@ -1,0 +1,1 @@
+"""Computing the per-token values that an objective asks of the models."""

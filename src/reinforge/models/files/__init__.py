@@ -1,0 +1,1 @@
+"""A model's files: its config, tokenizer and processor, before any weights load."""

@@ -1,0 +1,1 @@
+"""Loading and saving weights, with adapters and quantisation."""

@@ -1,0 +1,1 @@
+"""Between chats and token ids."""

@@ -1,0 +1,182 @@
+"""Loading an objective's parts from its settings, and checking them against their slots."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from reinforge.config.aux_models import DeclaredModels
+from reinforge.config.parts import Part, checked, load_part
+from reinforge.config.resolve import validate
+from reinforge.config.settings import ObjectiveSettings, PartSpec
+from reinforge.core.errors import UserError, suggest
+from reinforge.core.protocols import REFERENCE, Moment
+from reinforge.objectives.engine.signal_names import SignalNames
+from reinforge.objectives.engine.slots import BUILT_IN
+from reinforge.objectives.engine.stages import Placement, Stages, Term
+from reinforge.objectives.engine.views import CONTEXT_INPUTS
+from reinforge.objectives.frame import DERIVED, FACTS
+
+_WITHOUT_GRADIENTS = ("state", "noise")  # a micro-batch must not remember, or draw
+_TERM_KEYS = ("weight", "placement", "where", "scale", "aggregate")
+_TAKEN = {*FACTS, *DERIVED, *_WITHOUT_GRADIENTS, "step", "max_tokens", "correct_at"}
+_TAKEN |= {"dense_reward", "advantage", "selected", "weight", "ratio", "phase"}
+_TAKEN |= {"version", "proximal", "drawn_inexactly"}
+
+
+class _Loader:
+    """Loads parts in the order in which they run, as each stage offers more to those after it."""
+
+    def __init__(self, settings: ObjectiveSettings) -> None:
+        self.names = self._names(settings)
+        self.offered = {*FACTS, *DERIVED, *self.names.meanings, "step", "max_tokens"}
+        self.offered |= {f"has_{label}" for label in settings.models}
+
+    def one(self, key: str, spec: PartSpec, *more: str) -> Part:
+        slot = "aggregate" if key.endswith(".aggregate") else key.partition(".")[0]
+        reserved = _TERM_KEYS if slot == "terms" else ()
+        return load_part(f"objective.{key}", spec, BUILT_IN[slot], {*self.offered, *more}, reserved)
+
+    def several(self, slot: str, specs: Mapping[str, PartSpec]) -> list[Part]:
+        return [self.one(f"{slot}.{k}", spec, *_WITHOUT_GRADIENTS) for k, spec in specs.items()]
+
+    def labelled(self, slot: str, specs: Mapping[str, PartSpec], *free: str) -> dict[str, Part]:
+        """A label in `free` replaces the value of that name."""
+        parts = {}
+        for label, spec in specs.items():
+            _refuse_if_taken(f"{slot}.{label}", (_TAKEN | self.offered) - {*free})
+            parts[label] = self.one(f"{slot}.{label}", spec, *_WITHOUT_GRADIENTS)
+            self.offered.add(label)
+        return parts
+
+    def _names(self, settings: ObjectiveSettings) -> SignalNames:
+        declared = DeclaredModels(settings.models, settings.heads)
+        taken = _TAKEN | SignalNames(DeclaredModels(settings.models, {})).meanings.keys()
+        for label in settings.heads:
+            _refuse_if_taken(f"heads.{label}", taken)
+        readers, moments = {}, {}
+        offered = {"chunk", "tokenizer", REFERENCE, *settings.models}
+        for label, spec in settings.signals.items():
+            _refuse_if_taken(f"signals.{label}", taken | settings.heads.keys())
+            key = f"objective.signals.{label}"
+            readers[label] = part = load_part(key, spec, BUILT_IN["signals"], offered, ["at"])
+            moments[label] = checked(f"{key}.at", spec.options.get("at", "before"), Moment)
+            if part.inputs[:1] != ("chunk",) or "tokenizer" in part.inputs[:-1]:
+                raise UserError(f"{part} must name `chunk` first, then models, then `tokenizer`.")
+        return SignalNames(declared, readers, moments)
+
+    def term(self, label: str, spec: PartSpec, aggregate: Part, values: Collection[str]) -> Term:
+        key, options = f"objective.terms.{label}", spec.options
+        weight = checked(f"{key}.weight", options.get("weight", 1.0), float)
+        placement = checked(f"{key}.placement", options.get("placement", "loss"), Placement)
+        if placement != "loss" and (extra := options.keys() & {"where", "scale", "aggregate"}):
+            raise UserError(f"{key}.{min(extra)} applies only to a term in the loss. Unset it.")
+        for name in ("where", "scale"):
+            if name in options and str(options[name]) not in values:
+                raise UserError(
+                    f"{key}.{name} = {options[name]}: there is no such statistic. "
+                    f"{suggest(str(options[name]), values)}"
+                )
+        if table := options.get("aggregate"):
+            own = validate(PartSpec, table, (key, "aggregate"))
+            aggregate = self.one(f"terms.{label}.aggregate", own, "weight")
+        part = self.one(f"terms.{label}", spec)
+        for name in sorted(part.settings.keys() & options.keys() & {*_TERM_KEYS}):
+            raise UserError(f"{part} has a setting `{name}`, as every term has. Rename the part's.")
+        where, scale = options.get("where"), options.get("scale")
+        return Term(label, part, weight, placement, where, scale, aggregate)
+
+
+def load_stages(settings: ObjectiveSettings) -> Stages:
+    load = _Loader(settings)
+    contexts = {
+        k: load_part(f"objective.models.{k}.context", spec, BUILT_IN["contexts"], CONTEXT_INPUTS)
+        for k, model in settings.models.items()
+        if (spec := model.context)
+    }
+    placed = {
+        k: s for k, s in settings.terms.items() if s.options.get("placement", "loss") != "loss"
+    }
+    aggregate = load.one("aggregate", PartSpec(name="token_mean"), "selected")
+    penalties = [load.term(label, spec, aggregate, ()) for label, spec in placed.items()]
+    load.offered.add("dense_reward")
+    targets = load.labelled("targets", settings.targets)
+    advantage = ratio = surrogate = correction = None
+    if settings.advantage:
+        advantage = load.one("advantage", settings.advantage, *_WITHOUT_GRADIENTS)
+        load.offered.add("advantage")
+    credit_parts = load.several("credit", settings.credit)
+    order = load.one("order", settings.order, *_WITHOUT_GRADIENTS) if settings.order else None
+    load.offered.add("selected")
+    own_statistics = load.labelled("statistics", settings.statistics, "advantage")
+    select = load.several("select", settings.select)
+    factors = load.several("weights", settings.weights)
+    aggregate = load.one("aggregate", settings.aggregate, "weight")
+    if settings.surrogate:
+        surrogate = load.one("surrogate", settings.surrogate, "ratio")
+        if settings.correction:
+            correction = load.one("correction", settings.correction)
+        if "ratio" in surrogate.inputs:
+            ratio = load.one("ratio", settings.ratio)
+    values = {*targets, *own_statistics, *load.offered & {"advantage"}}
+    values |= {f"has_{label}" for label in settings.models}
+    losses = [
+        load.term(k, s, aggregate, values) for k, s in settings.terms.items() if k not in placed
+    ]
+    stages = Stages(
+        names=load.names,
+        contexts=contexts,
+        signals=dict(load.names.readers),
+        targets=targets,
+        advantage=advantage,
+        credit=credit_parts,
+        order=order,
+        statistics=own_statistics,
+        select=select,
+        weights=factors,
+        ratio=ratio,
+        surrogate=surrogate,
+        correction=correction,
+        terms=[term for term in losses if term.weight != 0],
+        penalties=[term for term in penalties if term.weight != 0],
+        aggregate=aggregate,
+        unread=[],
+    )
+    _refuse_loose_ends(stages, settings)
+    return _without_unread(stages)
+
+
+def _refuse_loose_ends(stages: Stages, settings: ObjectiveSettings) -> None:
+    if not stages.surrogate and not stages.terms:
+        raise UserError("The objective has no loss. Set objective.surrogate or objective.terms.")
+    if stages.ratio is None and settings.ratio != ObjectiveSettings().ratio:
+        raise UserError("objective.ratio is set, and no surrogate reads `ratio`. Unset it.")
+    for slot in ("order", "weights", "correction"):
+        if getattr(settings, slot) and not stages.surrogate:
+            raise UserError(f"objective.{slot} acts on objective.surrogate, which is not set.")
+    for part in (*stages.credit, *(term.part for term in stages.penalties)):
+        if not stages.advantage:
+            raise UserError(f"{part} has no advantage to act on. Set objective.advantage.")
+    for term in stages.penalties:
+        if term.placement == "reward" and not stages.inputs & {"reward", "dense_reward"}:
+            raise UserError(
+                f"{term.part} is placed in the reward, which {stages.advantage} does not read. "
+                "Place it in the advantage or the loss."
+            )
+
+
+def _refuse_if_taken(key: str, taken: Collection[str]) -> None:
+    label = key.partition(".")[2]
+    if label in taken or label.startswith(("old_", "ref_", "has_")):
+        raise UserError(f"objective.{key}: that name is taken. Choose another.")
+
+
+def _without_unread(stages: Stages) -> Stages:
+    read = stages.inputs | stages.names.sources(stages.inputs)
+    tables = {slot: getattr(stages, slot) for slot in ("signals", "targets", "statistics")}
+    unread = [part for table in tables.values() for k, part in table.items() if k not in read]
+    if not unread:
+        return stages
+    kept: dict[str, Any] = {
+        slot: {k: part for k, part in table.items() if k in read} for slot, table in tables.items()
+    }
+    return _without_unread(replace(stages, **kept, unread=[*stages.unread, *unread]))

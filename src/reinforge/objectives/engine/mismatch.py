@@ -1,0 +1,51 @@
+"""The correction that applies by default, where the sampler's arithmetic is not the learner's."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from reinforge.config.parts import Part, Result
+from reinforge.config.settings import ObjectiveSettings
+from reinforge.core.records import Batch, Segment
+from reinforge.objectives.engine.stages import Stages, inputs_of
+from reinforge.objectives.frame import Frame
+from reinforge.objectives.parts.corrections import truncated_mismatch
+from reinforge.objectives.traits import tokenwise
+
+
+@tokenwise
+def mismatch_weight(
+    drawn_logprob: Tensor, sampler_logprob: Tensor, drawn_inexactly: Tensor
+) -> Result:
+    """min(p_drawn / p_sampler, 2) at the tokens that were drawn inexactly, and 1 elsewhere."""
+    return truncated_mismatch(drawn_logprob, sampler_logprob, drawn_inexactly)
+
+
+def with_default_correction(stages: Stages, settings: ObjectiveSettings) -> Stages | None:
+    """The stages for a batch with inexact draws. None if the method has made its own choice."""
+    if not settings.correct_mismatch or not stages.surrogate:
+        return None
+    if stages.correction or "sampler_logprob" in inputs_of(stages.gain):
+        return None
+    inputs = "drawn_logprob", "sampler_logprob", "drawn_inexactly"
+    part = Part("objective.correction", mismatch_weight, mismatch_weight, inputs, {})
+    return replace(stages, correction=part)
+
+
+def drawn_inexactly(frame: Frame, batch: Batch) -> Tensor:
+    """[episodes, tokens], boolean: arithmetic alone parts `sampler_logprob` and `drawn_logprob`.
+
+    Not so for a token drawn in another context, or replayed from an earlier step: to weight those
+    would make the method depend on the precision. A greedy token was drawn with certainty.
+    """
+
+    def inexact(turn: Segment) -> list[bool]:
+        draw = turn.draw
+        if draw is None or draw.exact or not draw.sampling.temperature:
+            return [False] * len(turn.ids)
+        runs_ahead = batch.version is not None  # then `drawn_logprob` allows for a token's age
+        return [runs_ahead or version == batch.published for version in draw.versions]
+
+    found = frame.per_token(inexact, torch.bool)
+    return found & frame["as_drawn"] if found.any() else found

@@ -1,0 +1,251 @@
+"""From a batch to the loss of each of its optimiser steps.
+
+Three scopes keep the gradient independent of micro-batches: advantages are found per batch,
+selections and denominators per update, and only a weighted sum per micro-batch.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from reinforge.config.aux_models import AuxModelSpec, snapshots
+from reinforge.config.parts import Part
+from reinforge.config.schedules import Schedule
+from reinforge.config.settings import ObjectiveSettings, OptimSettings
+from reinforge.core.errors import UserError
+from reinforge.core.protocols import Signal, View
+from reinforge.core.records import Batch, Group, Metrics
+from reinforge.objectives.engine.batch_scope import at_draw, per_batch
+from reinforge.objectives.engine.batch_signals import BatchSignals, Measure
+from reinforge.objectives.engine.load import load_stages
+from reinforge.objectives.engine.mismatch import drawn_inexactly, with_default_correction
+from reinforge.objectives.engine.part_caller import PartCaller
+from reinforge.objectives.engine.stages import Stages, inputs_of
+from reinforge.objectives.engine.staleness import needs_snapshots, with_snapshots, with_staleness
+from reinforge.objectives.engine.update import Update, has_gain
+from reinforge.objectives.engine.views import Text, view_of
+from reinforge.objectives.frame import Frame
+
+_RECORDED = {"old_logprob": "sampler_logprob", "old_entropy": "sampler_entropy"}
+
+
+class Objective:
+    def __init__(
+        self,
+        settings: ObjectiveSettings,
+        optim: OptimSettings,
+        max_tokens: int,
+        seed: int = 0,
+        max_staleness: int = 0,
+    ) -> None:
+        self.stages = with_staleness(load_stages(settings), settings, max_staleness)
+        self._corrected = with_default_correction(self.stages, settings)
+        self._versions_kept = max_staleness * needs_snapshots(self.stages)  # besides the newest
+        self._has_own_cap = settings.max_staleness_weight != type(settings)().max_staleness_weight
+        self.states: dict[str, Any] = {}  # of the parts with memory
+        self._optim, self._seed = optim, seed
+        self._constants = {"max_tokens": max_tokens, "correct_at": settings.correct_at}
+        self._inputs = self.stages.inputs
+        self.text = Text()  # set once the policy's tokenizer is known
+        self._is_single = optim.updates_per_batch * optim.epochs == 1 and not self.stages.order
+
+    @property
+    def aux_spec(self) -> AuxModelSpec:
+        """The models and heads that a learner must hold for it."""
+        names = self.stages.names
+        heads = names.sources(self._inputs) & names.declared.heads.keys()
+        aux_spec = names.declared.aux_spec(names.models(self._inputs), heads, self._seed)
+        kept = snapshots(self._versions_kept) if self._versions_kept else {}
+        return replace(aux_spec, models={**aux_spec.models, **kept})
+
+    @property
+    def needs_reward(self) -> bool:
+        return self.stages.needs_reward
+
+    def check_group_size(self, size: int) -> None:
+        for part in self.stages.parts:
+            compares = part is self.stages.advantage and "group" in part.inputs
+            least, why = 2 if compares and "baseline" not in part.inputs else 1, "compares replies"
+            if setting := getattr(part.function, "group_at_least", None):
+                value = part.settings[setting]
+                largest = max(value.values) if isinstance(value, Schedule) else value
+                least, why = max(least, int(largest)), f"has {setting} = {largest:g}"
+            if size < least:
+                raise UserError(
+                    f"{part} {why}, so rollout.group_size must be {least:g} or more, not {size}."
+                )
+
+    def inert_parts(self, is_chosen: Callable[[Part], bool] = lambda _: True) -> list[str]:
+        """A sentence on the parts that the settings leave with nothing to do.
+
+        A clip that only came with the recipe, and so is not `is_chosen`, is passed over.
+        """
+        sentences = [f"{part} is idle, as no part names it." for part in self.stages.unread]
+        sentences += [f"objective.{key} is idle, as no part names it." for key in self._unheld()]
+        named = inputs_of(self.stages.parts)
+        if self._constants["correct_at"] is not None and not named & {"correct", "correct_at"}:
+            sentences.append("objective.correct_at is idle, as no part names `correct`.")
+        if self._has_own_cap and not self.stages.staleness:
+            sentences.append("objective.max_staleness_weight is idle, as no token is so weighted.")
+        gain = [part for part in (self.stages.ratio, self.stages.surrogate) if part]
+        awake = gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []  # these differ
+        marked = [part for part in self.stages.parts if getattr(part.function, "off_policy", False)]
+        idle = [str(part) for part in marked if part not in awake and is_chosen(part)]
+        lags = self.stages.proximal != "old" and (self.stages.staleness or self._versions_kept)
+        if idle and self._is_single and not lags:
+            sentences.append(
+                f"You set {' and '.join(idle)}, but {'they have' if idle[1:] else 'it has'} no "
+                "effect with one update per batch. Set optim.updates_per_batch=2."
+            )
+        return sentences
+
+    def _unheld(self) -> list[str]:
+        names, aux_spec = self.stages.names, self.aux_spec
+        held = {*names.models(self._inputs), *aux_spec.models}
+        held |= {names.declared.owner(label) for label in held}
+        models = [f"models.{label}" for label in names.declared.models if label not in held]
+        return models + [f"heads.{k}" for k in names.declared.heads if k not in aux_spec.heads]
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch, step: int, measure: Measure) -> Metrics:
+        """The loss and its metrics, as one update on the whole batch would find them."""
+        stages, frame, meter = self._start(batch, step, measure)
+        if not frame.episodes:
+            return {"loss": None}
+        call = PartCaller(step, (self._seed, step), copy.deepcopy(self.states))
+        frame = self._with_early_signals(stages, frame, meter, batch.on_policy)
+        frame = per_batch(stages, frame, call)
+        frame = at_draw(frame.having(weight=frame["mask"].double()))
+        update = Update(stages, frame, call, meter.signal, fresh=True)
+        loss, sums = update(range(len(frame.episodes)), measure(update.episodes, update.signals))
+        del update.metrics["episodes_trained"]
+        return (
+            update.metrics | {k: x / n for k, (x, n) in sums.items() if n} | {"loss": loss.item()}
+        )
+
+    def updates(self, batch: Batch, step: int, measure: Measure) -> Iterator[Update]:
+        """Take the optimiser step for each before asking for the next."""
+        stages, frame, meter = self._start(batch, step, measure)
+        call = PartCaller(step, (self._seed, step), self.states)
+        passes = _minibatches(frame.group_ids, self._optim.updates_per_batch) * self._optim.epochs
+        phases = [torch.ones_like(frame["mask"], dtype=torch.float64)]
+        if frame.episodes:
+            frame = self._with_early_signals(stages, frame, meter, batch.on_policy)
+            frame = per_batch(self.stages, frame, call)
+            if stages.order:
+                phase = call(stages.order, at_draw(frame))
+                phases = [(phase == value).double() for value in phase[frame["mask"]].unique()]
+            later = (passes * len(phases))[1:]
+            frame = self._with_old_signals(
+                stages, frame, meter, [row for rows in later for row in rows], step
+            )
+        current = set(filter(stages.names.is_current, stages.signals_of(stages.per_update)))
+        for index, (weight, rows) in enumerate((w, rows) for w in phases for rows in passes):
+            own = frame.having(weight=weight).take(rows)
+            own = meter(own, current) if index else at_draw(own)
+            caller = PartCaller(step, (self._seed, step, index), self.states, dict(call.metrics))
+            yield Update(stages, own, caller, meter.signal, fresh=index == 0)
+
+    def signals_on(self, groups: Sequence[Group], step: int, *names: str) -> dict[str, Signal]:
+        """What to ask a learner for, to read these groups as the parts would by these names."""
+        views = self._views(groups, step)
+        return {name: self.stages.names.signal(name, step, views, self.text) for name in names}
+
+    def _views(self, groups: Sequence[Group], step: int) -> dict[str, View]:
+        names, contexts = self.stages.names, self.stages.contexts
+        given = self._constants | {"step": step}
+        return {
+            label: view_of(label, names.declared, contexts.get(label), groups, given, self.text)
+            for label in names.models(self._inputs) & names.declared.models.keys()
+        }
+
+    def _start(
+        self, batch: Batch, step: int, measure: Measure
+    ) -> tuple[Stages, Frame, BatchSignals]:
+        frame, views = self._frame(batch), self._views(batch.groups, step)
+        for label, view in views.items():
+            shown = [view.context is None or episode in view.context for episode in frame.episodes]
+            frame = frame.having(**{f"has_{label}": torch.tensor(shown, dtype=torch.bool)[:, None]})
+        signal = functools.partial(self.stages.names.signal, step=step, views=views, text=self.text)
+        if self._corrected and (inexact := drawn_inexactly(frame, batch)).any():
+            return (
+                self._corrected,
+                frame.having(drawn_inexactly=inexact),
+                BatchSignals(measure, signal),
+            )
+        return self.stages, frame, BatchSignals(measure, signal)
+
+    def _frame(self, batch: Batch) -> Frame:
+        """Episodes with no tokens, or no reward where one is needed, are left out altogether."""
+        rows = [
+            (episode, index)
+            for index, group in enumerate(batch.groups)
+            for episode in group.episodes
+            if episode.length and not (episode.reward is None and self.needs_reward)
+        ]
+        episodes, group_ids = [e for e, _ in rows], [index for _, index in rows]
+        if "correct" in self._inputs and self._constants["correct_at"] is None:
+            self._refuse_unless_binary({episode.reward for episode in episodes})
+        width = max((episode.length for episode in episodes), default=0)
+        own = {"version": batch.version, "proximal": self.stages.proximal}
+        return Frame(episodes, group_ids, width, self._constants | own)
+
+    def _refuse_unless_binary(self, rewards: set[Any]) -> None:
+        if not (rewards <= {0, 1} or rewards <= {-1, 1}):
+            parts = " and ".join(str(p) for p in self.stages.parts if "correct" in p.inputs)
+            raise UserError(
+                f"Binary rewards (0 or 1) are needed by {parts}, and a reply got "
+                f"{max(rewards - {0, 1}):g}. Use a binary reward, or say what counts as right with "
+                "--set objective.correct_at=NUMBER."
+            )
+
+    def _with_early_signals(
+        self, stages: Stages, frame: Frame, meter: BatchSignals, on_policy: bool
+    ) -> Frame:
+        """What the scopes without gradients need, and the signals of models that do not learn."""
+        is_current = stages.names.is_current
+        early = [*stages.per_batch, *stages.per_update]
+        names = {f"old_{n}" if is_current(n) else n for n in stages.signals_of(early)}
+        late = stages.signals_of(stages.per_micro_batch)
+        if not self._is_single and any(name.startswith("old_") for name in names):
+            names |= {name for name in late if name.startswith("old_")}  # in the same pass
+        names |= {name for name in late if not (is_current(name) or name.startswith("old_"))}
+        if stages.proximal in stages.names.declared.models:
+            names.add(f"{stages.proximal}_logprob")
+        if self._versions_kept:
+            frame = with_snapshots(frame, meter.measure, self._versions_kept)
+        heads = {f"old_{label}" for label in stages.names.declared.heads}  # these need no logits
+        old = {name for name in names - heads if name.startswith("old_")}
+        compares = inputs_of(early) & set(_RECORDED.values())
+        if on_policy and self._is_single and old <= _RECORDED.keys() and not compares:
+            # The sampler has just computed these, with the same weights.
+            frame = frame.having(**{name: frame[_RECORDED[name]] for name in old})
+            names -= old
+        return meter(frame, names)
+
+    def _with_old_signals(
+        self, stages: Stages, frame: Frame, meter: BatchSignals, rows: list[int], step: int
+    ) -> Frame:
+        """The first update is its own old policy, so only the later ones' rows need a pass."""
+        names = {n for n in stages.signals_of(stages.per_micro_batch) if n.startswith("old_")}
+        if not rows or names <= frame.values.keys():
+            return frame
+        needed = torch.zeros(len(frame.episodes), dtype=torch.bool)
+        needed[rows] = True
+        if not (
+            stages.terms or stages.statistics or inputs_of(stages.gain) & {"group", "selected"}
+        ):
+            needed &= has_gain(stages, frame, step)
+        return meter(frame, names, needed)
+
+
+def _minibatches(group_ids: Sequence[int], count: int) -> list[list[int]]:
+    """Rows, in disjoint sets of whole groups. There is always one, even if it is empty."""
+    groups = np.unique(group_ids)
+    shares = np.array_split(groups, max(min(count, len(groups)), 1))
+    return [np.flatnonzero(np.isin(group_ids, share)).tolist() for share in shares]

@@ -1,0 +1,110 @@
+"""What each labelled model is shown of a batch: its context, and the route to its weights."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from reinforge.config.aux_models import DeclaredModels, routed
+from reinforge.config.parts import Part
+from reinforge.core.errors import UserError
+from reinforge.core.protocols import View
+from reinforge.core.records import Episode, Group, Segment, Task
+
+CONTEXT_INPUTS = ("episode", "task", "peers", "chat", "tokenizer", "step", "correct_at")
+
+
+@dataclass(frozen=True)
+class Text:
+    """The policy's way from text to ids, for the parts that need one."""
+
+    chat: Any = None
+    tokenizer: Any = None
+    limit: int | None = None  # the longest sequence that every model takes
+
+
+def view_of(
+    label: str,
+    declared: DeclaredModels,
+    part: Part | None,
+    groups: Sequence[Group],
+    given: Mapping[str, Any],
+    text: Text,
+) -> View:
+    """`given` holds the inputs of `part` that are the same for every episode."""
+    owner = declared.owner(label)
+    model: str | Mapping[Episode, str] = owner
+    if (held := declared.models.get(owner)) and held.routes:
+        episodes = (episode for group in groups for episode in group.episodes)
+        model = {e: routed(owner, route_of(e.task, held.route_by)) for e in episodes}
+    return View(model, _contexts(part, groups, given, text) if part else None)
+
+
+def route_of(task: Task, column: str | None) -> str:
+    return task.source if column is None else str(task.columns.get(column, ""))
+
+
+def _contexts(
+    part: Part, groups: Sequence[Group], given: Mapping[str, Any], text: Text
+) -> dict[Episode, Episode]:
+    """An episode that would be too long for the model is left out, like one that gets None."""
+    shown, moved = {}, _Moved()
+    inputs = {"chat": text.chat, "tokenizer": text.tokenizer, **given}
+    for group in groups:
+        for episode in group.episodes:
+            own = inputs | {"episode": episode, "task": episode.task, "peers": group.episodes}
+            if (value := part(own.__getitem__, given["step"]).value) is None:
+                continue
+            if isinstance(value, str | list):
+                ids = text.chat.encode(replace(episode.task, prompt=value))
+                value = moved.root(episode.paths[0].path[0], tuple(ids))
+            if isinstance(value, Segment):
+                value = moved.episode(episode, value)
+            if not isinstance(value, Episode) or _trained_ids(value) != _trained_ids(episode):
+                raise UserError(
+                    f"{part} must return a prompt, a Segment, None, or an Episode with the same "
+                    "trained tokens."
+                )
+            if text.limit is None or all(len(p.path_ids) <= text.limit for p in value.paths):
+                shown[episode] = value
+            else:
+                _warn_once(str(part), text.limit)
+    return shown
+
+
+@functools.cache
+def _warn_once(part: str, limit: int) -> None:
+    logging.getLogger("reinforge").warning(
+        "%s makes some episodes longer than the model's %d tokens, so that model does not read "
+        "them. Lower rollout.max_tokens, or add less.",
+        part,
+        limit,
+    )
+
+
+def _trained_ids(episode: Episode) -> list[tuple[int, ...]]:
+    return [turn.ids for turn in episode.turns]
+
+
+class _Moved:
+    """Puts episodes under other prompts. Segments that were shared stay shared."""
+
+    def __init__(self) -> None:
+        self._roots: dict[tuple[Segment, tuple[int, ...]], Segment] = {}
+        self._segments: dict[tuple[Segment, Segment], Segment] = {}
+
+    def root(self, old: Segment, ids: tuple[int, ...]) -> Segment:
+        return self._roots.setdefault((old, ids), replace(old, ids=ids))
+
+    def episode(self, episode: Episode, prompt: Segment) -> Episode:
+        """A path that starts elsewhere, after history was rewritten, stays as it is."""
+        first = episode.paths[0].path[0]
+        paths = (self._path(p, prompt) if p.path[0] is first else p for p in episode.paths)
+        return replace(episode, paths=tuple(paths))
+
+    def _path(self, leaf: Segment, prompt: Segment) -> Segment:
+        last = prompt
+        for segment in leaf.path[1:]:  # a reply's given start stays, though it is not trained on
+            last = self._segments.setdefault((segment, last), replace(segment, parent=last))
+        return last

@@ -1,0 +1,1 @@
+"""The built-in parts, with one module or package for each slot."""

@@ -1,0 +1,122 @@
+"""Targets for a critic. These see the whole batch, without gradients.
+
+Time passes only at the policy's tokens, so the length of an observation changes nothing. Every
+episode ends where its tokens do, and is worth 0 from there on, even if it was cut off.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from reinforge.config.parts import Result
+from reinforge.core.records import Episode
+from reinforge.objectives.math import masked
+from reinforge.objectives.math.gae import gae
+from reinforge.objectives.math.groups import SPREAD_FLOOR, spread
+from reinforge.objectives.math.turns import Turns
+from reinforge.objectives.ranges import Count, Share
+
+__all__ = [
+    "fixed_spans",
+    "lambda_returns",
+    "newest_replies",
+    "pooled_value",
+    "span_returns",
+    "spans_by_perplexity",
+    "turn_spans",
+]
+
+
+def lambda_returns(
+    dense_reward: Tensor,
+    old_value: Tensor,
+    turns: Turns,
+    *,
+    discount: Share = 1.0,
+    decay: Share = 0.95,
+    discount_by: Literal["token", "turn"] = "token",
+) -> Result:
+    """V + GAE(discount, lambda = decay), with a step for each token. arXiv:1506.02438
+
+    By "turn", the discount applies only from one turn to the next. arXiv:2405.15821
+    """
+    discounts = torch.full_like(old_value, discount).where(
+        turns.end | (discount_by == "token"), 1.0
+    )
+    returns = _returns(dense_reward * turns.mask, old_value * turns.mask, discounts, decay)
+    return Result(returns, _fit(returns, old_value, turns.mask))
+
+
+def span_returns(
+    dense_reward: Tensor,
+    span_value: Tensor,
+    spans: Tensor,
+    mask: Tensor,
+    *,
+    discount: Share = 1.0,
+    decay: Share = 0.95,
+) -> Result:
+    """V + GAE with a step for each span, which earns what its tokens do. arXiv:2410.02743"""
+    own = Turns(spans.long(), mask)
+    table = _returns(own.table(dense_reward), own.table(span_value * own.start), discount, decay)
+    returns = own.at_tokens(table)
+    return Result(returns, _fit(returns, span_value, mask))
+
+
+def pooled_value(
+    old_value: Tensor,
+    spans: Tensor,
+    mask: Tensor,
+    *,
+    pooling: Literal["mean", "first", "last"] = "mean",
+) -> Tensor:
+    """A span's value: the mean of its tokens' values, or the first or the last of them."""
+    own = Turns(spans.long(), mask)
+    if pooling == "mean":
+        return own.mean(old_value)
+    return own.sum(old_value * (own.start if pooling == "first" else own.end))
+
+
+def fixed_spans(turns: Turns, *, size: Count = 5) -> Tensor:
+    """Each token's span, from 0. A span has `size` tokens, or ends with its turn."""
+    position = turns.mask.cumsum(1).double()
+    return _numbered((position - turns.first(position)) % size == 0)
+
+
+def spans_by_perplexity(ref_logprob: Tensor, turns: Turns) -> Tensor:
+    """Each token's span, from 0. One starts with each turn, and wherever a token raises the
+    perplexity of the reply so far under the reference. arXiv:2410.02743
+    """
+    mean = ref_logprob.cumsum(1) / turns.mask.cumsum(1)
+    return _numbered(turns.start | (mean < torch.nn.functional.pad(mean[:, :-1], (1, 0))))
+
+
+def turn_spans(turn: Tensor) -> Tensor:
+    """Each token's span, from 0: its turn."""
+    return turn
+
+
+def newest_replies(episodes: Sequence[Episode]) -> Tensor:
+    """True for the episodes that the batch's newest weights drew, and false for those replayed."""
+    versions = [
+        max((max(turn.draw.versions) for turn in episode.turns if turn.draw), default=-1)
+        for episode in episodes
+    ]
+    return torch.tensor(versions)[:, None] == max(versions)
+
+
+def _returns(rewards: Tensor, values: Tensor, discounts: Tensor | float, decay: float) -> Tensor:
+    """Rewards and values must be 0 at padding."""
+    return values + gae(rewards, values, masked.following(values), discounts, decay)
+
+
+def _numbered(starts: Tensor) -> Tensor:
+    return starts.cumsum(1) - 1
+
+
+def _fit(returns: Tensor, values: Tensor, mask: Tensor) -> dict[str, Tensor]:
+    whole = spread(returns[mask])
+    explained = 1 - (spread((returns - values)[mask]) / whole) ** 2
+    return {"value": values} | ({"explained_variance": explained} if whole > SPREAD_FLOOR else {})

@@ -1,0 +1,83 @@
+"""`math`: a reply's last answer against a reference."""
+
+import re
+from typing import Any
+
+from reinforge.core.records import Task
+from reinforge.core.scores import Score, Status
+from reinforge.rewards.verifiers.cells import as_text
+from reinforge.rewards.verifiers.math.extraction import Answer, reference_in, stated_in
+from reinforge.rewards.verifiers.math.units import agree, split_unit
+from reinforge.rewards.verifiers.math.values import compare_plainly, number_in, readings
+from reinforge.rewards.verifiers.replies import marked
+from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
+
+_LONGEST_EXPRESSION = 1000
+
+
+def math(completion: str, answer: Any) -> Score:
+    """1 if the reply's last answer is mathematically the reference."""
+    return _without_algebra(completion, answer) or _with_algebra(completion, answer)
+
+
+def _without_algebra(completion: str, answer: Any) -> Score | None:
+    reference, given = reference_in(answer), stated_in(completion)
+    if not reference.value or len(reference.value) > _LONGEST_EXPRESSION:
+        problem = f"the reference {answer!r:.60} states no mathematical answer"
+        return Score(None, Status.ERROR, problem)
+    if re.match("[A-Za-z]{2,}", reference.value) and _repeats(completion, as_text(answer)):
+        return Score(1.0)
+    if not given.value:
+        return NO_ANSWER
+    if len(given.value) > _LONGEST_EXPRESSION:
+        return Score(0.0, detail="the answer is too long to compare")
+    verdicts = [compare_plainly(reference=a, answer=b) for a, b in _pairs(reference, given)]
+    return None if None in verdicts and not any(verdicts) else Score(float(any(verdicts)))
+
+
+def _repeats(reply: str, words: str) -> bool:
+    """A reference in words, such as "less than 5", is answered by the same words."""
+    return (marked(reply) or "").casefold() == words.strip().casefold()
+
+
+def _with_algebra(completion: str, answer: Any) -> Score:
+    from reinforge.rewards.verifiers.math.symbolic import equivalent
+
+    pairs = _pairs(reference_in(answer), stated_in(completion))
+    undecided = [(a, b) for a, b in pairs if compare_plainly(reference=a, answer=b) is None]
+    return Score(float(any(equivalent(reference=a, answer=b) for a, b in undecided)))
+
+
+def _pairs(reference: Answer, given: Answer) -> list[tuple[str, str]]:
+    """The readings of the two values, of which one must match. Empty if the units differ."""
+    # "12m" is metres beside a unit, or in answer to a number. Otherwise it is a product.
+    if reference.unit or (number_in(reference.value) and re.search(r"\d[mgL]$", given.value)):
+        given = _with_letter_as_unit(given)
+    if given.unit:
+        reference = _with_letter_as_unit(reference)
+    units = [f"percent {a.unit}" if a.value.endswith("%") else a.unit for a in (reference, given)]
+    if not agree(*units):
+        return []
+    return [(a, b) for a in readings(reference.value) for b in readings(given.value)]
+
+
+def _with_letter_as_unit(answer: Answer) -> Answer:
+    value, unit = split_unit(answer.value, any_letter=True)
+    return Answer(value, f"{unit} {answer.unit}".strip())
+
+
+def _ideal_reply(task: Task) -> str:
+    return f"\\boxed{{{reference_in(task.answer)}}}"
+
+
+def _stated(reply: str) -> str:
+    return str(stated_in(reply))
+
+
+MATH = Verifier(
+    math,
+    _without_algebra,
+    _ideal_reply,
+    preload="reinforge.rewards.verifiers.math.symbolic",
+    stated_answer=_stated,
+)

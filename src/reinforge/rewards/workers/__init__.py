@@ -1,0 +1,1 @@
+"""Where reward functions run: in processes that can be killed, or in threads."""

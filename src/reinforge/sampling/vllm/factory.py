@@ -1,0 +1,100 @@
+"""From a run's settings to a sampler whose server is up."""
+
+import logging
+import re
+import shlex
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from reinforge.config.settings import Settings
+from reinforge.core.errors import UserError
+from reinforge.models.devices import Hardware
+from reinforge.models.files.source import ModelSource
+from reinforge.models.memory.plan import MemoryPlan
+from reinforge.sampling.vllm import command
+from reinforge.sampling.vllm.engine import Engine
+from reinforge.sampling.vllm.process import ServerProcess
+from reinforge.sampling.vllm.sampler import VllmSampler
+from reinforge.sampling.vllm.server import Server
+from reinforge.sampling.vllm.tokens import spare_ids
+from reinforge.sampling.vllm.weights import weight_files_for
+
+_TESTED = "0.32"
+
+log = logging.getLogger("reinforge")
+
+
+async def open_sampler(
+    settings: Settings,
+    source: ModelSource,
+    decode: Callable[[Sequence[int]], str],
+    memory: MemoryPlan,
+    *,
+    hardware: Hardware,
+    index: int,
+    folder: Path,
+    colocated: bool,
+) -> VllmSampler:
+    """Reach sampler `index`'s URL, or start a server on all the devices that this process sees.
+
+    `folder` is the run's. It gets a started server's log, and another's weights pass through it.
+    """
+    assert settings.cluster is not None
+    own, timeout = settings.cluster.vllm, settings.cluster.timeout
+    spare, folder = spare_ids(source), folder.resolve()
+    carrier = weight_files_for(source, hardware.dtype)
+    needed = [*command.NEEDED_OPTIONS, *carrier.options]
+    if own.url:
+        variables = [f"{name}={value}" for name, value in command.NEEDED_VARIABLES.items()]
+        advice = f"Start it with: {shlex.join([*variables, 'vllm', 'serve', source.base, *needed])}"
+        server, scratch = Server(own.url[index], timeout, advice), folder / f".vllm-{index}"
+    else:
+        port, url = command.free_address(own.host)
+        words = [*command.program(own), "serve", *command.model_options(source, hardware), *needed]
+        words += command.device_options(settings, hardware, memory, colocated)
+        words += [f"--host={own.host}", f"--port={port}", *own.args]
+        scratch = Path(tempfile.mkdtemp(prefix="reinforge-vllm-"))
+        output = _logs(folder) / f"vllm-{index}.log"
+        process = ServerProcess(words, command.environment(hardware, spare), output, scratch)
+        server = Server(url, timeout, f"Use vLLM {_TESTED}, and check cluster.vllm.args.", process)
+    # Another's server must keep its weights, and these options give one weights that are not sent.
+    has_more = own.url or any(re.match("--.*(spec|lora|config)", word) for word in own.args)
+    discards = colocated and carrier.is_complete and not has_more
+    engine = Engine(server, carrier, scratch, discards=discards)
+    try:
+        await server.wait_until_up()
+        await _check_context(server, min(memory.longest, source.context or memory.longest))
+        await _check_version(server)
+        async with engine.within("did not describe its model"):
+            await carrier.meet(server)
+    except BaseException:
+        engine.close()
+        raise
+    return VllmSampler(engine, decode, spare, sleeps=colocated)
+
+
+def _logs(folder: Path) -> Path:
+    try:
+        (folder / "logs").mkdir(exist_ok=True)
+    except OSError:  # this node does not see the run folder
+        return Path(tempfile.mkdtemp(prefix="reinforge-logs-"))
+    return folder / "logs"
+
+
+async def _check_version(server: Server) -> None:
+    if not f"{(version := await server.version())}.".startswith(f"{_TESTED}."):
+        log.warning(
+            "%s is version %s, and only %s is tested. Its routes for weights may have changed.",
+            server,
+            version,
+            _TESTED,
+        )
+
+
+async def _check_context(server: Server, longest: int) -> None:
+    if (context := await server.context()) < longest:
+        raise UserError(
+            f"{server} takes sequences of {context} tokens, and this run's may have {longest}. "
+            "Lower rollout.max_tokens, or give it more memory or a larger --max-model-len."
+        )

@@ -1,0 +1,54 @@
+"""A part for `strategy.batch` that puts steps of imitation between those of reinforcement."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from reinforge.config.needs import needs
+from reinforge.config.parts import Result
+from reinforge.core.concurrency import gather
+from reinforge.core.records import Batch, Group, Task
+from reinforge.objectives.ranges import Count
+from reinforge.strategies.explore.guided import all_failed, passes, solution_in
+from reinforge.strategies.notices import warns
+from reinforge.strategies.rollouts import Rollouts
+
+__all__ = ["interleave_demonstrations"]
+
+
+@needs(columns=["column"], objectives=["objective"], single_replies=True)
+@warns(
+    demonstrations_too_long="left out a solution that is too long. Raise rollout.max_tokens.",
+    demonstrations_failed="left out a solution that the reward does not pass. Check its form.",
+)
+async def interleave_demonstrations(
+    draw: Callable[[int], Awaitable[list[Group]]],
+    count: int,
+    tasks: Sequence[Task],
+    rollouts: Rollouts,
+    state: list[str] | None,
+    *,
+    column: str = "solution",
+    objective: str = "imitation",
+    size: Count | None = None,
+    pass_mark: float = 1.0,
+) -> Result:
+    """Tasks that no reply passes wait in a queue. When it holds `size`, the next step draws nothing
+    and gives their solutions to `objective`. arXiv:2506.07527
+
+    `size` defaults to `rollout.prompts`. Solutions that fail, or are too long, are left out.
+    """
+    waiting, size = state or [], size or count
+    if len(waiting) < size:  # so the queue stays below size + count
+        groups = await draw(count)
+        unsolved = [g.episodes[0].task.id for g in groups if all_failed(g, pass_mark)]
+        waiting = [*waiting, *unsolved]
+        return Result(groups, {"demonstrations_waiting": len(waiting)}, state=waiting)
+    due = set(waiting[:size])
+    made = [solution_in(task, column, rollouts) for task in tasks if task.id in due]
+    graded = await gather(rollouts.grade([episode]) for episode in made if episode)
+    good = tuple(group for group in graded if passes(group.episodes[0], pass_mark))
+    metrics = {
+        "demonstrations": len(good),
+        "demonstrations_too_long": (len(made) - len(graded)) / max(len(made), 1),
+        "demonstrations_failed": (len(graded) - len(good)) / max(len(made), 1),
+    }
+    return Result(Batch(good, objective=objective), metrics, state=waiting[size:])

@@ -1,0 +1,28 @@
+"""A part for `strategy.explore` that puts a reply from elsewhere among the policy's own."""
+
+from reinforge.config.needs import needs
+from reinforge.config.parts import Result
+from reinforge.core.concurrency import gather
+from reinforge.core.records import Task
+from reinforge.strategies.explore.guided import reported, solution_in
+from reinforge.strategies.notices import warns
+from reinforge.strategies.rollouts import Rollouts
+
+__all__ = ["with_demonstration"]
+
+
+@needs(columns=["column"], single_replies=True)
+@warns(demonstrations_too_long="left out a solution that is too long. Raise rollout.max_tokens.")
+async def with_demonstration(
+    task: Task, replies: int, rollouts: Rollouts, *, column: str = "solution"
+) -> Result:
+    """The column stands in for one of the replies, and is graded like them. arXiv:2508.00222
+
+    One that is longer than `rollout.max_tokens` is left out.
+    """
+    prompt, shown = rollouts.prompt(task), solution_in(task, column, rollouts)
+    given = [shown] if shown else []
+    own = await gather(rollouts.episode(task, prompt, i) for i in range(replies - len(given)))
+    episodes = (await rollouts.grade([*own, *given])).episodes
+    reward = episodes[-1].reward if shown else None
+    return reported(episodes, demonstration_reward=reward, demonstrations_too_long=not shown)

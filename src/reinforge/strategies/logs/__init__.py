@@ -1,0 +1,1 @@
+"""Groups as metrics, and as the rows that a run folder keeps."""

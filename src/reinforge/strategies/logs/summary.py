@@ -1,0 +1,67 @@
+"""What a set of graded groups came to."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from reinforge.core.records import Episode, Finish, Group, Metrics, Role, Task
+from reinforge.rewards.metrics import mean, score_metrics
+from reinforge.strategies.logs.turns import shortened, turn_fields, turn_metrics
+
+
+def group_metrics(groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
+    draws = [turn.draw for episode in episodes for turn in episode.turns if turn.draw]
+    draws = [draw for draw in draws if draw.knows_entropies or draw.sampling.temperature]
+    return {
+        "reward": mean(episode.reward for episode in episodes),
+        "shaped_reward": mean(episode.shaped for episode in episodes),
+        "groups_with_spread": mean(group.has_spread for group in groups),
+        "truncated": mean(episode.finish is Finish.LENGTH for episode in episodes),
+        "length": mean(episode.length for episode in episodes),
+        "entropy": mean(entropy for draw in draws for entropy in draw.entropies),
+        **turn_metrics(episodes),
+    } | score_metrics(episodes)
+
+
+def reward_range(groups: Sequence[Group]) -> Metrics:
+    rewards = [e.reward for group in groups for e in group.episodes if e.reward is not None]
+    return {"reward_min": min(rewards, default=None), "reward_max": max(rewards, default=None)}
+
+
+def episode_rows(groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    """The episodes as the run folder keeps them."""
+    for index, group in enumerate(groups):
+        for episode in group.episodes:
+            yield {
+                "group": index,
+                **task_fields(episode.task),
+                "reasoning": shortened(episode.reasoning),
+                "completion": shortened(episode.completion),
+                **verdict_fields(episode),
+                **turn_fields(episode),
+            }
+
+
+def task_fields(task: Task) -> dict[str, Any]:
+    prompt = task.prompt
+    if not isinstance(prompt, str):
+        prompt = "\n".join(f"{m['role']}: {m.get('content')}" for m in prompt)
+    answer = None if task.answer is None else shortened(str(task.answer))
+    return {"task": task.id, "prompt": shortened(prompt), "answer": answer}
+
+
+def verdict_fields(episode: Episode) -> dict[str, Any]:
+    special = {} if episode.role is Role.TRAINED else {"role": episode.role}
+    guided = {"guidance": episode.guidance} if episode.guidance else {}
+    return {
+        "finish": episode.finish,
+        "tokens": episode.length,
+        "reward": episode.reward,
+        "shaped": episode.shaped,
+        "scores": {
+            label: {"value": s.value, "status": s.status, "detail": shortened(s.detail)}
+            for label, s in episode.scores.items()
+        },
+        **special,
+        **guided,
+    }

@@ -1,0 +1,1 @@
+"""Where batches come from: rollouts of the policy, or fixed replies."""

@@ -1,0 +1,1 @@
+"""What is settled, or refused, before any weights load."""

@@ -1,0 +1,174 @@
+"""The policy's companions, its further models and heads: planned from their files, then loaded."""
+
+import logging
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reinforge.config.aux_models import AuxModelSpec, DeclaredModels
+from reinforge.config.settings import OptimSettings
+from reinforge.config.settings.objective import HeldModel
+from reinforge.core.errors import UserError
+from reinforge.core.protocols import POLICY
+from reinforge.core.records import Task
+from reinforge.learner.learner import LocalLearner
+from reinforge.learner.model_set import trained_file
+from reinforge.learner.ranks import SingleRank
+from reinforge.models.devices import Hardware
+from reinforge.models.files.source import ModelSource, open_model
+from reinforge.models.heads import HEADS_FOLDER, read_heads
+from reinforge.models.loading.load import load_trained, skeleton
+from reinforge.models.loading.quantization import quantized
+from reinforge.models.memory.plan import MemoryPlan
+from reinforge.models.memory.shape import Shape, measure_shape
+from reinforge.models.networks.network import Network
+from reinforge.objectives.engine.views import route_of
+from reinforge.sampling.decoders.combined import Masker
+
+log = logging.getLogger("reinforge")
+_TRAINED = 16  # bytes per parameter: the weight, its gradient and the optimiser's two moments
+
+
+@dataclass(frozen=True)
+class AuxModelPlan:
+    aux_spec: AuxModelSpec = field(default_factory=AuxModelSpec)
+    sources: Mapping[str, ModelSource] = field(default_factory=dict)  # of the models with a name
+    memory: Mapping[str, int] = field(default_factory=dict)  # bytes held throughout, by label
+    passes: float = 1.0  # the activations kept for one backward pass, as a multiple of the policy's
+    context: int | None = None  # the longest sequence that every model takes
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What must not change on resume. Frozen models are not in checkpoints."""
+        return {f"model {label}": source.revision for label, source in self.sources.items()}
+
+    def learner(
+        self,
+        network: Network,
+        policy: ModelSource,
+        memory: MemoryPlan,
+        optim: OptimSettings,
+        ranks: SingleRank | None = None,
+    ) -> LocalLearner:
+        ranks = ranks or SingleRank()
+        loaded = {
+            label: self._load(label, network.hardware, memory, ranks) for label in self.sources
+        }
+        for own in loaded.values():  # its distribution is taken over the policy's tokens
+            own.vocabulary = min(own.vocabulary, network.vocabulary)
+        optim = optim.model_copy(update={"state_bits": memory.optimizer_bits})
+        learner = LocalLearner(
+            network, optim, memory.micro_batch_tokens, self.aux_spec, loaded, ranks
+        )
+        self._warm_start(learner, Path(policy.settings.checkpoint or policy.settings.name))
+        return learner
+
+    def masker(self, learner: LocalLearner, memory: MemoryPlan) -> Masker | None:
+        """For the sampler, if a model has a mask."""
+        for label, model in self.aux_spec.models.items():
+            if model.mask:
+                return Masker(learner.members.networks[label], model.mask, memory.longest)
+        return None
+
+    def _load(
+        self, label: str, hardware: Hardware, memory: MemoryPlan, ranks: SingleRank
+    ) -> Network:
+        frozen = not self.aux_spec.models[label].trained
+        network = ranks.load(
+            self.sources[label], hardware, self.aux_spec.seed, memory.longest, frozen
+        )
+        if not frozen and memory.activation_checkpointing:
+            network.checkpoint_activations(memory.activation_offloading)
+        return network
+
+    def _warm_start(self, learner: LocalLearner, start: Path) -> None:
+        """Go on from what an earlier run trained under the same label, or left in a named model."""
+        members = learner.members
+        for label, model in self.aux_spec.models.items():
+            if model.follows:
+                members.move(label, model.follows)
+            elif model.trained and not model.name and (start / trained_file(label)).exists():
+                load_trained(
+                    members.all[label].parameters, start / trained_file(label), learner.ranks.fill
+                )
+        for label, settings in self.aux_spec.heads.items():
+            head, source = members.heads[label], self.sources.get(settings.model)
+            folder = Path(source.settings.name) if source else start
+            saved = {k: own for k, own in read_heads(folder).items() if own.sizes == head.sizes}
+            if settings.follows:
+                members.move(label, settings.follows)
+            elif label in saved or (source and len(saved) == 1):
+                head.load_state_dict(saved.get(label, next(iter(saved.values()))).state_dict())
+                log.info("The head %s starts from the one in %s.", label, folder)
+
+
+def plan_aux_models(
+    aux_spec: AuxModelSpec, policy: ModelSource, shape: Shape, hardware: Hardware
+) -> AuxModelPlan:
+    """`shape` is the policy's."""
+    sources, shapes, memory = {}, {POLICY: shape}, {}
+    for label, model in aux_spec.models.items():
+        if model.name:
+            sources[label] = source = _open(label, model, policy)
+            rounded = quantized(source, model.trained)
+            shapes[label] = own = measure_shape(skeleton(source), hardware, rounded)
+            weights = own.weights - 4 * own.trained_count
+            per_parameter = _TRAINED if model.trained else hardware.dtype.itemsize
+        else:
+            shapes[label] = own = shapes[model.follows or POLICY]
+            weights, per_parameter = 0, _TRAINED if model.trained else 4
+        memory[label] = weights + per_parameter * own.trained_count
+    for label, head in aux_spec.heads.items():
+        inputs = shapes[head.model].width_count + 1
+        count = (inputs + head.outputs) * head.hidden if head.hidden else inputs * head.outputs
+        memory[label] = count * (4 if head.follows else _TRAINED)
+    kept = [shapes[k] for k in shapes if k == POLICY or aux_spec.models[k].trained]
+    passes = sum(trained.activations for trained in kept) / shape.activations
+    limits = [source.context for source in (policy, *sources.values()) if source.context]
+    return AuxModelPlan(aux_spec, sources, memory, passes, min(limits, default=None))
+
+
+def check_routes(declared: DeclaredModels, tasks: Iterable[Task]) -> None:
+    routers = {label: model for label, model in declared.models.items() if model.routes}
+    for task in tasks:
+        for label, model in routers.items():
+            if (route := route_of(task, model.route_by)) not in model.routes:
+                key = f"objective.models.{label}"
+                what = f"column {model.route_by!r}" if model.route_by else "source in data.mix"
+                raise UserError(
+                    f"{task.origin}: its {what} is {route!r}, and {key}.routes has only "
+                    f"{', '.join(model.routes)}. Add a route, or set {key}.route_by to the column "
+                    "that chooses the model."
+                )
+
+
+def copy_aux_models(start: Path, folder: Path) -> None:
+    """Add to an export the heads and trained models of the checkpoint or folder that it is of."""
+    if (start / HEADS_FOLDER).is_dir():
+        shutil.copytree(start / HEADS_FOLDER, folder / HEADS_FOLDER)
+
+
+def _open(label: str, model: HeldModel, policy: ModelSource) -> ModelSource:
+    """A trained model is held as the policy is, with any adapter; a frozen one as it comes."""
+    own: dict[str, object] = {"name": model.name, "revision": model.revision}
+    own |= {"checkpoint": None, "routing_replay": False}
+    own |= {} if model.trained else {"adapter": None, "bits": None}
+    source = open_model(policy.settings.model_copy(update=own))
+    if source.config.is_encoder_decoder != policy.config.is_encoder_decoder:
+        raise UserError(
+            f"Of objective.models.{label} ({model.name}) and the policy, only one is an "
+            "encoder-decoder model. Choose a model of the policy's kind."
+        )
+    ours, theirs = policy.tokenizer.get_vocab(), source.tokenizer.get_vocab()
+    # It may have further tokens of its own, which the policy never draws.
+    if odd := sorted((index, text) for text, index in ours.items() if theirs.get(text) != index):
+        index, text = odd[0]
+        found = f"id {theirs[text]}" if text in theirs else "missing"
+        raise UserError(
+            f"objective.models.{label} ({model.name}) has another vocabulary than "
+            f"{policy.settings.name}: {len(theirs):,} tokens against {len(ours):,}, and {text!r} "
+            f"is id {index} for the policy and {found} there. It must read the policy's own ids, "
+            "so choose a model of the same family, or train on its replies with --recipe sft."
+        )
+    return source
