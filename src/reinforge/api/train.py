@@ -21,14 +21,14 @@ from reinforge.runs.progress import Progress, show_messages
 from reinforge.runs.run import Run, folder_for
 from reinforge.runs.tracker_feed import feeds
 from reinforge.training.arguments import requested_settings, settings_from
-from reinforge.training.backends.connect import connected, require_ray, restarting
+from reinforge.training.backends.connect import open_backend, require_ray, restarting
 from reinforge.training.planning.inputs import load_rewards, load_task_sets, tasks_to_grade
 from reinforge.training.planning.unused_columns import name_unused_columns
 from reinforge.training.stages import train_stages, vet_stages
 
 if TYPE_CHECKING:
     from reinforge.api.check import Check
-    from reinforge.training.plan import TrainingPlan
+    from reinforge.training.plan import RunPlan
 
 
 @called_from_python
@@ -92,9 +92,9 @@ def check(
         show(f"The settings of the stages are sound: {names}. This is {first.name}.\n")
         settings = settings_from(first.filled(values))
     with _planned(settings) as plan:
-        from reinforge.api.check import trial
+        from reinforge.api.check import try_one_batch
 
-        return trial(plan, show)
+        return try_one_batch(plan, show)
 
 
 def _train(
@@ -115,20 +115,20 @@ def _train(
 def _vet(settings: Settings) -> None:
     """Refuse what can be refused of a stage without any model, or any earlier stage's files."""
     require_ray(settings)
-    sources = [settings.eval.data, *(own.source for own in settings.data.sources().values())]
+    sources = [settings.eval.data, *(source.source for source in settings.data.sources().values())]
     paths = [Path(source) for source in sources if isinstance(source, str)]
     is_to_come = any(p.is_absolute() and "stages" in p.parts and not p.exists() for p in paths)
     with load_rewards(settings) as rewards, EnvFactory(settings):
         for task in () if is_to_come else tasks_to_grade(settings, load_task_sets(settings)):
             rewards.check_inputs(task)
-        from reinforge.training.plan import load_method  # imports torch, which takes seconds
+        from reinforge.training.plan import vetted_method  # imports torch, which takes seconds
 
-        load_method(settings, rewards)
+        vetted_method(settings, rewards)
 
 
 @contextlib.contextmanager
-def _planned(settings: Settings, is_restart: bool = False) -> Iterator[TrainingPlan]:
-    """With all that the plan needs meanwhile: its rewards, its harness and any cluster."""
+def _planned(settings: Settings, is_restart: bool = False) -> Iterator[RunPlan]:
+    """With all that the plan needs meanwhile: its rewards, its environments and its backend."""
     with contextlib.ExitStack() as stack:
         rewards = stack.enter_context(load_rewards(settings))
         env_factory = stack.enter_context(EnvFactory(settings))
@@ -136,14 +136,11 @@ def _planned(settings: Settings, is_restart: bool = False) -> Iterator[TrainingP
         if graded := tasks_to_grade(settings, tasks):
             run_to_end(rewards.check(graded))
         run_to_end(env_factory.check([*tasks.train, *tasks.held_out]))
-        cluster = stack.enter_context(connected(settings, is_restart))
-        from reinforge.training.plan import plan_training  # imports torch, which takes seconds
+        backend = stack.enter_context(open_backend(settings, rewards, env_factory, is_restart))
+        from reinforge.training.plan import plan_run  # imports torch, which takes seconds
 
-        plan = plan_training(settings, tasks, rewards, env_factory, cluster)
+        plan = plan_run(settings, tasks, rewards, env_factory, backend)
         if not is_restart:
-            name_unused_columns(plan, tasks.unshown)
-        if cluster:
-            from reinforge.training.backends.ray_cluster import with_helpers
-
-            stack.enter_context(with_helpers(cluster, plan))
-        yield plan
+            name_unused_columns(settings, plan.parts, rewards, tasks.unshown)
+        with backend.serving(plan.parts):
+            yield plan

@@ -21,6 +21,8 @@ async def score_tasks(
     tasks: Sequence[Task], rollouts: Rollouts, settings: EvalSettings, search: Search | None = None
 ) -> Evaluation:
     """The sampled replies' scores, and beside them those of one greedy reply to each task."""
+    if settings.temperature is not None:
+        rollouts = rollouts.using(temperature=settings.temperature)
     result = await _score(tasks, rollouts, settings, search)
     if search or not settings.greedy:
         return result
@@ -40,12 +42,12 @@ async def _score(
     generated = rollouts.sampler.tokens_generated
 
     async def replies_to(task: Task) -> Group:
-        own = rollouts.under("eval", task.id)
+        keyed = rollouts.under("eval", task.id)
         if search is None:
-            return await independent_replies(task, settings.samples, own)
-        found = await gather(search(task, own.under(index)) for index in range(settings.samples))
+            return await independent_replies(task, settings.samples, keyed)
+        found = await gather(search(task, keyed.under(index)) for index in range(settings.samples))
         searches.extend(found)
-        return await own.grade(result.value for result in found)
+        return await keyed.grade(result.value for result in found)
 
     size = max((_SEARCHES_AT_ONCE if search else _AT_ONCE) // settings.samples, 1)
     for start in range(0, len(tasks), size):

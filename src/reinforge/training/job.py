@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from reinforge.core.errors import ReinforgeError, is_out_of_memory
-from reinforge.core.protocols import Source
 from reinforge.core.records import Batch, Group
 from reinforge.core.seeds import derive_seed
 from reinforge.data.tasks import fingerprint
@@ -21,11 +20,8 @@ from reinforge.runs.driver import Outcome
 from reinforge.runs.run import measure_of
 from reinforge.strategies.logs.summary import episode_rows, reward_range
 from reinforge.strategies.logs.tokens import token_rows
-from reinforge.strategies.sources.fixed_source import FixedSource
-from reinforge.strategies.sources.rollout_source import RolloutSource
-from reinforge.training.backends.local import start_engines
 from reinforge.training.loop import Loop
-from reinforge.training.plan import TrainingPlan
+from reinforge.training.plan import RunPlan
 from reinforge.training.planning.inputs import is_scored_by_reward
 
 _SMALLER_STEP = (
@@ -37,23 +33,18 @@ _SMALLER_STEP = (
 class TrainingJob:
     """Loads the weights, and puts the loop together. `folder` may be given servers' logs."""
 
-    def __init__(self, plan: TrainingPlan, folder: Path | None = None) -> None:
-        settings, policy, self._plan = plan.settings, plan.policy, plan
+    def __init__(self, plan: RunPlan, folder: Path | None = None, resumes: bool = False) -> None:
+        inputs, method, self._plan = plan.inputs, plan.inputs.method, plan
+        placement = plan.placement.for_resume() if resumes else plan.placement
         with _naming_the_setting("model.bits=4 with an adapter, or a smaller model"):
-            self.engines = start_engines(policy, settings, folder)
+            self.engines = inputs.backend.start(placement, folder)
         self.learner = learner = self.engines.learner
-        rollouts = policy.rollouts(self.engines.sampler, plan.rewards)
-        self._rollouts = rollouts = replace(rollouts, signals=learner.signals)
-        self._sampler_is_fed = False  # by the source, with each set of published weights
-        source: Source
-        if plan.fixed:
-            source = FixedSource(plan.fixed.train, settings)
-        else:
-            source = RolloutSource(
-                plan.tasks.train, plan.strategy, rollouts, plan.rewards, settings
-            )
-        lr, overlaps = settings.optim.lr, settings.max_staleness > 0
-        self._loop = Loop(source, plan.objectives, learner, lr, plan.reset, overlaps=overlaps)
+        rollouts = placement.policy.rollouts(self.engines.sampler, inputs.rewards)
+        self._rollouts = replace(rollouts, signals=learner.signals)
+        self._on_policy = placement.work.on_policy  # the source passes on each step's weights
+        self._sampler_is_current = False
+        source, overlaps = plan.source.open(self._rollouts, plan.steps), inputs.settings.max_staleness > 0
+        self._loop = Loop(source, method.objectives, learner, plan.lr, method.reset, overlaps)
 
     @property
     def savable(self) -> bool:
@@ -61,15 +52,15 @@ class TrainingJob:
 
     async def step(self, step: int) -> Outcome:
         with _naming_the_setting(_SMALLER_STEP):
-            if not self._plan.fixed:
-                await self._feed_sampler()
+            if self._on_policy:
+                await self._update_sampler()
             batch, metrics, trace = await self._loop.step(step)
         groups = [*batch.groups, *batch.dropped]
-        tokens = token_rows(batch, trace, self._plan.policy.chat.decode)
+        tokens = token_rows(batch, trace, self._rollouts.chat.decode)
         return Outcome(metrics | reward_range(groups), episode_rows(groups), tokens)
 
     async def evaluate(self) -> Outcome:
-        settings, held_out = self._plan.settings, self._plan.tasks.held_out
+        settings, held_out = self._plan.inputs.settings, self._plan.source.tasks.held_out
         if is_scored_by_reward(settings, held_out):
             result = await self._sample_held_out()
             metrics, groups = result.as_json(), result.groups
@@ -82,37 +73,32 @@ class TrainingJob:
 
     async def measure(self) -> tuple[Measurement, tuple[Group, ...]]:
         """The objective on the held-out examples, or else on replies to the held-out tasks."""
-        plan = self._plan
-        groups = (
-            tuple(plan.fixed.held_out) if plan.fixed else (await self._sample_held_out()).groups
-        )
+        objective = self._plan.inputs.method.objective
+        groups = tuple(self._plan.source.held_out_groups) or (await self._sample_held_out()).groups
         with _naming_the_setting("fewer held-out examples, or a lower learner.micro_batch_tokens"):
             # At the end of every schedule, so that all evaluations are of one loss.
-            metrics = plan.objective.evaluate(Batch(groups), sys.maxsize, self.learner.signals)
+            metrics = objective.evaluate(Batch(groups), sys.maxsize, self.learner.signals)
         return Measurement(len(groups), metrics), groups
 
     async def _sample_held_out(self) -> Evaluation:
-        plan, settings = self._plan, self._plan.settings.eval
-        rollouts = replace(
-            self._rollouts, grader=functools.partial(plan.rewards.grade, shape=False)
-        )
-        if settings.temperature is not None:
-            rollouts = rollouts.using(temperature=settings.temperature)
+        inputs, tasks = self._plan.inputs, self._plan.source.tasks.held_out
+        grader = functools.partial(inputs.rewards.grade, shape=False)
+        rollouts = replace(self._rollouts, grader=grader)
         with _naming_the_setting("a lower rollout.cache_gb"):
-            await self._feed_sampler()
-            return await score_tasks(plan.tasks.held_out, rollouts, settings)
+            await self._update_sampler()
+            return await score_tasks(tasks, rollouts, inputs.settings.eval)
 
-    async def _feed_sampler(self) -> None:
-        if not self._sampler_is_fed:
+    async def _update_sampler(self) -> None:
+        if not self._sampler_is_current:
             await self.engines.share_weights()
-            self._sampler_is_fed = not self._plan.fixed
+            self._sampler_is_current = self._on_policy
 
     def save(self, folder: Path) -> None:
         self._loop.save(folder)
 
     async def load(self, folder: Path) -> None:
         await self._loop.load(folder)
-        self._sampler_is_fed = not self._plan.fixed
+        self._sampler_is_current = self._on_policy
 
     def export(self, folder: Path) -> None:
         self.engines.export(folder)

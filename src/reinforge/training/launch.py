@@ -23,8 +23,9 @@ from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress
 from reinforge.runs.run import Run
 from reinforge.training.arguments import FREE_ON_RESUME, UNSET
+from reinforge.training.planning.source import SourcePlan
 from reinforge.training.job import TrainingJob
-from reinforge.training.plan import TrainingPlan
+from reinforge.training.plan import RunPlan
 from reinforge.training.planning.inputs import held_out_data, replies_file
 from reinforge.training.planning.learning_rate import describe_lr
 
@@ -34,83 +35,71 @@ T = TypeVar("T", bound=Table)
 log = logging.getLogger("reinforge")
 
 
-def launch(plan: TrainingPlan, run: Run, progress: Progress) -> None:
-    in_memory = _in_memory_data(plan.settings)
-    code, identity = user_code(plan.parts), _identity(plan)
+def launch(plan: RunPlan, run: Run, progress: Progress) -> None:
+    inputs, settings = plan.inputs, plan.inputs.settings
+    in_memory, code, identity = _in_memory_data(settings), user_code(plan.parts), _identity(plan)
 
-    def config() -> Tables:
-        return as_tables(_with_files(plan.settings, in_memory), plan.parts, run.config)
-
-    def record(details: dict[str, Any]) -> None:
-        describe(run, config(), identity, code, details)
-        for name, held in in_memory.items():
+    def record(plan: RunPlan, **details: Any) -> None:
+        config = as_tables(_recorded_settings(plan, in_memory), plan.parts, run.config)
+        describe(run, config, identity, code, _details(plan) | details)
+        for name, source in in_memory.items():
             (run.path / "data").mkdir(exist_ok=True)
-            write_rows(run.path / name, [dict(row) for _, row in read_rows(held)])
+            write_rows(run.path / name, [dict(row) for _, row in read_rows(source)])
 
-    outer = [*plan.rewards.parts, *plan.env_factory.parts]
+    outer = [*inputs.rewards.parts, *inputs.env_factory.parts]
     built_in = [part.key for part in outer if part.key not in code]
-    placement = [f"{key}.{name}" for key in built_in for name in _REWARD_PLACEMENT]
-    unset = UNSET | defaults_in(config(), plan.settings)
-    refuse_changes(run, config(), identity, code, [*FREE_ON_RESUME, *placement], unset)
-    if not plan.is_ready:
-        plan = _collect(plan, run, lambda: record(_details(plan)))
-    settings, policy = plan.settings, plan.policy
-    start = resume_point(run, plan.steps)
-    if start is not None:  # the checkpoint that it started from may be pruned by now
-        model = settings.model.model_copy(update={"checkpoint": None})
-        source = dataclasses.replace(policy.source, settings=model)
-        plan = dataclasses.replace(plan, policy=dataclasses.replace(policy, source=source))
+    free = [*FREE_ON_RESUME, *(f"{key}.{name}" for key in built_in for name in _REWARD_PLACEMENT)]
+    config = as_tables(recorded := _recorded_settings(plan, in_memory), plan.parts, run.config)
+    refuse_changes(run, config, identity, code, free, UNSET | defaults_in(config, recorded))
+    if not plan.source.is_ready:
+        plan = RunPlan.of(inputs, _prepared_source(plan, run, record))
+    start, size = resume_point(run, plan.steps), plan.source.size
     log.info("Loading %s.", settings.model.name)
-    job = TrainingJob(plan, run.path)
-    record(_details(plan) | job.engines.details())
+    job = TrainingJob(plan, run.path, resumes=start is not None)
+    record(plan, **job.engines.details())
     job.engines.watch(lambda: amend(run, **job.engines.details()))
-    fixed = plan.fixed
-    held_out = len(fixed.held_out if fixed and fixed.held_out else plan.tasks.held_out)
     log.info(
         "Training %s on %d %s%s, at a learning rate of %s, on %s, in about %.1f GB%s. "
         "Run folder: %s",
         settings.model.name,
-        len(fixed.train if fixed else plan.tasks.train),
-        "examples" if fixed else "tasks",
-        f" ({held_out} held out)" if held_out else "",
-        describe_lr(settings.optim.lr),
-        policy.hardware.device,
-        policy.memory.peak / GB,
-        " for each learner" if policy.placement else "",
+        size.train,
+        size.unit,
+        f" ({size.held_out} held out)" if size.held_out else "",
+        describe_lr(plan.lr),
+        plan.source.policy.hardware.device,
+        plan.placement.memory.peak / GB,
+        " for each learner" if plan.placement.layout else "",
         run.path,
     )
-    every = settings.eval.every if held_out else None
+    every = settings.eval.every if size.held_out else None
     cadence = Cadence(plan.steps, settings.checkpoint.every, settings.checkpoint.keep, every)
     run_to_end(Driver(job, run, cadence, progress).drive(start))
 
 
-def _identity(plan: TrainingPlan) -> dict[str, str]:
-    source, writer = plan.policy.source, plan.fixed and plan.fixed.collector.writer
-    identity = {"training data": fingerprint(plan.tasks.train), "model": source.revision}
-    identity["tokenizer or chat template"] = source.tokenizer_digest
-    if writer and plan.settings.offline.teacher:
-        identity["teacher"] = writer.source.revision
-    for name, recipe in plan.settings.objectives.items():
+def _identity(plan: RunPlan) -> dict[str, str]:
+    policy = plan.source.policy
+    identity = {
+        "training data": fingerprint(plan.source.tasks.train),
+        "model": policy.source.revision,
+        "tokenizer or chat template": policy.source.tokenizer_digest,
+        **plan.source.identity,
+    }
+    for name, recipe in plan.inputs.settings.objectives.items():
         identity[f"recipe of objectives.{name}"] = digest(load_recipe(recipe).tables["objective"])
-    return identity | plan.policy.aux_models.identity
+    return identity | policy.aux_models.identity
 
 
-def _collect(plan: TrainingPlan, run: Run, record: Callable[[], None]) -> TrainingPlan:
+def _prepared_source(plan: RunPlan, run: Run, record: Callable[[RunPlan], None]) -> SourcePlan:
     """Draw and grade the replies that the run's folder does not hold yet."""
-    assert plan.fixed is not None
-    files = [replies_file(run), replies_file(run, fingerprint(plan.tasks.held_out))]
+    files = replies_file(run), replies_file(run, fingerprint(plan.source.tasks.held_out))
     if run.exists and (run.checkpoints.steps() or run.metrics):
-        if not files[0].exists() and any(
-            map(plan.fixed.collector.is_pending, plan.fixed.examples[0])
-        ):
-            raise UserError(f"{files[0]} is gone, and the run has trained on it. Restore it.")
-        return plan.ready(files)
+        return plan.source.prepared(files, has_trained=True)
     if run.exists and failed_at_once(run):  # its settings or reward may have been mended since
         for stale in (run.path / "data").glob("replies*"):
             remove_folder(stale) if stale.is_dir() else stale.unlink()
-    record()
+    record(plan)
     try:
-        return plan.ready(files)
+        return plan.source.prepared(files)
     except Interrupted:
         set_status(run, "interrupted")
         raise Interrupted(
@@ -132,27 +121,34 @@ def _copy_of(source: str) -> str:
     return f"data/train-{source}.jsonl" if source else "data/train.jsonl"
 
 
-def _with_files(settings: Settings, copies: Collection[str]) -> Settings:
+def _recorded_settings(plan: RunPlan, copies: Collection[str]) -> Settings:
+    """For config.toml: with the derived values, and with files for the data that is in memory."""
+
     def moved(table: T, key: str, file: str) -> T:
         return table.model_copy(update={key: file}) if file in copies else table
 
+    settings = plan.inputs.settings
     mix = {name: moved(s, "source", _copy_of(name)) for name, s in settings.data.mix.items()}
-    data = moved(settings.data, "source", _copy_of("")).model_copy(update={"mix": mix})
-    held_out = moved(settings.eval, "data", _HELD_OUT_COPY)
-    return settings.model_copy(update={"data": data, "eval": held_out})
+    recorded: dict[str, Any] = {
+        "data": moved(settings.data, "source", _copy_of("")).model_copy(update={"mix": mix}),
+        "eval": moved(settings.eval, "data", _HELD_OUT_COPY),
+        "optim": settings.optim.model_copy(update={"lr": plan.lr}),
+    }
+    if plan.source.is_ready:  # before that, the length of an epoch is not known
+        recorded |= {"steps": plan.steps, "epochs": None}
+    return settings.model_copy(update=recorded)
 
 
-def _details(plan: TrainingPlan) -> dict[str, Any]:
-    policy, memory, fixed = plan.policy, plan.policy.memory, plan.fixed
-    examples = {"examples": len(fixed.train), "dropped": dict(fixed.dropped)} if fixed else {}
+def _details(plan: RunPlan) -> dict[str, Any]:
+    policy, memory = plan.source.policy, plan.placement.memory
     sampling = dataclasses.asdict(policy.sampling)
     sampling.pop("temperature_rule", None)  # a strategy's, for single requests
     return {
-        "seed": plan.settings.seed,
+        "seed": policy.seed,
         "model_revision": policy.source.revision,
         "adapter_base": policy.source.base if policy.source.has_adapter else None,
-        "data_fingerprint": fingerprint(plan.tasks.train),
-        **examples,
+        "data_fingerprint": fingerprint(plan.source.tasks.train),
+        **plan.source.details,
         "hardware": policy.hardware.describe(),
         "sampling": sampling | {"stop_ids": sorted(policy.sampling.stop_ids)},
         "memory_plan": {
@@ -161,6 +157,6 @@ def _details(plan: TrainingPlan) -> dict[str, Any]:
             "activation_checkpointing": memory.activation_checkpointing,
             "activation_offloading": memory.activation_offloading,
             "optimizer_bits": memory.optimizer_bits,
-            "cache_tokens": (policy.placement.sampler if policy.placement else memory).cache_tokens,
+            "cache_tokens": plan.placement.sampler.cache_tokens,
         },
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Task
 from reinforge.data.tasks import fingerprint
 from reinforge.envs.runtime.env_factory import EnvFactory
-from reinforge.evaluation.measurement import Measurement, measure_run
+from reinforge.evaluation.measurement import Measurement
+from reinforge.api.evaluate.objective_loss import measure_run
 from reinforge.evaluation.overlap import warn_of_overlap
 from reinforge.rewards.grader import Rewards
 from reinforge.runs.files import PathLike, write_rows
@@ -100,6 +102,8 @@ def evaluate(
     else:
         base = flag_layers({"model": model}, None)
     layers = [*base, {"shaping": None, "dense_reward": None}, *given]
+    if _sets(given, "rollout", "temperature"):  # it beats the one that the run evaluated at
+        layers.append({"eval": {"temperature": None}})
     every = [resolve(layers)]
     if against is not None:
         every.append(resolve([*layers, *_other_model(against, run)]))
@@ -111,7 +115,6 @@ def evaluate(
         rewards.require()
         run_to_end(rewards.check(tasks))
         run_to_end(env_factory.check(tasks))
-        every = [_for_scoring(settings, given, len(tasks)) for settings in every]
         result = _score(every, tasks, rewards, env_factory, run, against)
     if export:
         write_rows(export, (dict(task.columns) for task in result.unsolved))
@@ -142,16 +145,21 @@ def _score(
 ) -> Evaluation:
     from reinforge.api.evaluate.search_decoder import SearchDecoder
     from reinforge.evaluation.results import paired
+    from reinforge.training.backends.local import LocalBackend
     from reinforge.training.planning.policy import plan_policy  # imports torch, which takes seconds
 
     # Both are planned before either is scored, and only one model is in memory at a time.
-    plans = [plan_policy(settings, [tasks], env_factory, trains=False) for settings in every]
+    placed = []
+    for settings in every:
+        policy, (fitting,) = plan_policy(settings, [tasks], env_factory, trains=False)
+        work = replace(policy.workload, prompts=min(len(tasks), 64), replies=settings.eval.samples)
+        placed.append((LocalBackend(settings).place(policy, work), fitting))
     results: list[Evaluation] = []
-    with SearchDecoder(every[0], plans[0][0], tasks, rewards, run) as decoding:
-        for plan, (fitting,) in plans:
+    with SearchDecoder(every[0], placed[0][0], tasks, rewards, run) as decoder:
+        for placement, fitting in placed:
             if results:
                 gc.collect()
-            results.append(decoding.evaluate(plan, fitting))
+            results.append(decoder.evaluate(placement, fitting))
     return results[0] if against is None else paired(results[0], results[1], os.fspath(against))
 
 
@@ -170,14 +178,6 @@ def _other_model(against: PathLike, run: Run) -> list[Tables]:
         model = flag_layers({"model": against}, None)[0]["model"]
     own = {key: model[key] for key in ("name", *_WEIGHTS) if key in model}
     return [{"model": dict.fromkeys(_WEIGHTS)}, {"model": own}]
-
-
-def _for_scoring(settings: Settings, given: list[Tables], tasks: int) -> Settings:
-    # The memory plan sizes the sampler for a batch, which here is everything.
-    batch: dict[str, Any] = {"prompts": min(tasks, 64), "group_size": settings.eval.samples}
-    if settings.eval.temperature is not None and not _sets(given, "rollout", "temperature"):
-        batch["temperature"] = settings.eval.temperature
-    return settings.model_copy(update={"rollout": settings.rollout.model_copy(update=batch)})
 
 
 def _tasks(settings: Settings, given: list[Tables], run: Run) -> list[Task]:

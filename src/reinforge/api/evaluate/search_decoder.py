@@ -25,9 +25,9 @@ from reinforge.rewards.grader import Rewards
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
-from reinforge.sampling.sampler import LocalSampler
+from reinforge.training.backends.local import load_policy
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.training.planning.policy import PolicyPlan
+from reinforge.training.planning.backend import Placement
 from reinforge.training.planning.requirements import refuse_unmet_needs
 from reinforge.training.start_weights import weights_layer
 
@@ -41,29 +41,29 @@ class SearchDecoder(ExitStack):
     """
 
     def __init__(
-        self, settings: Settings, first: PolicyPlan, tasks: list[Task], rewards: Rewards, run: Run
+        self, settings: Settings, first: Placement, tasks: list[Task], rewards: Rewards, run: Run
     ) -> None:
         super().__init__()
         self._settings, self._first, self._rewards = settings.eval, first, rewards
-        self._shifts = _shifts(settings, first.source)
+        self._shifts = _shifts(settings, first.policy.source)
         if spec := settings.eval.search:
             self._part = load_part("eval.search", spec, built_in(searches), searches.INPUTS)
             turns_from = "--tool, --env or --agent" if settings.has_turns else None
             refuse_unmet_needs([self._part], tasks, turns_from=turns_from)
             self._scorer = self.enter_context(open_scorer(settings, tasks, rewards, run))
 
-    def evaluate(self, plan: PolicyPlan, tasks: Sequence[Task]) -> Evaluation:
-        log.info("Loading %s.", plan.source.settings.name)
-        network, rollouts = plan.load(self._rewards)
-        if plan is self._first:
-            assert isinstance(rollouts.sampler, LocalSampler)
+    def evaluate(self, placed: Placement, tasks: Sequence[Task]) -> Evaluation:
+        log.info("Loading %s.", placed.policy.source.settings.name)
+        network, sampler = load_policy(placed)
+        rollouts = placed.policy.rollouts(sampler, self._rewards)
+        if placed is self._first:
             for source, weight in self._shifts:
                 small = load_network(
-                    source, plan.hardware, plan.seed, plan.memory.longest, trains=False
+                    source, placed.policy.hardware, placed.policy.seed, placed.memory.longest, trains=False
                 )
-                rollouts.sampler.shift_by(small, weight)
+                sampler.shift_by(small, weight)
             if self._settings.search:
-                self._score = self._scorer(plan, network)
+                self._score = self._scorer(placed, network)
         search = self._search if self._settings.search else None
         return run_to_end(score_tasks(tasks, rollouts, self._settings, search))
 

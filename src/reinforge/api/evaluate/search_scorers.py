@@ -26,9 +26,9 @@ from reinforge.rewards.grader import Rewards
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
-from reinforge.training.planning.policy import PolicyPlan
+from reinforge.training.planning.backend import Placement
 
-Scorer = Callable[[PolicyPlan, Network], Scoring]  # once the policy has loaded
+Scorer = Callable[[Placement, Network], Scoring]  # once the policy has loaded
 # The scorers that are not rewards, with their settings.
 _OWN = {"likelihood": (), "oracle": (), "self_verdict": (), "value": ("head",)}
 _CURE = "Use another scorer. For the best that a search could do, set eval.scorer=oracle."
@@ -125,10 +125,10 @@ def _values(settings: Settings, run: Run, label: str) -> Scorer:
             f"The head {label!r} reads only the prompt. Name another in eval.scorer.head."
         )
 
-    def load(plan: PolicyPlan, network: Network) -> Scoring:
+    def load(placed: Placement, network: Network) -> Scoring:
         if declared.model != POLICY:
-            network = _critic(plan, run, folder, declared.model)
-        learner = LocalLearner(network, settings.optim, plan.memory.micro_batch_tokens)
+            network = _critic(placed, run, folder, declared.model)
+        learner = LocalLearner(network, settings.optim, placed.memory.micro_batch_tokens)
 
         def known(episode: Episode) -> Episode:
             """A head that comes before each token was never trained after a reply's last."""
@@ -147,13 +147,13 @@ def _values(settings: Settings, run: Run, label: str) -> Scorer:
     return load
 
 
-def _critic(plan: PolicyPlan, run: Run, folder: Path, label: str) -> Network:
+def _critic(placed: Placement, run: Run, folder: Path, label: str) -> Network:
     began = resolve([run_layer(run)])
     held = began.objective.models[label]
     own = {"name": held.name, "revision": held.revision, "checkpoint": None} if held.name else {}
     own |= {"adapter": None, "bits": None} if held.name and not held.trained else {}
     source = open_model(began.model.model_copy(update=own))
-    network = load_network(source, plan.hardware, plan.seed, plan.memory.longest, trains=False)
+    network = load_network(source, placed.policy.hardware, placed.policy.seed, placed.memory.longest, trains=False)
     if held.trained:
         load_trained(trainable(network.model), folder / trained_file(label))
     return network

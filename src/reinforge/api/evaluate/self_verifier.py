@@ -16,13 +16,13 @@ from reinforge.objectives.engine.objective import Objective
 from reinforge.objectives.engine.views import Text
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
-from reinforge.training.planning.policy import PolicyPlan
+from reinforge.training.planning.backend import Placement
 
 Scoring = Callable[[Sequence[Episode]], Awaitable[list[float | None]]]
 _VERDICT, _SCORES = ("verifier_verdict",), ("self_score", "ref_self_score")
 
 
-def self_verdicts(run: Run) -> Callable[[PolicyPlan, Network], Scoring]:
+def self_verdicts(run: Run) -> Callable[[Placement, Network], Scoring]:
     """The probability of the word for right, or else the self-score; both lie in [0, 1]."""
     refusal = UserError(
         f"eval.scorer=self_verdict needs a run that learned to judge its replies, and {run.path} "
@@ -36,17 +36,17 @@ def self_verdicts(run: Run) -> Callable[[PolicyPlan, Network], Scoring]:
     if names is None:
         raise refusal
 
-    def load(plan: PolicyPlan, network: Network) -> Scoring:
-        objective.text = Text(plan.chat, plan.source.tokenizer, plan.source.context)
+    def load(placed: Placement, network: Network) -> Scoring:
+        objective.text = Text(placed.policy.chat, placed.policy.source.tokenizer, placed.policy.source.context)
         loaded = {}
         if names is _SCORES:
             start = open_model(began.model)
             loaded[REFERENCE] = load_network(
-                start, plan.hardware, began.seed, plan.memory.longest, trains=False
+                start, placed.policy.hardware, began.seed, placed.memory.longest, trains=False
             )
         aux_spec = AuxModelSpec({label: HeldModel(name=began.model.name) for label in loaded})
         learner = LocalLearner(
-            network, began.optim, plan.memory.micro_batch_tokens, aux_spec, loaded
+            network, began.optim, placed.memory.micro_batch_tokens, aux_spec, loaded
         )
 
         async def score(episodes: Sequence[Episode]) -> list[float | None]:

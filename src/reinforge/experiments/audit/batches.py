@@ -12,7 +12,9 @@ from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, Words
 from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, PROMPTS, RIGHT, World
 from reinforge.rewards.grader import Rewards
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.sources.rollout_source import RolloutSource, load_strategy
+from reinforge.strategies.sources.rollout_source import RolloutSource
+from reinforge.strategies.strategy import load_strategy
+from reinforge.strategies.sources.batch_plan import BatchPlan
 
 
 class Script(NamedTuple):
@@ -71,9 +73,8 @@ class Batches:
         )
         chat, idle = cast(Any, Words()), ScriptedSampler(self._outcomes)
         rollouts = Rollouts(chat, idle, self._sampling, self._rewards.grade, (seed,))
-        rollout = settings.rollout.model_copy(update={"prompts": count})
-        settings = settings.model_copy(update={"seed": seed, "rollout": rollout})
-        source = RolloutSource(tasks, strategy, rollouts, self._rewards, settings)
+        plan = replace(BatchPlan.of(settings), seed=seed, prompts=count)
+        source = RolloutSource(tasks, strategy, rollouts, self._rewards, plan)
         if self._state:
             source.restore(self._state)
         batch = await source.next(self._step)

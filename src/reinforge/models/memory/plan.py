@@ -4,18 +4,18 @@ import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from reinforge.config.settings import LearnerSettings, Settings, StrategySettings
+from reinforge.config.settings import LearnerSettings, Settings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware, host_memory
 from reinforge.models.layers.linear import has_own_kernels
 from reinforge.models.memory.shape import Shape
-from reinforge.models.memory.update_time import BatchShape, update_seconds
+from reinforge.models.memory.update_time import update_seconds
+from reinforge.models.memory.workload import Workload
 
 GB = 10**9
 LOGIT_CHUNK_BYTES = 2**28  # the output layer runs on this many bytes of logits at a time
 PREFILL_TOKENS = 2048
 MAX_ROWS = 256  # sequences decoded at once
-_LIKELY_OBSERVATION = 64  # tokens
 _EXPLORING = 4  # batches of room in the cache, as an explorer's forks need earlier replies kept
 _USABLE = 0.9  # of the device; the rest is for fragmentation and other programs
 _OPTIONAL_ON_CPU = 0.5  # of the memory that a run does not need, the part that may make it faster
@@ -149,32 +149,22 @@ class MemoryPlan:
 
 def plan_memory(
     shape: Shape,
+    work: Workload,
     settings: Settings,
     hardware: Hardware,
-    longest_prompt: int,
-    *,
-    trains: bool = True,
     others: Mapping[str, int] | None = None,
     passes: float = 1.0,
-    episode_tokens: int | None = None,
     shards: int = 1,
-    samples: bool = True,
 ) -> MemoryPlan:
     """Of the choices that the settings leave open, the fastest that fit.
 
-    `episode_tokens` is the longest context of an episode with many turns. A learner on a cluster
-    is one of `shards`, and never `samples`.
+    `others`, `passes` and `shards` are as in `MemoryPlan`.
     """
-    rollout, learner = settings.rollout, settings.learner
+    learner, longest, trains = settings.learner, work.longest, work.trains
     limit = int(learner.memory_gb * GB) if learner.memory_gb else hardware.memory()
-    longest = episode_tokens or longest_prompt + rollout.max_tokens
-    reply = longest - longest_prompt
-    if episode_tokens:  # few episodes come near their limit
-        reply = min(settings.turns * (rollout.max_tokens + _LIKELY_OBSERVATION), reply)
-    batch = BatchShape(rollout.prompts, rollout.group_size, longest_prompt, reply)
-    rows = min(rollout.prompts * rollout.group_size, MAX_ROWS)
-    prompt_tokens = rollout.prompts * longest_prompt
-    batch_tokens = prompt_tokens + rows * (longest - longest_prompt)
+    rows = min(work.prompts * work.replies, MAX_ROWS)
+    prompt_tokens = work.prompts * work.prompt_tokens
+    batch_tokens = prompt_tokens + rows * (longest - work.prompt_tokens)
     least = MemoryPlan(
         shape=shape,
         limit=limit,
@@ -183,16 +173,16 @@ def plan_memory(
         trains=trains,
         micro_batch_tokens=learner.micro_batch_tokens or min(max(longest, 256), batch_tokens),
         activation_checkpointing=False,
-        cache_tokens=longest,
+        cache_tokens=longest * work.samples,
         derived_weights=False,
         others=others or {},
         passes=passes,
         keeps_gradients=trains and hardware.is_cpu,
         shards=shards,
-        samples=samples,
+        samples=work.samples,
         optimizer_bits=settings.optim.state_bits or 32,
-        states=_FEWEST_STATES,
-        reply_tokens=max(reply, 1),
+        states=_FEWEST_STATES * work.samples,
+        reply_tokens=max(work.reply_tokens, 1),
         gathers=hardware.device.type != "cuda" or not hardware.tuned,
     )
     options, usable = _ways_to_update(least, learner, hardware), int(_USABLE * limit)
@@ -203,24 +193,25 @@ def plan_memory(
     if hardware.is_cpu and not learner.memory_gb:  # other programs share this memory
         allowed -= int(max(usable - fitting[0].peak, 0) * (1 - _OPTIONAL_ON_CPU))
     if not learner.micro_batch_tokens:
-        enough = min(max(_enough_tokens(batch, hardware), longest), batch_tokens)
+        enough = min(max(_enough_tokens(work, hardware), longest), batch_tokens)
         fitting = [_widened(option, enough, allowed) for option in fitting]
-    plan = min(fitting, key=lambda option: _seconds(option, batch, hardware))
-    if not samples:
+    plan = min(fitting, key=lambda option: _seconds(option, work, hardware))
+    if not work.samples:
         return plan
     if (derived := replace(plan, derived_weights=True)).sampling_peak <= usable:
         plan = derived
-    states = 2 * rows + 2 * rollout.prompts  # running, and saved at prompts' and replies' ends
-    if trains and has_own_kernels(hardware) and not plan.activation_checkpointing:
+    states = 2 * rows + 2 * work.prompts  # running, and saved at prompts' and replies' ends
+    reuses = trains and work.on_policy and not plan.activation_checkpointing
+    if reuses and has_own_kernels(hardware):
         full = replace(plan, cache_tokens=batch_tokens, states=states)
         budget = allowed - full.peak if learner.reuse_gb is None else int(learner.reuse_gb * GB)
-        tokens = prompt_tokens + batch.prompts * batch.replies * reply
+        tokens = prompt_tokens + work.prompts * work.replies * work.reply_tokens
         kept = min(max(budget, 0), tokens * shape.outputs)
         plan = replace(plan, kept_tokens=tokens, kept_bytes=kept)
-    if rollout.cache_gb:
-        tokens = max(int(rollout.cache_gb * GB / shape.cache), longest)
+    if cache_gb := settings.rollout.cache_gb:
+        tokens = max(int(cache_gb * GB / shape.cache), longest)
         return _with_cache(replace(plan, cache_tokens=tokens), tokens, states, usable)
-    if trains and settings.strategy.explore != StrategySettings().explore:
+    if trains and work.forks:
         batch_tokens, states = batch_tokens * _EXPLORING, states * _EXPLORING
     # Small batches get room to spare, which evaluation uses.
     tokens = max(batch_tokens, min(GB // 4 // shape.cache, MAX_ROWS * longest))
@@ -258,7 +249,7 @@ def _fits_host(plan: MemoryPlan) -> bool:
     return plan.offloaded * plan.shards <= _OFFLOADED * host_memory()
 
 
-def _enough_tokens(batch: BatchShape, hardware: Hardware) -> int:
+def _enough_tokens(batch: Workload, hardware: Hardware) -> int:
     """A larger micro-batch than this is hardly faster."""
     group = batch.prompt_tokens + batch.replies * batch.reply_tokens
     # With twice a sequence, a prompt that is computed again is at most half of a pass.
@@ -279,7 +270,7 @@ def _widened(plan: MemoryPlan, enough: int, allowed: int) -> MemoryPlan:
     return replace(plan, micro_batch_tokens=sizes[fitting - 1]) if fitting else plan
 
 
-def _seconds(plan: MemoryPlan, batch: BatchShape, hardware: Hardware) -> float:
+def _seconds(plan: MemoryPlan, batch: Workload, hardware: Hardware) -> float:
     return update_seconds(
         plan.shape,
         batch,

@@ -5,10 +5,10 @@ same plan. Only their ratios matter.
 """
 
 import math
-from dataclasses import dataclass
 
 from reinforge.models.devices import Hardware
 from reinforge.models.memory.shape import Shape
+from reinforge.models.memory.workload import Workload
 
 _CPU_FLOPS, _GPU_FLOPS = 2e11, 8e13
 _HOST_BYTES_PER_SECOND = 1.2e10  # PCIe 3 with 16 lanes
@@ -16,17 +16,9 @@ _LAYER_SECONDS = 1e-3  # to start the work of one pass over one layer
 _WEIGHT_TOKENS = 64  # reading the weights once costs as much as multiplying so many tokens by them
 
 
-@dataclass(frozen=True)
-class BatchShape:
-    prompts: int
-    replies: int  # to each prompt
-    prompt_tokens: int
-    reply_tokens: int
-
-
 def update_seconds(
     shape: Shape,
-    batch: BatchShape,
+    batch: Workload,
     hardware: Hardware,
     budget: int,
     *,

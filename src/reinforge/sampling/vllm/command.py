@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from reinforge.config.settings import Settings
 from reinforge.config.settings.vllm import VllmSettings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
@@ -61,9 +60,9 @@ def model_options(source: ModelSource, hardware: Hardware) -> list[str]:
 
 
 def device_options(
-    settings: Settings, hardware: Hardware, memory: MemoryPlan, colocated: bool
+    cache_gb: float | None, hardware: Hardware, memory: MemoryPlan, colocated: bool
 ) -> list[str]:
-    cache = int((settings.rollout.cache_gb or 0) * GB)
+    cache = int((cache_gb or 0) * GB)
     if hardware.is_cpu:
         tokens = max(memory.cache_tokens, memory.longest) + (2 * memory.rows + 2) * _CPU_BLOCK
         cache = cache or tokens * memory.shape.cache

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from reinforge.config.settings import Settings
+from reinforge.config.settings import ClusterSettings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
 from reinforge.models.files.source import ModelSource
@@ -26,12 +26,13 @@ log = logging.getLogger("reinforge")
 
 
 async def open_sampler(
-    settings: Settings,
+    cluster: ClusterSettings,
     source: ModelSource,
     decode: Callable[[Sequence[int]], str],
     memory: MemoryPlan,
-    *,
     hardware: Hardware,
+    cache_gb: float | None = None,
+    *,
     index: int,
     folder: Path,
     colocated: bool,
@@ -40,8 +41,7 @@ async def open_sampler(
 
     `folder` is the run's. It gets a started server's log, and another's weights pass through it.
     """
-    assert settings.cluster is not None
-    own, timeout = settings.cluster.vllm, settings.cluster.timeout
+    own, timeout = cluster.vllm, cluster.timeout
     spare, folder = spare_ids(source), folder.resolve()
     carrier = weight_files_for(source, hardware.dtype)
     needed = [*command.NEEDED_OPTIONS, *carrier.options]
@@ -52,7 +52,7 @@ async def open_sampler(
     else:
         port, url = command.free_address(own.host)
         words = [*command.program(own), "serve", *command.model_options(source, hardware), *needed]
-        words += command.device_options(settings, hardware, memory, colocated)
+        words += command.device_options(cache_gb, hardware, memory, colocated)
         words += [f"--host={own.host}", f"--port={port}", *own.args]
         scratch = Path(tempfile.mkdtemp(prefix="reinforge-vllm-"))
         output = _logs(folder) / f"vllm-{index}.log"

@@ -6,17 +6,17 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from reinforge.config.settings import Settings
 from reinforge.core.protocols import Weights
 from reinforge.core.records import Batch, Group, Metrics, Role, Task
+from reinforge.strategies.sources.batch_plan import BatchPlan
 from reinforge.strategies.tasks.epochs import in_epochs
 
 
 class FixedSource:
     """Each step takes `rollout.prompts` groups, in the order and blend that tasks would have."""
 
-    def __init__(self, groups: Sequence[Group], settings: Settings) -> None:
-        self._groups, self._settings = groups, settings
+    def __init__(self, groups: Sequence[Group], plan: BatchPlan) -> None:
+        self._groups, self._plan = groups, plan
         self._places = [
             Task(str(index), "", source=group.episodes[0].task.source)
             for index, group in enumerate(groups)
@@ -24,14 +24,13 @@ class FixedSource:
         self._state: Any = None
 
     async def next(self, step: int) -> Batch:
-        settings = self._settings
         chosen = in_epochs(
             tasks=self._places,
-            count=settings.rollout.prompts,
+            count=self._plan.prompts,
             group_size=1,
-            seed=settings.seed,
-            shuffle=settings.data.shuffle,
-            weights={name: source.weight for name, source in settings.data.mix.items()},
+            seed=self._plan.seed,
+            shuffle=self._plan.shuffle,
+            weights=self._plan.weights,
             step=step,
             state=self._state,
         )

@@ -1,10 +1,10 @@
-"""Joining the cluster that the settings ask for, and going on when a learner is lost there."""
+"""Opening the backend that the settings ask for, and going on when a learner is lost there."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from reinforge.config.settings import Settings
@@ -14,7 +14,9 @@ from reinforge.runs.claim import set_status
 from reinforge.runs.run import Run
 
 if TYPE_CHECKING:
-    from reinforge.cluster.session import Cluster
+    from reinforge.envs.runtime.env_factory import EnvFactory
+    from reinforge.rewards.grader import Rewards
+    from reinforge.training.planning.backend import Backend
 
 RESTARTS = 3  # from one checkpoint
 log = logging.getLogger("reinforge")
@@ -25,15 +27,22 @@ def require_ray(settings: Settings) -> None:
         require_extra("A run with `cluster` settings", "cluster")
 
 
-def connected(
-    settings: Settings, is_restart: bool
-) -> contextlib.AbstractContextManager[Cluster | None]:
+@contextlib.contextmanager
+def open_backend(
+    settings: Settings, rewards: Rewards, env_factory: EnvFactory, is_restart: bool = False
+) -> Iterator[Backend]:
+    """Each is imported only here, since torch and Ray take seconds."""
     if settings.cluster is None:
-        return contextlib.nullcontext()
+        from reinforge.training.backends.local import LocalBackend
+
+        yield LocalBackend(settings)
+        return
     require_ray(settings)
     from reinforge.cluster.session import connect
+    from reinforge.training.backends.ray_cluster import RayBackend
 
-    return connect(settings.cluster, is_restart)
+    with connect(settings.cluster, is_restart) as cluster:
+        yield RayBackend(settings, cluster, rewards, env_factory)
 
 
 def restarting(attempt: Callable[[bool], None], run: Run) -> None:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from reinforge.config.settings import Settings
+from reinforge.config.settings import OptimSettings, Settings
 from reinforge.core.records import Sampling
 from reinforge.learner.learner import LocalLearner
 from reinforge.learner.ranks import SingleRank
@@ -14,6 +15,7 @@ from reinforge.models.loading.save import save_model
 from reinforge.models.memory.plan import MemoryPlan
 from reinforge.models.text.chat import Chat
 from reinforge.training.planning.aux_models import AuxModelPlan
+from reinforge.training.planning.backend import Placement
 
 
 @dataclass(frozen=True)
@@ -24,21 +26,30 @@ class LearnerPlan:
     aux_models: AuxModelPlan
     memory: MemoryPlan
     sampling: Sampling
-    settings: Settings
+    seed: int
+    optim: OptimSettings
+    reward_head: str | None  # the head that is exported, as a reward model
+    chat: bool | None  # `data.chat`
+
+    @classmethod
+    def of(cls, placement: Placement, settings: Settings) -> Self:
+        policy = placement.policy
+        planned = policy.source, policy.aux_models, placement.memory, policy.sampling, policy.seed
+        return cls(*planned, settings.optim, settings.offline.reward_head, settings.data.chat)
 
     def build(self, ranks: SingleRank) -> LocalLearner:
-        source, memory, settings = self.source, self.memory, self.settings
+        source, memory = self.source, self.memory
         hardware = choose_hardware(source.settings, source.config.model_type)
-        network = ranks.load(source, hardware, settings.seed, memory.longest)
+        network = ranks.load(source, hardware, self.seed, memory.longest)
         if memory.activation_checkpointing:
             network.checkpoint_activations(memory.activation_offloading)
-        return self.aux_models.learner(network, source, memory, settings.optim, ranks)
+        return self.aux_models.learner(network, source, memory, self.optim, ranks)
 
     def export(self, folder: Path, learner: LocalLearner) -> None:
         """Write a run's `model/`. Every learner must be given this call."""
-        model, label = learner.savable(), self.settings.offline.reward_head
+        model, label = learner.savable(), self.reward_head
         if model is not None and label:
-            chat = Chat(self.source, self.settings.data.chat)
+            chat = Chat(self.source, self.chat)
             save_reward_model(model, learner.heads[label], self.source, chat, folder)
         elif model is not None:
             save_model(model, self.source, self.sampling, folder)

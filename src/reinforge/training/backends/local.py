@@ -1,53 +1,58 @@
-"""A run's learner and sampler, wherever they are. Here they are in this process."""
+"""The learner and the sampler in this process, where they share one network."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from reinforge.config.parts import Part
 from reinforge.config.settings import Settings
-from reinforge.core.protocols import Learner, Sampler
+from reinforge.models.devices import choose_hardware
+from reinforge.models.loading.load import load_network
+from reinforge.models.memory.plan import plan_memory
+from reinforge.models.memory.workload import Workload
+from reinforge.models.networks.network import Network
+from reinforge.runs.allocator import use_huge_pages
+from reinforge.sampling.sampler import LocalSampler
 from reinforge.training.backends.learner_plan import LearnerPlan
+from reinforge.training.planning.backend import Placement, warn_if_too_large
 from reinforge.training.planning.policy import PolicyPlan
 
 
-class Engines(Protocol):
-    @property
-    def learner(self) -> Learner: ...
+@dataclass(frozen=True)
+class LocalBackend:
+    settings: Settings
+    hardware = staticmethod(choose_hardware)
 
-    @property
-    def sampler(self) -> Sampler: ...
+    def place(self, policy: PolicyPlan, work: Workload) -> Placement:
+        others, passes = policy.aux_models.memory, policy.aux_models.passes
+        memory = plan_memory(policy.shape, work, self.settings, policy.hardware, others, passes)
+        warn_if_too_large(memory, work, "This", "Train")
+        return Placement(policy, work, memory, memory)
 
-    @property
-    def is_whole(self) -> bool:
-        """False once an error has ended the learner, so that nothing can be saved."""
+    def sampler_lacks(self, placement: Placement) -> dict[str, str]:
+        return {}
 
-    async def share_weights(self) -> None:
-        """Have the sampler draw from the learner's present weights, published or not."""
+    def serving(self, parts: Sequence[Part]) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
-    def export(self, folder: Path) -> None:
-        """Write the run's model."""
+    def start(self, placement: Placement, folder: Path | None) -> "LocalEngines":
+        return LocalEngines(placement, LearnerPlan.of(placement, self.settings))
 
-    def details(self) -> dict[str, Any]:
-        """For run.json."""
-
-    def watch(self, changed: Callable[[], None]) -> None:
-        """Call this whenever the details change."""
+    def sampler(self, placement: Placement) -> contextlib.nullcontext[LocalSampler]:
+        return contextlib.nullcontext(load_policy(placement)[1])
 
 
-class InProcess:
-    """The learner and the sampler hold one network."""
-
+class LocalEngines:
     is_whole = True
 
-    def __init__(self, policy: PolicyPlan, settings: Settings) -> None:
-        self._plan = learner_plan(policy, settings)
-        self.network, self.sampler = policy.load_sampler()
-        self.learner = policy.aux_models.learner(
-            self.network, policy.source, policy.memory, settings.optim
-        )
-        self.sampler.masker = policy.aux_models.masker(self.learner, policy.memory)
+    def __init__(self, placement: Placement, plan: LearnerPlan) -> None:
+        self._plan = plan
+        self.network, self.sampler = load_policy(placement)
+        self.learner = plan.aux_models.learner(self.network, plan.source, plan.memory, plan.optim)
+        self.sampler.masker = plan.aux_models.masker(self.learner, plan.memory)
 
     async def share_weights(self) -> None:
         """They are the very same."""
@@ -64,26 +69,17 @@ class InProcess:
         """They never do."""
 
 
-def start_engines(policy: PolicyPlan, settings: Settings, folder: Path | None) -> Engines:
-    """`folder` may be given the logs of servers."""
-    if policy.placement is None:
-        return InProcess(policy, settings)
-    from reinforge.training.backends.ray_cluster import OnCluster  # imports Ray
-
-    return OnCluster(policy, policy.placement, settings, folder)
-
-
-@contextlib.contextmanager
-def sampler_alone(policy: PolicyPlan, settings: Settings) -> Iterator[Sampler]:
-    """For a model that is not trained."""
-    if policy.placement is None:
-        yield policy.load_sampler()[1]
-        return
-    from reinforge.training.backends.ray_cluster import samplers_alone  # imports Ray
-
-    with samplers_alone(policy, policy.placement, settings) as sampler:
-        yield sampler
-
-
-def learner_plan(policy: PolicyPlan, settings: Settings) -> LearnerPlan:
-    return LearnerPlan(policy.source, policy.aux_models, policy.memory, policy.sampling, settings)
+def load_policy(placement: Placement) -> tuple[Network, LocalSampler]:
+    policy, memory = placement.policy, placement.memory
+    if policy.hardware.is_cpu:
+        use_huge_pages(memory.peak)
+    network = load_network(
+        policy.source, policy.hardware, policy.seed, memory.longest, memory.trains
+    )
+    if memory.activation_checkpointing:
+        network.checkpoint_activations(memory.activation_offloading)
+    network.keep_outputs(memory.kept_tokens, memory.kept_bytes)
+    sampler = LocalSampler(
+        network, policy.chat.decode, memory.cache_tokens, memory.derived_weights, memory.states
+    )
+    return network, sampler

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from reinforge.cluster.envs import playing_on
+from reinforge.cluster.layout import Layout
 from reinforge.cluster.learners import RemoteLearner
 from reinforge.cluster.rewards import grading_on
 from reinforge.cluster.sampler_service import SamplerService
@@ -20,40 +21,121 @@ from reinforge.config.settings import ModelSettings, Settings
 from reinforge.config.user_modules import pack
 from reinforge.core import images
 from reinforge.core.errors import UserError
+from reinforge.envs.runtime.env_factory import EnvFactory
+from reinforge.config.parts import Part
 from reinforge.models.devices import Hardware, choose_hardware
-from reinforge.training.backends.local import learner_plan
-from reinforge.training.backends.placement import Placement
+from reinforge.models.memory.workload import Workload
+from reinforge.rewards.grader import Rewards
+from reinforge.training.backends.cluster_placement import place_on
+from reinforge.training.backends.learner_plan import LearnerPlan
 from reinforge.training.backends.sampler_plan import SamplerPlan
-from reinforge.training.plan import TrainingPlan
+from reinforge.training.planning.backend import Placement
 from reinforge.training.planning.policy import PolicyPlan
+from reinforge.sampling.vllm import capabilities
+from reinforge.sampling.vllm.tokens import refuse_sampling
 
 log = logging.getLogger("reinforge")
 
 
-class OnCluster:
-    def __init__(
-        self, policy: PolicyPlan, placement: Placement, settings: Settings, folder: Path | None
-    ) -> None:
-        cluster, self._layout = placement.cluster, placement.layout
-        cluster.arrange(self._layout)
-        settings = _for_workers(settings)
-        self._plan = learner_plan(policy, settings)
-        own = SamplerPlan(policy.source, policy.chat.decode, placement.sampler, settings)
-        build: Callable[[int], Any] = own.builtin
-        if cluster.settings.engine == "vllm":
-            logs = (folder or Path(tempfile.mkdtemp(prefix="reinforge-"))).absolute()
-            build = functools.partial(
-                own.vllm, hardware=policy.hardware, folder=logs, colocated=self._layout.colocated
+@dataclass(frozen=True)
+class RayBackend:
+    settings: Settings
+    cluster: Cluster
+    rewards: Rewards
+    env_factory: EnvFactory
+
+    def hardware(self, model: ModelSettings, model_type: str) -> Hardware:
+        """That of the workers. The controller may have no GPU of its own."""
+        asked = self.cluster.settings
+        wants_gpus = asked.gpus or asked.learner.gpus or asked.sampler.gpus
+        if model.device.startswith("cuda:"):
+            raise UserError(
+                f"model.device = {model.device}: Ray gives each worker its GPUs. Set it to cuda, "
+                "and choose among them with CUDA_VISIBLE_DEVICES."
             )
-        learners = functools.partial(
-            RemoteLearner, cluster, self._plan.build, publishes=not settings.offline.examples
-        )
+        if wants_gpus and model.device not in ("auto", "cuda"):
+            raise UserError(
+                f"`cluster` asks for GPUs, and model.device = {model.device}. Unset one."
+            )
+        has_gpus = any(node.get("GPU") for node in self.cluster.nodes)
+        if wants_gpus or model.device == "cuda" or (model.device == "auto" and has_gpus):
+            return self.cluster.on_a_gpu(functools.partial(_measured, model, model_type))
+        if model.device == "auto" and choose_hardware(model).device.type == "cuda":
+            model = model.model_copy(update={"device": "cpu"})  # this GPU is not the cluster's
+        return choose_hardware(model)
+
+    def place(self, policy: PolicyPlan, work: Workload) -> Placement:
+        if masking := [label for label, m in policy.aux_models.aux_spec.models.items() if m.mask]:
+            raise UserError(
+                f"objective.models.{masking[0]}.mask needs that model beside the sampler, and on "
+                "a cluster samplers hold only the policy. Remove `cluster`, or choose another "
+                "recipe."
+            )
+        placement = place_on(self.cluster.nodes, policy, work, self.settings)
+        self.cluster.refuse_shortfall(_layout(placement))
+        return placement
+
+    def sampler_lacks(self, placement: Placement) -> dict[str, str]:
+        policy, asked = placement.policy, self.cluster.settings
+        samplers = _layout(placement).shares["sampler"].count
+        if asked.engine != "vllm" or not samplers:
+            return {}
+        capabilities.refuse_model(policy.source, policy.hardware.dtype, asked.vllm, samplers)
+        if (temperature := self.settings.eval.temperature) is not None:
+            refuse_sampling(replace(policy.sampling, temperature=temperature), "eval")
+        schedule = self.settings.rollout.temperature
+        temperatures = getattr(schedule, "values", [schedule])
+        samplings = [replace(policy.sampling, temperature=value) for value in temperatures]
+        return capabilities.missing_features(policy.source, samplings)
+
+    @contextlib.contextmanager
+    def serving(self, parts: Sequence[Part]) -> Iterator[None]:
+        """Workers get the user's code and images. Rewards and environments get their workers."""
+        self.cluster.preparations += [pack(parts).install, images.copier()]
+        with grading_on(self.cluster, self.rewards), playing_on(self.cluster, self.env_factory):
+            yield
+
+    def start(self, placement: Placement, folder: Path | None) -> "RayEngines":
+        return RayEngines(self.cluster, placement, self.settings, folder)
+
+    @contextlib.contextmanager
+    def sampler(self, placement: Placement) -> Iterator[SamplerPool]:
+        if self.cluster.settings.engine == "vllm":
+            log.info("Replies that are collected once come from the built-in sampler, not vLLM.")
+        self.cluster.arrange(_layout(placement))
+        build = _sampler_plan(placement).builtin
+        with _starting_samplers(self.cluster, build, self.settings.rollout.group_size) as pool:
+            pass
+        try:
+            yield pool
+        finally:
+            pool.close()
+            self.cluster.stop("sampler")
+
+
+class RayEngines:
+    def __init__(
+        self, cluster: Cluster, placement: Placement, settings: Settings, folder: Path | None
+    ) -> None:
+        self._layout, self._plan = _layout(placement), LearnerPlan.of(placement, settings)
+        cluster.arrange(self._layout)
+        colocated, on_policy = self._layout.colocated, placement.work.on_policy
+        build: Callable[[int], Any] = _sampler_plan(placement).builtin
+        if cluster.settings.engine == "vllm":
+            build = functools.partial(
+                _sampler_plan(placement).vllm,
+                cluster=cluster.settings,
+                cache_gb=settings.rollout.cache_gb,
+                hardware=placement.policy.hardware,
+                folder=(folder or Path(tempfile.mkdtemp(prefix="reinforge-"))).absolute(),
+                colocated=colocated,
+            )
+        learners = functools.partial(RemoteLearner, cluster, self._plan.build, publishes=on_policy)
         # Both roles load at once, unless samplers must first know which GPUs the learners have.
-        first = learners() if self._layout.colocated else None
-        with _starting_samplers(cluster, build, settings) as self.sampler:
+        first = learners() if colocated else None
+        with _starting_samplers(cluster, build, settings.rollout.group_size) as self.sampler:
             self.learner = first or learners()
-        if self._layout.colocated and settings.offline.examples:
-            # No rollout will put them to sleep.
+        if colocated and not on_policy:  # no rollout will put the samplers to sleep
             sleeping = [worker.call("release") for worker in self.sampler.workers]
             results(sleeping, cluster.settings.timeout, "free its memory")
 
@@ -81,29 +163,19 @@ class OnCluster:
         self.sampler.on_change = changed
 
 
-@contextlib.contextmanager
-def samplers_alone(
-    policy: PolicyPlan, placement: Placement, settings: Settings
-) -> Iterator[SamplerPool]:
-    cluster = placement.cluster
-    if cluster.settings.engine == "vllm":
-        log.info("Replies that are collected once come from the built-in sampler, and not vLLM.")
-    cluster.arrange(placement.layout)
-    own = SamplerPlan(
-        policy.source, policy.chat.decode, placement.sampler, _for_workers(settings), trains=False
-    )
-    with _starting_samplers(cluster, own.builtin, settings) as pool:
-        pass
-    try:
-        yield pool
-    finally:
-        pool.close()
-        cluster.stop("sampler")
+def _layout(placement: Placement) -> Layout:
+    assert placement.layout is not None
+    return placement.layout
+
+
+def _sampler_plan(placement: Placement) -> SamplerPlan:
+    policy, trains = placement.policy, placement.work.trains
+    return SamplerPlan(policy.source, policy.chat.decode, placement.sampler, policy.seed, trains)
 
 
 @contextlib.contextmanager
 def _starting_samplers(
-    cluster: Cluster, build: Callable[[int], Any], settings: Settings
+    cluster: Cluster, build: Callable[[int], Any], group_size: int
 ) -> Iterator[SamplerPool]:
     """They load meanwhile, and are ready afterwards."""
 
@@ -119,46 +191,11 @@ def _starting_samplers(
         workers,
         lambda index: cluster.replace("sampler", index, factory(index)),
         cluster.settings.timeout,
-        together=settings.rollout.group_size,
+        together=group_size,
         absent=range(first, count),
         colocated=cluster.layout.colocated,
     )
     results(building)
-
-
-def _for_workers(settings: Settings) -> Settings:
-    """Without the data and the objects of the user's that only the controller needs."""
-    data = settings.data.model_copy(update={"source": None, "mix": {}})
-    empty = ("reward", "tool", "env", "agent", "shaping", "dense_reward", "strategy", "eval")
-    defaults = {key: Settings.model_fields[key].default for key in empty}
-    return settings.model_copy(update=defaults | {"data": data})
-
-
-@contextlib.contextmanager
-def with_helpers(cluster: Cluster, plan: TrainingPlan) -> Iterator[None]:
-    """Workers get the user's code and images, and rewards and environments get their workers."""
-    cluster.preparations.append(pack(plan.parts).install)
-    cluster.preparations.append(images.copier())
-    with grading_on(cluster, plan.rewards), playing_on(cluster, plan.env_factory):
-        yield
-
-
-def hardware_of(cluster: Cluster, model: ModelSettings, model_type: str) -> Hardware:
-    """That of the workers. The controller may have no GPU of its own."""
-    settings = cluster.settings
-    is_asked = settings.gpus or settings.learner.gpus or settings.sampler.gpus
-    if model.device.startswith("cuda:"):
-        raise UserError(
-            f"model.device = {model.device}: Ray gives each worker its GPUs. Set it to cuda, and "
-            "choose among them with CUDA_VISIBLE_DEVICES."
-        )
-    if is_asked and model.device not in ("auto", "cuda"):
-        raise UserError(f"`cluster` asks for GPUs, and model.device = {model.device}. Unset one.")
-    has_gpus = any(node.get("GPU") for node in cluster.nodes)
-    if is_asked or model.device == "cuda" or (model.device == "auto" and has_gpus):
-        return cluster.on_a_gpu(functools.partial(_measured, model, model_type))
-    is_elsewhere = model.device == "auto" and choose_hardware(model).device.type == "cuda"
-    return choose_hardware(model.model_copy(update={"device": "cpu"}) if is_elsewhere else model)
 
 
 def _measured(model: ModelSettings, model_type: str) -> Hardware:

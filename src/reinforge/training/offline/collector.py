@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reinforge.config.settings import Settings
 from reinforge.core import images
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Finish, Group, Role
@@ -18,13 +17,13 @@ from reinforge.data.conversation import Given
 from reinforge.data.examples import Example
 from reinforge.models.text.chat import Chat
 from reinforge.models.text.demonstrations import with_text
-from reinforge.rewards.grader import Rewards
 from reinforge.runs.files import Row, read_rows, write_rows
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.sources.rollout_source import RolloutSource, Strategy
-from reinforge.training.backends.local import sampler_alone
+from reinforge.strategies.sources.batch_plan import BatchPlan
+from reinforge.strategies.sources.rollout_source import RolloutSource
 from reinforge.training.offline.encoder import stored
-from reinforge.training.planning.policy import PolicyPlan
+from reinforge.training.planning.backend import Placement
+from reinforge.training.planning.source import RunInputs
 
 AT_ONCE = 64  # prompts; a run that is stopped loses at most these
 log = logging.getLogger("reinforge")
@@ -32,18 +31,17 @@ log = logging.getLogger("reinforge")
 
 @dataclass(frozen=True)
 class Collector:
-    settings: Settings
-    rewards: Rewards
-    strategy: Strategy
+    inputs: RunInputs
     chat: Chat  # the policy's
-    writer: PolicyPlan | None  # the model that draws
+    writer: Placement | None  # the model that draws
     keeps_ids: bool  # the writer reads prompts as the policy does
     scores_pairs: bool  # labelled replies need scores too
 
     def is_pending(self, example: Example) -> bool:
         if not example.replies:
             return True
-        if self.settings.offline.examples == "demonstrations" or not self.rewards.rewards:
+        kind = self.inputs.settings.offline.examples
+        if kind == "demonstrations" or not self.inputs.rewards.rewards:
             return False
         unscored = [reply for reply in example.replies if reply.score is None]
         return any(reply.role is Role.TRAINED or self.scores_pairs for reply in unscored)
@@ -67,8 +65,8 @@ class Collector:
 
     def _load_writer(self, stack: contextlib.ExitStack) -> Rollouts:
         assert self.writer is not None
-        sampler = stack.enter_context(sampler_alone(self.writer, self.settings))
-        return self.writer.rollouts(sampler, self.rewards)
+        sampler = stack.enter_context(self.inputs.backend.sampler(self.writer))
+        return self.writer.policy.rollouts(sampler, self.inputs.rewards)
 
     async def _collect(
         self, examples: list[Example], file: Path | None, writing: Callable[[], Rollouts]
@@ -96,17 +94,18 @@ class Collector:
         async def graded(example: Example) -> list[Row]:
             texts = [reply.text for reply in example.replies]
             episodes = tuple(with_text(Episode(example, ()), text, self.chat) for text in texts)
-            group = await self.rewards.grade(Group(episodes), shape=False)
+            group = await self.inputs.rewards.grade(Group(episodes), shape=False)
             return [_row(example, t, e) for t, e in zip(texts, group.episodes, strict=True)]
 
         return [row for rows in await gather(map(graded, examples)) for row in rows]
 
     async def _drawn(self, examples: list[Example], rollouts: Rollouts) -> list[Row]:
-        rollout = self.settings.rollout.model_copy(update={"prompts": len(examples)})
-        data = self.settings.data.model_copy(update={"shuffle": False, "mix": {}})
-        settings = self.settings.model_copy(update={"rollout": rollout, "data": data})
-        own = rollouts.under("fixed", examples[0].id)
-        batch = await RolloutSource(examples, self.strategy, own, self.rewards, settings).next(1)
+        inputs, keyed = self.inputs, rollouts.under("fixed", examples[0].id)
+        once = replace(
+            BatchPlan.of(inputs.settings), prompts=len(examples), shuffle=False, weights={}
+        )
+        source = RolloutSource(examples, inputs.method.strategy, keyed, inputs.rewards, once)
+        batch = await source.next(1)
         by_id, rows = {example.id: example for example in examples}, []
         for group in batch.groups:
             for episode in group.episodes:
@@ -142,9 +141,9 @@ def _with_rows(examples: Sequence[Example], rows: Sequence[Row]) -> list[Example
     for row in rows:
         by_task[row["task"]].append(row)
 
-    def completed(example: Example, own: list[Row]) -> Example:
+    def completed(example: Example, found: list[Row]) -> Example:
         if example.replies:
-            scored = zip(example.replies, own, strict=True)
+            scored = zip(example.replies, found, strict=True)
             replies = [replace(reply, score=row["reward"]) for reply, row in scored]
         else:
             replies = [
@@ -154,7 +153,7 @@ def _with_rows(examples: Sequence[Example], rows: Sequence[Row]) -> list[Example
                     cut=row["finish"] == Finish.LENGTH,
                     segments=row.get("segments", ()),
                 )
-                for row in own
+                for row in found
             ]
         return replace(example, replies=tuple(replies))
 

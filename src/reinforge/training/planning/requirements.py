@@ -1,6 +1,6 @@
 """Refusing a run that lacks what its parts have declared that they need."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from reinforge.config.needs import greatest_settings, names, needs_of
 from reinforge.config.parts import Part
@@ -41,6 +41,20 @@ def refuse_unmet_needs(
                         f"{part} needs {table}.{name}, which is not set, or not in use. "
                         f"Set it{other}."
                     )
+
+
+def refuse_sampler_gaps(
+    parts: Sequence[Part], with_images: Iterable[Task], lacks: Mapping[str, str]
+) -> None:
+    """`lacks` has each feature that the sampler is without, with the reason and the cure."""
+    if "images" in lacks and (task := next(iter(with_images), None)):
+        raise UserError(f"{task.origin}: the prompt {lacks['images']}")
+    for part in parts:
+        declared = needs_of(part).sampler
+        needed = {*(declared(**part.settings) if callable(declared) else declared)}
+        needed |= {"entropies"} if "sampler_entropy" in part.inputs else set()
+        if missing := needed & lacks.keys():
+            raise UserError(f"{part} {lacks[max(missing)]}")
 
 
 def _refuse_missing_column(

@@ -1,10 +1,12 @@
 """Naming the columns that are neither shown to the model nor read by any part of the run."""
 
 import logging
-from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from reinforge.config.parts import Part
+from reinforge.config.settings import Settings
+from reinforge.rewards.grader import Rewards
 from reinforge.config.settings.data import GENERATED
 from reinforge.core.column_names import plain_name
 from reinforge.core.options import option_columns
@@ -12,16 +14,12 @@ from reinforge.data.tasks import Unshown
 from reinforge.rewards.functions import FunctionScorer, Verifying
 from reinforge.rewards.reward import Reward
 
-if TYPE_CHECKING:
-    from reinforge.training.plan import TrainingPlan
-
 # What built-in tools and losses take from a row where no setting names another column.
 _READ_BY = {"sql": "database", "edit": "file", "bradley_terry": "margin"}
 log = logging.getLogger("reinforge")
 
 
-def name_unused_columns(plan: "TrainingPlan", unshown: Unshown) -> None:
-    settings = plan.settings
+def name_unused_columns(settings: Settings, parts: Sequence[Part], rewards: Rewards, unshown: Unshown) -> None:
     if settings.env or settings.agent:  # they are given the whole row
         return
     routes = [model.route_by for model in settings.objective.models.values()]
@@ -29,8 +27,8 @@ def name_unused_columns(plan: "TrainingPlan", unshown: Unshown) -> None:
         if isinstance(source.source, str) and source.source.startswith(GENERATED):
             continue
         columns = unshown.get(name, [])
-        read = [*routes, *(column for part in plan.parts for column in _set_in(part, columns))]
-        for reward in plan.rewards.rewards:
+        read = [*routes, *(column for part in parts for column in _set_in(part, columns))]
+        for reward in rewards.rewards:
             read += _given_to(reward, columns) if not name or reward.applies_to(name) else ()
         known = {plain_name(column.partition(".")[0]) for column in read if column}
         if unused := [column for column in columns if plain_name(column) not in known]:

@@ -1,0 +1,115 @@
+"""Planning a run in which each step trains on rollouts of the policy."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from reinforge.analysis.diagnoses.language import cure_for_no_spread
+from reinforge.config.settings import Settings
+from reinforge.core.errors import UserError
+from reinforge.models.memory.workload import Workload
+from reinforge.rewards.grader import Rewards
+from reinforge.runs.driver import Outcome
+from reinforge.runs.interrupts import run_to_end
+from reinforge.runs.progress import number, printable
+from reinforge.strategies.rollouts import Rollouts
+from reinforge.strategies.sources.batch_plan import BatchPlan
+from reinforge.strategies.sources.rollout_source import RolloutSource
+from reinforge.training.planning.inputs import TaskSets
+from reinforge.training.planning.method import Method
+from reinforge.training.planning.policy import PolicyPlan, plan_policy
+from reinforge.training.planning.requirements import at_their_longest
+from reinforge.training.planning.source import ReplyFiles, RunInputs, SourceSize
+
+_SHARES = ("truncated", "ungraded", "groups_with_spread")
+
+
+@dataclass(frozen=True)
+class OnlinePlan:
+    inputs: RunInputs
+    policy: PolicyPlan
+    tasks: TaskSets
+
+    is_ready = True
+    parts = held_out_groups = ()
+    identity: ClassVar[dict[str, str]] = {}
+    details: ClassVar[dict[str, Any]] = {}
+
+    @staticmethod
+    def vet(settings: Settings, method: Method, rewards: Rewards) -> None:
+        rollout, explore = settings.rollout, method.strategy.explore
+        if method.objective.needs_reward:
+            rewards.require()
+        if 0 in getattr(rollout.temperature, "values", [rollout.temperature]):
+            raise UserError(
+                "rollout.temperature = 0 makes all replies the same, so nothing can be learned. "
+                "Raise it; for greedy evaluation, set eval.temperature=0."
+            )
+        if rollout.top_k == 1:
+            raise UserError("rollout.top_k = 1 makes all replies the same. Raise it, or unset it.")
+        method.objective.check_group_size(rollout.group_size)
+        is_built_in = explore.function.__module__.startswith("reinforge.")
+        lacks_baseline = is_built_in and not getattr(explore.function, "gives_baseline", False)
+        for part in method.objective.stages.parts:
+            if "baseline" in part.inputs and lacks_baseline:
+                raise UserError(
+                    f"{part} needs a baseline reply, which {explore} does not draw. "
+                    "Set strategy.explore=with_greedy_baseline."
+                )
+
+    @classmethod
+    def of(cls, inputs: RunInputs, tasks: TaskSets) -> Self:
+        settings, method = inputs.settings, inputs.method
+        contexts = [p for each in method.objectives.values() for p in each.stages.contexts.values()]
+        parts = [*method.strategy.parts, *contexts]
+        longest = at_their_longest(parts, tasks.train, settings.rollout.max_tokens)
+        policy, (train, held_out, fitting) = plan_policy(
+            settings,
+            [tasks.train, tasks.held_out, longest],
+            inputs.env_factory,
+            hardware_for=inputs.backend.hardware,
+            aux_spec=method.aux_spec,
+        )
+        ids = {task.id for task in (fitting if longest else train)}
+        train = [task for task in train if task.id in ids]
+        return cls(inputs, policy, replace(tasks, train=train, held_out=held_out))
+
+    @property
+    def size(self) -> SourceSize:
+        return SourceSize("tasks", len(self.tasks.train), len(self.tasks.held_out))
+
+    @property
+    def workload(self) -> Workload:
+        return self.policy.workload
+
+    def prepared(self, files: ReplyFiles, has_trained: bool = False) -> Self:
+        return self
+
+    def open(self, rollouts: Rollouts, steps: int) -> RolloutSource:
+        strategy, batches = self.inputs.method.strategy, BatchPlan.of(self.inputs.settings, steps)
+        return RolloutSource(self.tasks.train, strategy, rollouts, self.inputs.rewards, batches)
+
+    def for_one_batch(self) -> Self:
+        return self
+
+    def preview(self) -> tuple[str, str, list[str]]:
+        task, runner = self.tasks.train[0], self.policy.episode_runner
+        prompt = run_to_end(runner.first_prompt(task)) if runner else self.policy.chat.render(task)
+        return task.origin, prompt, []
+
+    def summary(self, outcome: Outcome) -> tuple[dict[str, str], list[str]]:
+        metrics, work, sentences = outcome.metrics, self.workload, []
+        figures = {"reward": number(metrics["reward"])}
+        for name in _SHARES:
+            share = metrics.get(name)
+            figures[name.replace("_", " ")] = "-" if share is None else f"{share:.0%}"
+        if row := next(iter(outcome.episodes or ()), None):
+            reply = printable(row["completion"] or row["reasoning"])
+            sentences.append(f"\nOne reply (reward {number(row['reward'])}):\n{reply}\n")
+        if metrics["episodes_trained"] < work.prompts * work.replies / 2:
+            sentences.append(
+                "Most replies gave no gradient and were skipped, so steps will take longer once "
+                "more groups have spread."
+            )
+        if metrics["groups_with_spread"] == 0 and not metrics["grad_norm"]:
+            sentences.append(f"No group had any reward spread. {cure_for_no_spread(metrics)}")
+        return figures, sentences

@@ -1,0 +1,77 @@
+"""A run's method: its objectives and its strategy, checked against each other."""
+
+import inspect
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from reinforge.config.aux_models import AuxModelSpec
+from reinforge.config.lookup import built_in
+from reinforge.config.parts import Part, load_part
+from reinforge.config.recipes import load_recipe
+from reinforge.config.resolve import validate
+from reinforge.config.schedules import Schedule, is_schedule
+from reinforge.config.settings import ObjectiveSettings, Settings
+from reinforge.config.tables import part_tables
+from reinforge.core.errors import UserError
+from reinforge.learner import resets
+from reinforge.objectives.engine.objective import Objective
+from reinforge.strategies.strategy import Strategy, load_strategy
+
+MAIN = "objective"  # the name of the objective that a batch is for, unless it says otherwise
+log = logging.getLogger("reinforge")
+
+
+@dataclass(frozen=True)
+class Method:
+    objectives: Mapping[str, Objective]
+    strategy: Strategy
+    reset: Part | None
+    aux_spec: AuxModelSpec  # the models and heads that any of the objectives reads
+
+    @property
+    def objective(self) -> Objective:
+        return self.objectives[MAIN]
+
+    @property
+    def parts(self) -> list[Part]:
+        """Those of the strategy and of every objective."""
+        losses = (part for each in self.objectives.values() for part in each.stages.parts)
+        return [*self.strategy.parts, *losses]
+
+
+def load_method(settings: Settings) -> Method:
+    tables = {MAIN: settings.objective}
+    for name, recipe in settings.objectives.items():
+        if name == MAIN:
+            raise UserError(f"objectives.{name}: that name is taken. Choose another.")
+        table = load_recipe(recipe).tables.get("objective", {})
+        tables[name] = validate(ObjectiveSettings, table, ("objectives", name))
+    shared = settings.optim, settings.policy_tokens, settings.seed, settings.max_staleness
+    objectives = {name: Objective(table, *shared) for name, table in tables.items()}
+    specs = [objective.aux_spec for objective in objectives.values()]
+    models = {label: model for spec in specs for label, model in spec.models.items()}
+    heads = {label: head for spec in specs for label, head in spec.heads.items()}
+    reset = None
+    if settings.optim.reset:
+        reset = load_part("optim.reset", settings.optim.reset, built_in(resets), resets.INPUTS)
+    strategy = load_strategy(settings.strategy, settings.max_staleness)
+    return Method(objectives, strategy, reset, AuxModelSpec(models, heads, settings.seed))
+
+
+def name_idle_parts(method: Method, recipe: str) -> None:
+    for sentence in method.objective.inert_parts(partial(differs_from_recipe, recipe)):
+        log.info("%s", sentence)
+
+
+def differs_from_recipe(recipe: str, part: Part) -> bool:
+    """Whether the user chose or changed the part. A recipe file is the user's own."""
+    tables = load_recipe("grpo" if recipe.endswith(".toml") else recipe).tables
+    spec = dict(part_tables(tables)).get(part.key)
+    if spec is None:
+        return True
+    declared = inspect.signature(part.function).parameters
+    usual = {key: spec.get(key, declared[key].default) for key in part.settings}
+    usual = {key: Schedule(**item) if is_schedule(item) else item for key, item in usual.items()}
+    return spec["name"] != part.name or part.settings != usual
