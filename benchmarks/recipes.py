@@ -16,6 +16,7 @@ from reinforge.core.records import Batch, Group, Role
 from reinforge.learner.learner import LocalLearner
 from reinforge.objectives.engine.objective import Objective
 from reinforge.strategies.explore.independent import independent_replies
+from reinforge.training.backends.local import LocalBackend, load_policy
 from reinforge.training.planning.inputs import load_rewards
 from reinforge.training.planning.policy import plan_policy
 
@@ -43,8 +44,10 @@ def main() -> None:
         [{"prompt": f"Tell a story about {n} cats.", "answer": "a"} for n in (2, 3)]
     )
     with load_rewards(settings) as rewards:
-        plan, _ = plan_policy(settings, [tasks])
-        network, rollouts = plan.load(rewards)
+        policy, _ = plan_policy(settings, [tasks])
+        placed = LocalBackend(settings).place(policy, policy.workload)
+        network, sampler = load_policy(placed)
+        rollouts = policy.rollouts(sampler, rewards)
         groups = [asyncio.run(independent_replies(t, 8, rollouts.under(t.id))) for t in tasks]
         asyncio.run(rollouts.sampler.release())
     # Three of eight are right, so no reply can be skipped. One is a baseline, for those that ask.
@@ -57,7 +60,7 @@ def main() -> None:
         for g in groups
     ]
     batch = Batch(tuple(Group(tuple(episodes)) for episodes in graded), on_policy=True)
-    learner = LocalLearner(network, settings.optim, plan.memory.micro_batch_tokens)
+    learner = LocalLearner(network, settings.optim, placed.memory.micro_batch_tokens)
 
     def seconds(objective: Objective) -> tuple[float, float]:
         started = time.perf_counter()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from dataclasses import replace
 
 import psutil
 
@@ -13,6 +14,7 @@ from reinforge.models.files.source import open_model
 from reinforge.models.loading.load import skeleton
 from reinforge.models.memory.plan import plan_memory
 from reinforge.models.memory.shape import measure_shape
+from reinforge.models.memory.workload import rollout_workload
 from reinforge.sampling.vllm import open_sampler
 
 
@@ -26,11 +28,10 @@ async def opened(model, folder, vllm, *, timeout=10, colocated=False, adapter=No
     )
     source, hardware = open_model(settings.model), choose_hardware(settings.model)
     shape = measure_shape(skeleton(source), hardware, None)
-    memory = plan_memory(shape, settings, hardware, 16, trains=False)
-    parts = settings, source, source.tokenizer.decode, memory
-    return await open_sampler(
-        *parts, hardware=hardware, index=0, folder=folder, colocated=colocated
-    )
+    work = replace(rollout_workload(settings, 16), trains=False)
+    memory = plan_memory(shape, work, settings, hardware)
+    parts = settings.cluster, source, source.tokenizer.decode, memory, hardware
+    return await open_sampler(*parts, index=0, folder=folder, colocated=colocated)
 
 
 async def until(condition, seconds=60):

@@ -87,7 +87,7 @@ def offline(job):
 )
 def test_a_mistake_exits_2_before_the_weights_load(cli, job, monkeypatch, change, message):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("reinforge.training.planning.policy.load_network", None)
+    monkeypatch.setattr("reinforge.training.backends.local.load_network", None)
     code, out, err = cli(*command_line(change(job)))
     assert (code, out) == (2, "")
     assert re.search(message, err) and "Traceback" not in err

@@ -9,7 +9,8 @@ from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
 from reinforge.models.memory.shape import measure_shape
-from reinforge.training.backends.placement import Workload, plan_roles
+from reinforge.models.memory.workload import rollout_workload
+from reinforge.training.backends.cluster_placement import place_on
 from reinforge.training.planning.aux_models import AuxModelPlan
 
 GB = 10**9
@@ -114,9 +115,10 @@ def test_each_role_of_an_8b_model_has_its_own_memory_plan(cluster, learners, sam
         model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes))
     hardware = Hardware(torch.device("cuda"), torch.bfloat16, size=80 * GB)
     settings = Settings(model={"name": "m"}, data={"source": "d"}, cluster={"gpus": 8} | cluster)
-    work = Workload(measure_shape(model, hardware, None), settings, hardware, AuxModelPlan(), 512)
-    joined = SimpleNamespace(settings=settings.cluster, nodes=[NODE], refuse_shortfall=repr)
-    learner, placement = plan_roles(work, joined)
+    shape = measure_shape(model, hardware, None)
+    policy = SimpleNamespace(shape=shape, hardware=hardware, aux_models=AuxModelPlan())
+    placement = place_on([NODE], policy, rollout_workload(settings, 512), settings)
+    learner = placement.memory
     assert placement.layout.shares["learner"].count == learners
     assert learner.held["optimiser"] == pytest.approx(8 * 8.03e9 / learners, rel=0.01)
     assert placement.sampler.held["weights"] == pytest.approx(sampler_gb * GB, rel=0.01)

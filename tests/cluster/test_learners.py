@@ -44,6 +44,7 @@ from reinforge.objectives.engine.objective import Objective
 from reinforge.objectives.engine.views import Text
 from reinforge.objectives.parts.signals.per_token import SIGNALS
 from reinforge.training.backends.learner_plan import LearnerPlan
+from reinforge.training.backends.local import LocalBackend
 from reinforge.training.planning.policy import plan_policy
 
 pytestmark = pytest.mark.real
@@ -97,7 +98,7 @@ def planned(model, recipe="grpo", settings=None):
     method = Objective(chosen.objective, chosen.optim, chosen.rollout.max_tokens)
     policy, _ = plan_policy(chosen, [[]], aux_spec=method.aux_spec)
     method.text = Text(policy.chat, policy.source.tokenizer)
-    plan = LearnerPlan(policy.source, policy.aux_models, policy.memory, policy.sampling, chosen)
+    plan = LearnerPlan.of(LocalBackend(chosen).place(policy, policy.workload), chosen)
     return plan, method
 
 

@@ -13,6 +13,7 @@ from reinforge.models.files.source import open_model
 from reinforge.models.loading.load import skeleton
 from reinforge.models.memory.plan import GB, plan_memory
 from reinforge.models.memory.shape import measure_shape
+from reinforge.models.memory.workload import rollout_workload
 
 GPU = Hardware(torch.device("cuda"), torch.bfloat16)  # a plan needs no device
 CPU = Hardware(torch.device("cpu"), torch.float32)
@@ -46,7 +47,7 @@ def plan(folder, hardware, prompt=512, **overrides):
     settings = rig.settings(model=folder, **{"rollout__max_tokens": 4096} | overrides)
     shape = shape_of(folder, hardware, overrides.get("model__adapter"), settings.model.bits)
     others = {"reference": 4 * shape.trained_count}
-    return plan_memory(shape, settings, hardware, longest_prompt=prompt, others=others)
+    return plan_memory(shape, rollout_workload(settings, prompt), settings, hardware, others=others)
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +93,8 @@ def test_a_plan_is_printed_without_the_phases_that_it_lacks(four_billion):
 def test_a_sharded_learner_plans_for_its_share_and_for_no_sampling(four_billion):
     settings = rig.settings(model=four_billion, learner__memory_gb=24)
     shape = shape_of(four_billion, GPU)
-    found = plan_memory(shape, settings, GPU, 512, shards=8, samples=False)
+    work = replace(rollout_workload(settings, 512), samples=False)
+    found = plan_memory(shape, work, settings, GPU, shards=8)
     # 4.02 billion parameters in float32, with two moments each.
     assert found.held["weights"] == pytest.approx(4 * 4.02e9 / 8, rel=0.01)
     assert found.held["optimiser"] == pytest.approx(8 * 4.02e9 / 8, rel=0.01)
@@ -105,7 +107,8 @@ def test_each_sharded_learner_plans_for_all_of_a_four_bit_base(four_billion):
         model=four_billion, model__adapter="lora", model__bits=4, learner__memory_gb=24
     )
     shape = shape_of(four_billion, GPU, "lora", 4)
-    found = plan_memory(shape, settings, GPU, 512, shards=8, samples=False)
+    work = replace(rollout_workload(settings, 512), samples=False)
+    found = plan_memory(shape, work, settings, GPU, shards=8)
     assert found.held["weights"] > 4.02e9 / 2
 
 
@@ -149,7 +152,8 @@ def test_recurrent_states_and_the_cache_share_what_is_left(four_billion):
     sizes = {"rollout__prompts": 8, "rollout__group_size": 8, "rollout__max_tokens": 1024}
 
     def within(size):
-        return plan_memory(shape, rig.settings(learner__memory_gb=size, **sizes), GPU, 512)
+        settings = rig.settings(learner__memory_gb=size, **sizes)
+        return plan_memory(shape, rollout_workload(settings, 512), settings, GPU)
 
     assert within(80).states == 2 * 64 + 2 * 8
     tight = within(16)

@@ -23,6 +23,7 @@ from reinforge.models.files.source import open_model
 from reinforge.models.loading.load import skeleton
 from reinforge.models.memory.plan import GB, plan_memory
 from reinforge.models.memory.shape import measure_shape
+from reinforge.models.memory.workload import rollout_workload
 from reinforge.objectives.parts.signals.per_token import SIGNALS
 from reinforge.sampling.sampler import LocalSampler
 
@@ -117,7 +118,10 @@ def beyond_the_plan(folder, kind, bits, layers, plan):
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_4b_model_with_lora_and_long_replies_fits_as_planned(tmp_path, kind, bits, size):
     settings, _, shape = opened(tmp_path, kind, bits, size)
-    plan, layers = plan_memory(shape, settings, GPU, PROMPT), MODELS[kind][2]
+    plan, layers = (
+        plan_memory(shape, rollout_workload(settings, PROMPT), settings, GPU),
+        MODELS[kind][2],
+    )
     assert plan.cache_tokens >= PROMPT + 8 * REPLY  # a whole group decodes at once
     errors = beyond_the_plan(tmp_path, kind, bits, layers, plan)
     for planned, error in zip((plan.update_peak, plan.sampling_peak), errors, strict=True):

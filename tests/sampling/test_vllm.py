@@ -117,7 +117,7 @@ def test_a_server_spans_its_gpus_and_takes_only_what_the_plan_leaves(
         Hardware(torch.device("cuda"), torch.bfloat16, 80),
         SimpleNamespace(limit=limit),
     )
-    options = command.device_options(rig.settings(), hardware, memory, colocated)
+    options = command.device_options(None, hardware, memory, colocated)
     assert options == [f"--tensor-parallel-size={gpus}", *expected]
 
 

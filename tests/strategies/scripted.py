@@ -9,7 +9,9 @@ import rig
 from reinforge.core.protocols import Reply
 from reinforge.core.records import Draw, Finish, Task
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.sources.rollout_source import RolloutSource, load_strategy
+from reinforge.strategies.sources.batch_plan import BatchPlan
+from reinforge.strategies.sources.rollout_source import RolloutSource
+from reinforge.strategies.strategy import load_strategy
 from reinforge.training.planning.inputs import load_rewards
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
@@ -62,8 +64,8 @@ class Steps:
         self.policy, rewards, self.step = Policy(say), load_rewards(settings), 0
         sampling = settings.rollout.sampling(chat().stop_ids)
         rollouts = Rollouts(chat(), self.policy, sampling, rewards.grade, (settings.seed,))
-        strategy = load_strategy(settings.strategy)
-        self.source = RolloutSource(tasks, strategy, rollouts, rewards, settings)
+        strategy = load_strategy(settings.strategy, settings.max_staleness)
+        self.source = RolloutSource(tasks, strategy, rollouts, rewards, BatchPlan.of(settings))
 
     def __call__(self):
         self.step += 1

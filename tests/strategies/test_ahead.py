@@ -10,9 +10,11 @@ from strategies import scripted
 
 from reinforge import Result, UserError
 from reinforge.core.protocols import Weights
-from reinforge.strategies.draw.async_queue import refuse_running_ahead
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.sources.rollout_source import RolloutSource, load_strategy
+from reinforge.strategies.sources.batch_plan import BatchPlan
+from reinforge.strategies.sources.rollout_source import RolloutSource
+from reinforge.strategies.strategy import load_strategy
+from reinforge.training.plan import vetted_method
 from reinforge.training.planning.inputs import load_rewards
 
 TASKS = [scripted.task(f"t{index}") for index in range(60)]
@@ -59,8 +61,8 @@ class Ahead:
         self.policy, rewards, self.step = Policy(say), load_rewards(settings), 0
         sampling = settings.rollout.sampling(scripted.chat().stop_ids)
         rollouts = Rollouts(scripted.chat(), self.policy, sampling, rewards.grade, (0,))
-        strategy = load_strategy(settings.strategy)
-        self.source = RolloutSource(TASKS, strategy, rollouts, rewards, settings)
+        strategy = load_strategy(settings.strategy, settings.max_staleness)
+        self.source = RolloutSource(TASKS, strategy, rollouts, rewards, BatchPlan.of(settings))
 
     async def batches(self, count):
         found = []
@@ -223,6 +225,6 @@ def test_an_explorer_that_asks_the_learner_is_named():
 def test_what_cannot_run_ahead_is_refused_by_name(recipe, named):
     settings = rig.settings(recipe, cluster__max_staleness=1)
     with pytest.raises(UserError, match=f"{named}.*cluster.max_staleness=0"):
-        refuse_running_ahead(settings, load_strategy(settings.strategy))
-    settings = rig.settings(recipe, cluster__max_staleness=0)
-    refuse_running_ahead(settings, load_strategy(settings.strategy))
+        vetted_method(settings, load_rewards(settings))
+    settings = rig.settings(recipe, cluster__max_staleness=0, reward="exact")
+    vetted_method(settings, load_rewards(settings))

@@ -17,9 +17,9 @@ from reinforge.config.peer_names import NAMES
 from reinforge.config.settings import OfflineSettings
 from reinforge.config.tables import read_toml
 from reinforge.objectives.engine.objective import Objective
-from reinforge.training.plan import _differs_from_recipe
 from reinforge.training.planning import learning_rate
 from reinforge.training.planning.learning_rate import default_lr
+from reinforge.training.planning.method import differs_from_recipe
 
 
 def without_lr(job):
@@ -57,7 +57,7 @@ def test_the_rate_is_printed_and_kept_when_the_default_changes(job, caplog, monk
 def advice(recipe, **overrides):
     settings = rig.settings(recipe, **overrides)
     objective = Objective(settings.objective, settings.optim, 8)
-    return objective.inert_parts(partial(_differs_from_recipe, recipe))
+    return objective.inert_parts(partial(differs_from_recipe, recipe))
 
 
 def test_an_idle_clip_is_named_only_to_the_user_who_set_it():

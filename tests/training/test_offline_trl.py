@@ -11,8 +11,9 @@ import torch
 
 from reinforge.config.resolve import flag_layers, resolve
 from reinforge.envs.runtime.env_factory import EnvFactory
+from reinforge.training.backends.local import LocalBackend
 from reinforge.training.job import TrainingJob
-from reinforge.training.plan import plan_training
+from reinforge.training.plan import plan_run
 from reinforge.training.planning.inputs import load_rewards, load_task_sets
 
 trl = pytest.importorskip("trl")
@@ -136,7 +137,8 @@ def test_loss_and_gradient_are_trls(tiny_model, tmp_path, name):
     overrides["data.chat"] = not any(isinstance(cell, str) for cell in rows[0].values())
     settings = resolve(flag_layers({"recipe": recipe, "model": folder, "data": rows}, overrides))
     with load_rewards(settings) as rewards, EnvFactory(settings) as env_factory:
-        job = TrainingJob(plan_training(settings, load_task_sets(settings), rewards, env_factory))
+        tasks, backend = load_task_sets(settings), LocalBackend(settings)
+        job = TrainingJob(plan_run(settings, tasks, rewards, env_factory, backend))
         move(job.engines.network.model, seed=3)
         named = torch.nn.ModuleDict({"policy": job.engines.network.model} | job.learner.heads)
         if kind == "Reward":

@@ -19,7 +19,9 @@ from reinforge.objectives.engine.objective import Objective
 from reinforge.runs.interrupts import run_to_end
 from reinforge.sampling.sampler import LocalSampler
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.sources.rollout_source import RolloutSource, load_strategy
+from reinforge.strategies.sources.batch_plan import BatchPlan
+from reinforge.strategies.sources.rollout_source import RolloutSource
+from reinforge.strategies.strategy import load_strategy
 from reinforge.training.loop import Loop
 from reinforge.training.planning.inputs import load_rewards
 
@@ -62,7 +64,13 @@ def loop_of(folder, bound=2, cache=4096):
     chat, rewards = Chat(open_model(settings.model), settings.data.chat), load_rewards(settings)
     sampler = LocalSampler(tiny.network(folder), chat.decode, cache)
     rollouts = Rollouts(chat, sampler, settings.rollout.sampling(()), rewards.grade)
-    source = RolloutSource(TASKS, load_strategy(settings.strategy), rollouts, rewards, settings)
+    source = RolloutSource(
+        TASKS,
+        load_strategy(settings.strategy, settings.max_staleness),
+        rollouts,
+        rewards,
+        BatchPlan.of(settings),
+    )
     return Loop(source, {"objective": method}, learner, 0.01, overlaps=bound > 0), sampler
 
 

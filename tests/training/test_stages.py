@@ -142,13 +142,13 @@ def test_flags_beat_every_stage_but_the_model_only_starts_the_first(config):
     ids=str,
 )
 def test_the_examples_name_real_settings_and_parts(file):
-    from reinforge.training.plan import load_method
+    from reinforge.training.plan import vetted_method
     from reinforge.training.planning.inputs import load_rewards
 
     stages = planned(file)
     for settings in stages.values():
         with load_rewards(settings) as rewards:
-            load_method(settings, rewards)
+            vetted_method(settings, rewards)
     assert len(stages) > 1
 
 

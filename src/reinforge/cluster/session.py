@@ -27,7 +27,7 @@ from reinforge.core.errors import UserError
 Factory = Callable[[], Any]  # runs in the worker, and may be async
 T = TypeVar("T")
 LOCAL_RAY = "2.61"  # whose internals cluster/local.py relies on
-_ACTOR: Any = ray.remote(concurrency_groups={ASIDE: 1})(Actor)
+_ACTOR: Any = ray.remote(concurrency_groups={ASIDE: 1})(Actor)  # type: ignore[call-overload]
 log = logging.getLogger("reinforge")
 
 

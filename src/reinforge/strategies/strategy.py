@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from reinforge.config.lookup import built_in
 from reinforge.config.needs import needs_of
 from reinforge.config.parts import Part, load_part
-from reinforge.config.settings import StrategySettings
+from reinforge.config.settings import PartSpec, StrategySettings
 from reinforge.core.errors import UserError
 from reinforge.strategies.batch import filters as batch
 from reinforge.strategies.batch import interleaving, replay, spread, steering, trackers
-from reinforge.strategies.draw import drafts, partial_rollouts, together
+from reinforge.strategies.draw import async_queue, drafts, partial_rollouts, together
 from reinforge.strategies.explore import (
     demonstrations,
     hints,
@@ -29,15 +29,16 @@ BUILT_IN = {
     "explore": built_in(
         explore, screening, hints, prefixes, retries, revisions, demonstrations, trees, tree_search
     ),
-    "draw": built_in(together, drafts, partial_rollouts),
+    "draw": built_in(together, drafts, partial_rollouts, async_queue),
     "batch": built_in(batch, spread, trackers, steering, interleaving, replay),
 }
 _ANYWHERE = ("step", "seed", "memory", "rollouts", "tasks", "group_size")
+_AHEAD = ("queue", "explore_ahead", "fresh_count")
 _OFFERED = {
     "tasks": (*_ANYWHERE, "state", "count", "shuffle", "weights"),
     # Explorers run side by side, so they cannot hand a state from one to the next.
     "explore": (*_ANYWHERE, "task", "replies"),
-    "draw": (*_ANYWHERE, "state", "count", "choose", "explore"),
+    "draw": (*_ANYWHERE, "state", "count", "choose", "explore", *_AHEAD),
     "batch": (*_ANYWHERE, "state", "count", "groups", "drawn", "draw", "sampling", "explorer"),
 }
 
@@ -54,7 +55,7 @@ class Strategy:
         return [self.tasks, self.explore, self.draw, *self.batch]
 
 
-def load_strategy(settings: StrategySettings) -> Strategy:
+def load_strategy(settings: StrategySettings, max_staleness: int = 0) -> Strategy:
     # Every part may read what a batch part remembers, by naming its label.
     offered = {slot: (*names, *settings.batch) for slot, names in _OFFERED.items()}
     for label in settings.batch.keys() & {name for names in _OFFERED.values() for name in names}:
@@ -77,12 +78,31 @@ def load_strategy(settings: StrategySettings) -> Strategy:
                 f"{part} steers the explorer's `{name}`, and {explorer} has none. Choose another "
                 f"explorer, or set {part.key}=none."
             )
-    return Strategy(
+    is_default = settings.draw == StrategySettings().draw
+    draw = PartSpec(name="async_queue") if max_staleness and is_default else settings.draw
+    strategy = Strategy(
         load_part("strategy.tasks", settings.tasks, BUILT_IN["tasks"], offered["tasks"]),
         explorer,
-        load_part("strategy.draw", settings.draw, BUILT_IN["draw"], offered["draw"]),
+        load_part("strategy.draw", draw, BUILT_IN["draw"], offered["draw"]),
         sorted(batch_parts, key=_place),
     )
+    if max_staleness:
+        _refuse_synchronous(strategy)
+    return strategy
+
+
+def _refuse_synchronous(strategy: Strategy) -> None:
+    if "queue" not in strategy.draw.inputs:
+        raise UserError(
+            f"{strategy.draw} decides when groups are drawn, and so does cluster.max_staleness. "
+            "Set cluster.max_staleness=0, or strategy.draw=async_queue."
+        )
+    for part in strategy.parts:
+        if needs_of(part).synchronous:
+            raise UserError(
+                f"{part} trains on replies of earlier steps, which would be older than "
+                f"cluster.max_staleness allows. Set cluster.max_staleness=0, or {part.key}=none."
+            )
 
 
 def _place(part: Part) -> int:

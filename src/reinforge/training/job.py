@@ -43,7 +43,8 @@ class TrainingJob:
         self._rollouts = replace(rollouts, signals=learner.signals)
         self._on_policy = placement.work.on_policy  # the source passes on each step's weights
         self._sampler_is_current = False
-        source, overlaps = plan.source.open(self._rollouts, plan.steps), inputs.settings.max_staleness > 0
+        source = plan.source.open(self._rollouts, plan.steps)
+        overlaps = inputs.settings.max_staleness > 0
         self._loop = Loop(source, method.objectives, learner, plan.lr, method.reset, overlaps)
 
     @property

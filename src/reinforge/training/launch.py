@@ -10,8 +10,7 @@ from reinforge.config.run_config import as_tables, defaults_in, user_code
 from reinforge.config.settings import Settings
 from reinforge.config.settings.base import Table
 from reinforge.config.settings.data import SourceSettings
-from reinforge.config.tables import Tables
-from reinforge.core.errors import Interrupted, ReinforgeError, UserError
+from reinforge.core.errors import Interrupted, ReinforgeError
 from reinforge.data.identity import digest
 from reinforge.data.sources import read_rows
 from reinforge.data.tasks import fingerprint
@@ -23,11 +22,11 @@ from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress
 from reinforge.runs.run import Run
 from reinforge.training.arguments import FREE_ON_RESUME, UNSET
-from reinforge.training.planning.source import SourcePlan
 from reinforge.training.job import TrainingJob
 from reinforge.training.plan import RunPlan
 from reinforge.training.planning.inputs import held_out_data, replies_file
 from reinforge.training.planning.learning_rate import describe_lr
+from reinforge.training.planning.source import SourcePlan
 
 _REWARD_PLACEMENT = ("url", "api_key_env", "concurrency", "retries", "cache", "device")
 _HELD_OUT_COPY = "data/eval.jsonl"

@@ -102,4 +102,6 @@ def vetted_method(settings: Settings, rewards: Rewards) -> Method:
 
 
 def _source_type(settings: Settings) -> type[SourcePlan]:
-    return OfflinePlan if settings.offline.examples else OnlinePlan
+    if settings.offline.examples:
+        return OfflinePlan
+    return OnlinePlan

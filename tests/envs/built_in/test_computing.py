@@ -21,7 +21,8 @@ ENDLESS = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELEC
 
 def test_no_optional_package_and_no_torch_is_imported():
     late = {"torch", "transformers", "bm25s", "mcp", "gymnasium", "textarena", "websockets"}
-    program = f"import sys, reinforge.envs.tools, reinforge.envs.builtin; print({late} & set(sys.modules))"
+    program = "import sys, reinforge.envs.tools, reinforge.envs.builtin\n"
+    program += f"print({late} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 

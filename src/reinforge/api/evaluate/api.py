@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from reinforge.api.evaluate.objective_loss import measure_run
 from reinforge.config.keywords import called_from_python
 from reinforge.config.resolve import Overrides, flag_layers, resolve
 from reinforge.config.settings import DataSettings, Settings
@@ -18,7 +19,6 @@ from reinforge.core.records import Task
 from reinforge.data.tasks import fingerprint
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.evaluation.measurement import Measurement
-from reinforge.api.evaluate.objective_loss import measure_run
 from reinforge.evaluation.overlap import warn_of_overlap
 from reinforge.rewards.grader import Rewards
 from reinforge.runs.files import PathLike, write_rows

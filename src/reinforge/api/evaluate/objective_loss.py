@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import gc
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from reinforge.config.resolve import resolve
 from reinforge.config.settings import Settings
 from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
-from reinforge.core.records import Metrics, Task
+from reinforge.core.records import Task
 from reinforge.data.tasks import fingerprint
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.evaluation.measurement import Measurement
@@ -22,9 +22,6 @@ from reinforge.training.planning.inputs import TaskSets, load_rewards, replies_f
 
 if TYPE_CHECKING:
     from reinforge.runs.files import PathLike
-
-
-
 
 
 def measure_run(

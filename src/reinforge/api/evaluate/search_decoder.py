@@ -25,8 +25,8 @@ from reinforge.rewards.grader import Rewards
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
-from reinforge.training.backends.local import load_policy
 from reinforge.strategies.rollouts import Rollouts
+from reinforge.training.backends.local import load_policy
 from reinforge.training.planning.backend import Placement
 from reinforge.training.planning.requirements import refuse_unmet_needs
 from reinforge.training.start_weights import weights_layer
@@ -59,7 +59,11 @@ class SearchDecoder(ExitStack):
         if placed is self._first:
             for source, weight in self._shifts:
                 small = load_network(
-                    source, placed.policy.hardware, placed.policy.seed, placed.memory.longest, trains=False
+                    source,
+                    placed.policy.hardware,
+                    placed.policy.seed,
+                    placed.memory.longest,
+                    trains=False,
                 )
                 sampler.shift_by(small, weight)
             if self._settings.search:

@@ -153,7 +153,9 @@ def _critic(placed: Placement, run: Run, folder: Path, label: str) -> Network:
     own = {"name": held.name, "revision": held.revision, "checkpoint": None} if held.name else {}
     own |= {"adapter": None, "bits": None} if held.name and not held.trained else {}
     source = open_model(began.model.model_copy(update=own))
-    network = load_network(source, placed.policy.hardware, placed.policy.seed, placed.memory.longest, trains=False)
+    network = load_network(
+        source, placed.policy.hardware, placed.policy.seed, placed.memory.longest, trains=False
+    )
     if held.trained:
         load_trained(trainable(network.model), folder / trained_file(label))
     return network

@@ -37,7 +37,9 @@ def self_verdicts(run: Run) -> Callable[[Placement, Network], Scoring]:
         raise refusal
 
     def load(placed: Placement, network: Network) -> Scoring:
-        objective.text = Text(placed.policy.chat, placed.policy.source.tokenizer, placed.policy.source.context)
+        objective.text = Text(
+            placed.policy.chat, placed.policy.source.tokenizer, placed.policy.source.context
+        )
         loaded = {}
         if names is _SCORES:
             start = open_model(began.model)

@@ -12,9 +12,9 @@ from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, Words
 from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, PROMPTS, RIGHT, World
 from reinforge.rewards.grader import Rewards
 from reinforge.strategies.rollouts import Rollouts
+from reinforge.strategies.sources.batch_plan import BatchPlan
 from reinforge.strategies.sources.rollout_source import RolloutSource
 from reinforge.strategies.strategy import load_strategy
-from reinforge.strategies.sources.batch_plan import BatchPlan
 
 
 class Script(NamedTuple):

@@ -12,26 +12,20 @@ from typing import Any, NamedTuple, cast
 
 from reinforge.config.parts import Part, Result
 from reinforge.config.schedules import value_at
-from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import Sampler, Weights
 from reinforge.core.records import Author, Batch, Episode, Group, Metrics, Role, Segment, Task
 from reinforge.rewards.grader import Rewards
 from reinforge.rewards.metrics import mean
-from reinforge.strategies.draw.async_queue import (
-    RolloutQueue,
-    counting,
-    refuse_signals,
-    staleness_metrics,
-)
+from reinforge.strategies.draw.async_queue import RolloutQueue
 from reinforge.strategies.draw.together import RolloutRequest
 from reinforge.strategies.logs.summary import group_metrics
 from reinforge.strategies.memory import Memory, written
 from reinforge.strategies.notices import Notices
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.strategies.strategy import Strategy, load_strategy
-
-__all__ = ["RolloutSource", "Strategy", "load_strategy"]
+from reinforge.strategies.sources.batch_plan import BatchPlan
+from reinforge.strategies.sources.staleness import counting, refuse_signals, staleness_metrics
+from reinforge.strategies.strategy import Strategy
 
 # The tables of the sampling options, and the explorer's settings, that batch parts have changed.
 _SAMPLING, _EXPLORER = "sampling", "explorer"
@@ -54,23 +48,20 @@ class RolloutSource:
         strategy: Strategy,
         rollouts: Rollouts,
         rewards: Rewards,
-        settings: Settings,
+        plan: BatchPlan,
     ) -> None:
         self._strategy, self._rewards = strategy, rewards
         self._rollouts = rollouts
-        self._queue = RolloutQueue[_Explored](
-            settings.max_staleness, settings.steps or sys.maxsize, pool
-        )
-        rewards.steps = settings.steps or 1
-        rewards.steps_per_epoch = len(pool) / settings.rollout.prompts
-        self._temperature = settings.rollout.temperature
+        self._queue = RolloutQueue(plan.max_staleness, plan.steps or sys.maxsize, pool)
+        rewards.steps, rewards.steps_per_epoch = plan.steps or 1, len(pool) / plan.prompts
+        self._temperature = plan.temperature
         self._inputs = {
             "tasks": pool,
-            "count": settings.rollout.prompts,
-            "seed": settings.seed,
-            "weights": {k: own.weight for k, own in settings.data.mix.items()},
-            "shuffle": settings.data.shuffle,
-            "group_size": settings.rollout.group_size,
+            "count": plan.prompts,
+            "seed": plan.seed,
+            "weights": plan.weights,
+            "shuffle": plan.shuffle,
+            "group_size": plan.group_size,
         }
         self._states: dict[str, Any] = {}
         self._tables: dict[str, Mapping[str, Any]] = {}  # each is replaced, and never changed
@@ -82,6 +73,7 @@ class RolloutSource:
         work = _Step(*shared, self._rollouts_at, self._inputs | {"step": step})
         sampler = work.rollouts.sampler
         generated, batch = sampler.tokens_generated, await work.batch()
+        del self._queue.chosen[step]
         metrics = _metrics(work.drawn) | work.metrics | batch.metrics
         if bound:
             metrics |= staleness_metrics(batch, self._version, bound, self._strategy)
@@ -123,8 +115,8 @@ class RolloutSource:
 
     def restore(self, state: Any) -> None:
         self._states, self._rewards.states = copy.deepcopy((state["strategy"], state["shaping"]))
-        self._tables = dict(state.get("memory", {}))
-        self._queue.restore(state.get("queue"))
+        self._tables = dict(state["memory"])
+        self._queue.restore(state["queue"])
 
 
 @dataclass
@@ -133,18 +125,17 @@ class _Step:
 
     strategy: Strategy
     rewards: Rewards
-    queue: RolloutQueue[_Explored]
+    queue: RolloutQueue
     states: dict[str, Any]
     tables: dict[str, Mapping[str, Any]]
     rollouts_at: Callable[[int], Rollouts]
     inputs: Mapping[str, Any]
     drawn: list[Group] = field(default_factory=list)
-    _taken: int = 0  # tasks chosen so far
     _reported: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
     def __post_init__(self) -> None:
         rollouts = self.rollouts_at(self.inputs["step"])
-        self.rollouts = counting(rollouts) if self.queue.depth else rollouts
+        self.rollouts = counting(rollouts) if "queue" in self.strategy.draw.inputs else rollouts
 
     @property
     def metrics(self) -> Metrics:
@@ -185,57 +176,58 @@ class _Step:
         return math.ceil(share * self.inputs["count"])
 
     async def draw(self, count: int) -> list[Group]:
-        groups, memories = await (self._queued if self.queue.depth else self._fresh)(count)
-        self._write(self.strategy.explore.key, *memories)
+        """An explorer's metrics and memory count in the step that gets its group."""
+        memories, started = dict[int, Memory](), itertools.count()
+
+        def accepted(explored: _Explored, turn: int) -> Group:
+            memories[turn] = explored.memory
+            return cast(Group, self._noted(explored.result))
+
+        async def explore(request: RolloutRequest, rollouts: Rollouts) -> Group:
+            turn = next(started)
+            return accepted(await self._explore(request, rollouts), turn)
+
+        inputs = {"count": count, "fresh_count": self._fresh_count(), "queue": self.queue}
+        inputs |= {"choose": self._choose, "explore": explore, "explore_ahead": self._explore_ahead}
+        groups = []
+        for found in await self._run(self.strategy.draw, **inputs, rollouts=self.rollouts):
+            if isinstance(found, _Explored):  # by `explore_ahead`, with a count of its own
+                self.rollouts.sampler.tokens_generated += found.sampler.tokens_generated
+                found = accepted(found, next(started))
+            groups.append(found)
+        self._write(self.strategy.explore.key, *(memories[turn] for turn in sorted(memories)))
         groups = self.rewards.shape(groups)
         self.drawn.extend(groups)
         return groups
 
-    async def _fresh(self, count: int) -> tuple[list[Group], list[Memory]]:
-        memories, started = dict[int, Memory](), itertools.count()
-
-        async def choose(count: int) -> list[RolloutRequest]:
-            jobs = await self._choose(count, self.inputs["step"], self._taken)
-            self._taken += len(jobs)
-            return jobs
-
-        async def explore(job: RolloutRequest, rollouts: Rollouts) -> Group:
-            turn = next(started)
-            result, memories[turn], _ = await self._explore(job, rollouts)
-            return cast(Group, self._noted(result))
-
-        inputs = {"count": count, "choose": choose, "explore": explore}
-        groups = await self._run(self.strategy.draw, **inputs, rollouts=self.rollouts)
-        return groups, [memories[turn] for turn in sorted(memories)]
-
-    async def _queued(self, count: int) -> tuple[list[Group], list[Memory]]:
-        async def explore(job: RolloutRequest, step: int) -> _Explored:
-            refusal = partial(refuse_signals, str(self.strategy.explore))
-            rollouts = replace(counting(self.rollouts_at(step)), signals=refusal)
-            return await self._explore(job, rollouts)
-
-        step, size = self.inputs["step"], self._fresh_count()
-        found, metrics = await self.queue.take(count, step, size, self._choose, explore)
-        self._taken += len(found)
-        self.rollouts.sampler.tokens_generated += sum(own.sampler.tokens_generated for own in found)
-        self._noted(Result(None, metrics))
-        return [self._noted(own.result) for own in found], [own.memory for own in found]
-
-    async def _choose(self, count: int, step: int, first: int) -> list[RolloutRequest]:
-        """Tasks for a step that has had `first` so far."""
-        part = self.strategy.tasks
+    async def _choose(self, count: int, step: int | None = None) -> list[RolloutRequest]:
+        """Further tasks for this step, or for a later one."""
+        part, step = self.strategy.tasks, step or self.inputs["step"]
+        first = self.queue.chosen[step]
         rollouts = replace(self.rollouts, step=step).under(part.key, step, first)
-        chosen = await self._run(part, count=count, step=step, rollouts=rollouts)
+        chosen = list(await self._run(part, count=count, step=step, rollouts=rollouts))
+        self.queue.chosen[step] += len(chosen)
         return [
             RolloutRequest(task, replies, ("train", step, index))
             for index, (task, replies) in enumerate(chosen, first)
         ]
 
-    async def _explore(self, job: RolloutRequest, rollouts: Rollouts) -> _Explored:
+    async def _explore_ahead(self, request: RolloutRequest, step: int) -> _Explored:
+        """Under that step's schedules. It may go on while the learner updates."""
+        refusal = partial(refuse_signals, str(self.strategy.explore))
+        rollouts = replace(counting(self.rollouts_at(step)), signals=refusal)
+        return await self._explore(request, rollouts)
+
+    async def _explore(self, request: RolloutRequest, rollouts: Rollouts) -> _Explored:
         part = self._explorer
         memory = Memory(self.tables.get(part.key, {}))
-        inputs = {"task": job.task, "replies": job.replies, "memory": memory, "step": rollouts.step}
-        result = await self._call(part, **inputs, rollouts=rollouts.under(*job.key))
+        inputs = {
+            "task": request.task,
+            "replies": request.replies,
+            "memory": memory,
+            "step": rollouts.step,
+        }
+        result = await self._call(part, **inputs, rollouts=rollouts.under(*request.key))
         if not isinstance(result.value, Group):
             raise UserError(f"{part} must return a Group.")
         return _Explored(result, memory, rollouts.sampler)
@@ -243,13 +235,14 @@ class _Step:
     async def _run(self, part: Part, **inputs: Any) -> Any:
         """Call a part that runs alone, and keep what it wrote."""
         memory = Memory(self.tables.get(part.key, {}))
-        rollouts = self.rollouts.under(part.key, self.inputs["step"], self._taken)
+        step = self.inputs["step"]
+        rollouts = self.rollouts.under(part.key, step, self.queue.chosen[step])
         result = await self._call(part, **{"memory": memory, "rollouts": rollouts} | inputs)
         self._write(part.key, memory)
         return self._noted(result)
 
-    async def _call(self, part: Part, **own: Any) -> Result:
-        inputs = {**self.inputs, **own}
+    async def _call(self, part: Part, **given: Any) -> Result:
+        inputs = {**self.inputs, **given}
         return await part.run(partial(self._lookup, inputs), inputs["step"], self.states)
 
     def _noted(self, result: Result) -> Any:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reinforge.cluster.layout import Resources, Size, choose_layout
+from reinforge.cluster.layout import Node, Size, choose_layout
 from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.models.devices import Hardware
 from reinforge.models.memory.plan import plan_memory
@@ -14,7 +14,7 @@ from reinforge.training.planning.policy import PolicyPlan
 
 
 def place_on(
-    nodes: Sequence[Resources], policy: PolicyPlan, work: Workload, settings: Settings
+    nodes: Sequence[Node], policy: PolicyPlan, work: Workload, settings: Settings
 ) -> Placement:
     assert settings.cluster is not None
     cluster = settings.cluster if work.trains else _with_builtin_samplers(settings.cluster)

@@ -17,22 +17,22 @@ from reinforge.cluster.sampler_service import SamplerService
 from reinforge.cluster.samplers import SamplerPool
 from reinforge.cluster.session import Cluster, Factory
 from reinforge.cluster.worker import results
+from reinforge.config.parts import Part
 from reinforge.config.settings import ModelSettings, Settings
 from reinforge.config.user_modules import pack
 from reinforge.core import images
 from reinforge.core.errors import UserError
 from reinforge.envs.runtime.env_factory import EnvFactory
-from reinforge.config.parts import Part
 from reinforge.models.devices import Hardware, choose_hardware
 from reinforge.models.memory.workload import Workload
 from reinforge.rewards.grader import Rewards
+from reinforge.sampling.vllm import capabilities
+from reinforge.sampling.vllm.tokens import refuse_sampling
 from reinforge.training.backends.cluster_placement import place_on
 from reinforge.training.backends.learner_plan import LearnerPlan
 from reinforge.training.backends.sampler_plan import SamplerPlan
 from reinforge.training.planning.backend import Placement
 from reinforge.training.planning.policy import PolicyPlan
-from reinforge.sampling.vllm import capabilities
-from reinforge.sampling.vllm.tokens import refuse_sampling
 
 log = logging.getLogger("reinforge")
 

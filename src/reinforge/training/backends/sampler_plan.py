@@ -26,9 +26,7 @@ class SamplerPlan:
     def builtin(self, index: int) -> Sampler:
         hardware = choose_hardware(self.source.settings, self.source.config.model_type)
         memory = self.memory
-        network = load_network(
-            self.source, hardware, self.seed, memory.longest, self.trains
-        )
+        network = load_network(self.source, hardware, self.seed, memory.longest, self.trains)
         return LocalSampler(
             network, self.decode, memory.cache_tokens, memory.derived_weights, memory.states
         )

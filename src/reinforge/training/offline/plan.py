@@ -8,18 +8,16 @@ from typing import Any, Self
 
 from reinforge.config.lookup import built_in
 from reinforge.config.parts import Part, load_part
-from reinforge.config.settings import ModelSettings, RolloutSettings, Settings, StrategySettings
+from reinforge.config.settings import ModelSettings
 from reinforge.core import virtual_tokens
 from reinforge.core.errors import UserError
 from reinforge.core.records import Group, Role, Task
 from reinforge.data.dropped import counted, nothing_left
-from reinforge.data.examples import Example, no_replies
+from reinforge.data.examples import Example
 from reinforge.data.sources import name_of
 from reinforge.models.loading.classifiers import refuse_unless_classifier
 from reinforge.models.memory.workload import Workload
 from reinforge.models.text.dialogue import Dialogue
-from reinforge.objectives.engine.objective import Objective
-from reinforge.rewards.grader import Rewards
 from reinforge.runs.driver import Outcome
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import number, printable
@@ -30,10 +28,13 @@ from reinforge.strategies.sources.batch_plan import BatchPlan
 from reinforge.strategies.sources.fixed_source import FixedSource
 from reinforge.training.offline.collector import AT_ONCE, Collector
 from reinforge.training.offline.encoder import Encoder, longest_path
-from reinforge.training.offline.refusals import name_idle_settings, refuse_method, refuse_without_scores
+from reinforge.training.offline.refusals import (
+    name_idle_settings,
+    refuse_method,
+    refuse_without_scores,
+)
 from reinforge.training.planning.backend import Placement
 from reinforge.training.planning.inputs import TaskSets, is_scored_by_reward
-from reinforge.training.planning.method import Method
 from reinforge.training.planning.policy import PolicyPlan, plan_policy
 from reinforge.training.planning.requirements import at_their_longest
 from reinforge.training.planning.source import ReplyFiles, RunInputs, SourceSize
@@ -119,8 +120,13 @@ class OfflinePlan:
         context = min(max(max(whole - reply for whole, reply in lengths), 0), longest - 1)
         longest = max(longest, work.longest * samples)
         replies = max(len(group.episodes) for group in groups)
-        sizes = {"prompt_tokens": context, "reply_tokens": longest - context, "longest": longest}
-        return replace(work, replies=replies, **sizes)
+        return replace(
+            work,
+            replies=replies,
+            prompt_tokens=context,
+            reply_tokens=longest - context,
+            longest=longest,
+        )
 
     @property
     def identity(self) -> dict[str, str]:

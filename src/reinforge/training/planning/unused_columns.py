@@ -6,12 +6,12 @@ from typing import Any
 
 from reinforge.config.parts import Part
 from reinforge.config.settings import Settings
-from reinforge.rewards.grader import Rewards
 from reinforge.config.settings.data import GENERATED
 from reinforge.core.column_names import plain_name
 from reinforge.core.options import option_columns
 from reinforge.data.tasks import Unshown
 from reinforge.rewards.functions import FunctionScorer, Verifying
+from reinforge.rewards.grader import Rewards
 from reinforge.rewards.reward import Reward
 
 # What built-in tools and losses take from a row where no setting names another column.
@@ -19,7 +19,9 @@ _READ_BY = {"sql": "database", "edit": "file", "bradley_terry": "margin"}
 log = logging.getLogger("reinforge")
 
 
-def name_unused_columns(settings: Settings, parts: Sequence[Part], rewards: Rewards, unshown: Unshown) -> None:
+def name_unused_columns(
+    settings: Settings, parts: Sequence[Part], rewards: Rewards, unshown: Unshown
+) -> None:
     if settings.env or settings.agent:  # they are given the whole row
         return
     routes = [model.route_by for model in settings.objective.models.values()]
