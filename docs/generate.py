@@ -9,17 +9,13 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from reinforge import list_recipes
-from reinforge.config.lookup import built_in
 from reinforge.config.recipes import Family
 from reinforge.config.resolve import setting_keys
 from reinforge.config.settings import PartSpec, Settings
 from reinforge.config.settings.control import ControlSettings
-from reinforge.objectives.engine.slots import BUILT_IN
+from reinforge.config.slots import SLOTS
 from reinforge.objectives.frame import FACTS
 from reinforge.objectives.parts.signals.per_token import READERS
-from reinforge.rewards import dense
-from reinforge.strategies import prepare
-from reinforge.strategies.strategy import BUILT_IN as STRATEGIES
 
 DOCS = Path(__file__).parent
 
@@ -65,10 +61,9 @@ def described(functions: dict) -> str:
 
 def parts() -> str:
     sections = []
-    slots = {f"objective.{slot}": functions for slot, functions in BUILT_IN.items()}
-    slots |= {f"strategy.{slot}": functions for slot, functions in STRATEGIES.items()}
-    slots |= {"offline.prepare": built_in(prepare), "dense_reward": built_in(dense)}
-    for slot, functions in slots.items():
+    for slot, functions in ((key, slot.parts) for key, slot in SLOTS.items()):
+        if not slot.startswith(("objective", "strategy", "offline", "dense")):
+            continue
         rows = []
         for name, function in sorted(functions.items()):
             parameters = inspect.signature(function).parameters.values()

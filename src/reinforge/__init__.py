@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from reinforge.api.report import report
     from reinforge.api.score import score
     from reinforge.api.train import check, train
-    from reinforge.config.needs import needs
+    from reinforge.config.part_info import needs
     from reinforge.config.parts import Result
     from reinforge.config.recipes import list_recipes
     from reinforge.core.errors import ReinforgeError, UserError
@@ -57,7 +57,7 @@ __all__ = [
 
 _HOMES = {
     "Result": "config.parts",
-    "needs": "config.needs",
+    "needs": "config.part_info",
     "list_recipes": "config.recipes",
     "ReinforgeError": "core.errors",
     "UserError": "core.errors",

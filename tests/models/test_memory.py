@@ -52,7 +52,7 @@ def plan(folder, hardware, prompt=512, **overrides):
 
 @pytest.fixture(autouse=True)
 def host_of_64_gb(monkeypatch):
-    for module in ("memory", "devices"):
+    for module in ("memory.plan", "devices"):
         monkeypatch.setattr(f"reinforge.models.{module}.host_memory", lambda: 64 * GB)
 
 

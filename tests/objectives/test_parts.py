@@ -8,9 +8,9 @@ import pytest
 import torch
 from objectives import cases, loops, references
 
+from reinforge.config import slots
 from reinforge.config.parts import load_part
 from reinforge.config.settings import PartSpec
-from reinforge.objectives.engine.slots import BUILT_IN
 from reinforge.objectives.math import masked
 
 
@@ -76,6 +76,11 @@ OTHER_SETTINGS = {
     "random_policy_bellman": every(beta=[0.3]),
     "shifted_bellman": every(beta=[0.5], discount=[0.9]),
     **references.OTHER_SETTINGS,
+}
+BUILT_IN = {
+    key.removeprefix("objective."): slot.parts
+    for key, slot in slots.SLOTS.items()
+    if key.startswith("objective.")
 }
 SLOTS = {
     name: slot

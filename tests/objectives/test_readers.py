@@ -8,12 +8,16 @@ import pytest
 import torch
 from objectives.references import TESTED_IN
 
+from reinforge.config.slots import SLOTS
 from reinforge.core.protocols import Attention
-from reinforge.objectives.engine.slots import BUILT_IN
 from reinforge.objectives.parts.signals.per_token import READERS
 
 OUTSIDE = -1e9  # the logit of a token outside the support that was sampled from
-ALL = {name: f for name, f in (READERS | BUILT_IN["signals"]).items() if name not in TESTED_IN}
+ALL = {
+    name: f
+    for name, f in (READERS | SLOTS["objective.signals"].parts).items()
+    if name not in TESTED_IN
+}
 
 
 def log_sum_exp(logits):

@@ -10,40 +10,20 @@ import typer
 import reinforge
 import reinforge.control
 from reinforge.cli.main import app
-from reinforge.config.lookup import built_in
 from reinforge.config.recipes import recipe_names
 from reinforge.config.resolve import setting_keys
 from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
-from reinforge.control.preferences import teachers
-from reinforge.control.replay import actor_terms, bootstraps, critic_terms, exploration
+from reinforge.config.slots import SLOTS
 from reinforge.data import puzzles
-from reinforge.envs import builtin, tools
-from reinforge.evaluation import searches
-from reinforge.learner import resets
-from reinforge.objectives.engine import slots as objective
 from reinforge.objectives.frame import FACTS
 from reinforge.objectives.parts.signals.per_token import READERS
-from reinforge.rewards import dense, reward, shaping
-from reinforge.strategies import prepare, strategy
+from reinforge.rewards import reward
 
 PARTS = {
-    **{f"objective.{slot}": parts for slot, parts in objective.BUILT_IN.items()},
-    **{f"strategy.{slot}": parts for slot, parts in strategy.BUILT_IN.items()},
+    **{"control " * s.package.startswith("control.") + key: s.parts for key, s in SLOTS.items()},
     "reward": reward.BUILT_IN,
-    "shaping": shaping.SHAPERS,
-    "dense_reward": built_in(dense),
-    "tool": built_in(tools),
-    "env": built_in(builtin),
-    "generated": built_in(puzzles),
-    "offline.prepare": built_in(prepare),
-    "optim.reset": built_in(resets),
-    "eval.search": built_in(searches),
-    "control replay.explore": built_in(exploration),
-    "control replay.bootstrap": built_in(bootstraps),
-    "control replay.actor_terms": built_in(actor_terms),
-    "control replay.critic_terms": built_in(critic_terms),
-    "control preferences.teacher": built_in(teachers),
+    "generated": {name: getattr(puzzles, name) for name in puzzles.__all__},
 }
 
 
@@ -72,7 +52,7 @@ def _python(name, value):
     yield name
     if inspect.isclass(value) and issubclass(value, enum.Enum):
         yield from (f"{name}.{member.name}" for member in value)
-    elif inspect.isclass(value):
+    elif inspect.isclass(value) and value is not reinforge.needs:  # which is called as a function
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         members = {*vars(value), *(field.name for field in fields)}
         yield from (f"{name}.{member}" for member in members if not member.startswith("_"))

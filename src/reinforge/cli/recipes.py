@@ -69,13 +69,7 @@ def _explained(recipe: "Recipe") -> str:
 
 def _stage(key: str) -> int:
     """Where a part comes in a step."""
-    from reinforge.config.settings import ObjectiveSettings
+    from reinforge.config.slots import SLOTS, slot_of
 
-    order = [
-        "strategy",
-        "offline",
-        "dense",
-        "shaping",
-        *(f"objective.{s}" for s in ObjectiveSettings.model_fields),
-    ]
-    return next((index for index, start in enumerate(order) if key.startswith(start)), len(order))
+    slot = slot_of(key)
+    return list(SLOTS).index(slot.key) if slot else len(SLOTS)

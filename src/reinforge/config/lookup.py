@@ -90,8 +90,3 @@ def _import(source: str, where: str) -> ModuleType:
             f"{where}: could not load {place}: {type(error).__name__}: {error}"
         ) from error
     raise UserError(f"{where}: there is no file {source}. Check the path.")
-
-
-def built_in(*modules: ModuleType) -> dict[str, Any]:
-    """The parts that modules offer: the names in their `__all__`."""
-    return {name: getattr(module, name) for module in modules for name in module.__all__}

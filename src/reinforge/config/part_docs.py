@@ -1,23 +1,13 @@
 """Parts' formulas and settings, read from their source so that torch stays unloaded."""
 
-import ast
 import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from reinforge.config.lookup import file_of, label_of
+import griffe
 
-_PACKAGE = Path(__file__).parents[1]
-_HOMES = {
-    "objective": "objectives",
-    "strategy": "strategies",
-    "offline": "strategies",
-    "shaping": "rewards",
-    "optim": "learner",
-    "constraint": "control",
-    "preferences": "control/preferences",
-    "replay": "control/replay",
-}
+from reinforge.config.lookup import file_of, label_of
+from reinforge.config.slots import slot_of
 
 
 @dataclass(frozen=True)
@@ -28,32 +18,22 @@ class Description:
 
 def describe_part(key: str, name: str) -> Description | None:
     """`key` is the part's setting, such as "objective.ratio". A user's file is read, not run."""
-    if file := file_of(name):
-        return _functions(file).get(label_of(name))
-    home = _PACKAGE / _HOMES.get(key.partition(".")[0], "rewards")
-    for module in sorted(home.rglob("*.py")):
-        if f"def {name}(" in module.read_text(encoding="utf-8") and name in _functions(module):
-            return _functions(module)[name]
+    slot = slot_of(key)
+    home = Path(__file__).parents[1].joinpath(*(slot.package if slot else "rewards").split("."))
+    files = [file] if (file := file_of(name)) else [home.with_suffix(".py"), *home.rglob("*.py")]
+    for file in files:
+        if function := _functions(file).get(label_of(name)):
+            kind = griffe.ParameterKind.keyword_only
+            settings = (p for p in function.parameters if p.kind is kind and p.default is not None)
+            formula = function.docstring.value if function.docstring else ""
+            return Description(formula, {p.name: str(p.default) for p in settings})
     return None
 
 
 @functools.cache
-def _functions(file: Path) -> dict[str, Description]:
+def _functions(file: Path) -> dict[str, griffe.Function]:
     try:
-        body = ast.parse(file.read_bytes()).body
-    except (OSError, SyntaxError):
+        members = griffe.visit(file.stem, file, file.read_text("utf-8-sig")).members
+    except (OSError, SyntaxError, UnicodeError):
         return {}
-    return {
-        node.name: Description(
-            ast.get_docstring(node) or "",
-            {
-                argument.arg: ast.unparse(default)
-                for argument, default in zip(
-                    node.args.kwonlyargs, node.args.kw_defaults, strict=True
-                )
-                if default is not None
-            },
-        )
-        for node in body
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-    }
+    return {name: found for name, found in members.items() if isinstance(found, griffe.Function)}

@@ -2,13 +2,14 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from reinforge.config.lookup import find, label_of
+from reinforge.config.part_info import PartInfo, info_of
 from reinforge.config.schedules import Schedule, WholeSchedule, is_schedule, value_at
 from reinforge.config.settings import PartSpec
 from reinforge.core.credentials import is_credential
@@ -39,6 +40,26 @@ class Part:
 
     def __str__(self) -> str:
         return f"{self.key} ({label_of(self.name)})"
+
+    @property
+    def info(self) -> PartInfo:
+        return info_of(self.function)
+
+    def needed(self, names: Sequence[str]) -> dict[str, str | None]:
+        """What these names of its `info` stand for, each with the setting that holds it, if any."""
+        found = {self.settings.get(name, name): name for name in names}
+        return {
+            name: f"{self.key}.{setting}" if setting in self.settings else None
+            for name, setting in found.items()
+            if name is not None
+        }
+
+    def greatest_settings(self) -> dict[str, Any]:
+        """Its settings, with each schedule at its greatest."""
+        return {
+            key: max(map(value.at, value.steps)) if isinstance(value, Schedule) else value
+            for key, value in self.settings.items()
+        }
 
     def settings_at(self, step: int) -> dict[str, Any]:
         return {key: value_at(value, step) for key, value in self.settings.items()}
@@ -108,10 +129,10 @@ def load_part(
             )
     declared = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
     options = {k: v for k, v in spec.options.items() if k not in reserved}
-    for option in options.keys() - declared.keys():
+    if unknown := sorted(options.keys() - declared.keys()):
         raise UserError(
-            f"Unknown setting {key}.{option} for {label_of(spec.name)}. "
-            f"{suggest(option, [*declared, *reserved])}"
+            f"Unknown setting {key}.{unknown[0]} for {label_of(spec.name)}. "
+            f"{suggest(unknown[0], [*declared, *reserved])}"
         )
     hints = _type_hints(function)
     settings = {}

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from reinforge.config.lookup import built_in
 from reinforge.config.settings.data import GENERATED, SourceSettings
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.extras import require_extra
@@ -77,7 +76,7 @@ def _from_reasoning_gym(name: str, difficulty: int | None, split: str, size: int
 
 
 def _built_in(name: str, difficulty: int | None) -> Callable[[int], Row]:
-    makers, level = built_in(puzzles), difficulty or 1
+    makers, level = {name: getattr(puzzles, name) for name in puzzles.__all__}, difficulty or 1
     if name not in makers:
         raise UserError(f"There is no generated task {name!r}. {suggest(name, makers)}")
     if level > _HARDEST:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError
@@ -18,7 +18,6 @@ from reinforge.strategies.explore.forks import extend
 from reinforge.strategies.rollouts import Rollouts
 
 __all__ = ["beam", "best_of_n", "tree", "weighted_vote"]
-INPUTS = ("task", "rollouts", "score", "ballot")
 
 # Of replies, finished or not. One that could not be scored gets -inf.
 Scoring = Callable[[Sequence[Episode]], Awaitable[list[float]]]

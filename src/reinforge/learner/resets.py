@@ -9,7 +9,6 @@ from reinforge.config.parts import Result
 
 __all__ = ["periodically", "when_stalled"]
 
-INPUTS = ("step", "held_out", "reward", "state")
 Count = Annotated[int, Field(gt=0)]
 
 

@@ -9,8 +9,6 @@ from reinforge.rewards.shapers import Share
 
 __all__ = ["attention_shares", "prefix_differences"]
 
-INPUTS = ("score", "prefix_scores", "attention")
-
 
 def prefix_differences(
     score: float, prefix_scores: list[float], *, share: Share = 1.0

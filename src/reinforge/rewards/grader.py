@@ -8,14 +8,13 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from reinforge.config.lookup import built_in
-from reinforge.config.parts import Part, load_part
+from reinforge.config.parts import Part
 from reinforge.config.settings import GradingSettings, PartSpec
+from reinforge.config.slots import SLOTS
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Finish, Group, Metrics, Task
 from reinforge.core.scores import Score, Status
-from reinforge.rewards import dense
 from reinforge.rewards.failures import FailureMonitor
 from reinforge.rewards.functions import Verifying
 from reinforge.rewards.places import Misplaced, on_tokens
@@ -161,7 +160,7 @@ class Rewards:
         self.close()
 
     def _spread_by(self, spec: PartSpec) -> Part:
-        part = load_part("dense_reward", spec, built_in(dense), dense.INPUTS)
+        part = SLOTS["dense_reward"].load(spec)
         models = [r.scorer for r in self.rewards if isinstance(r.scorer, RewardModel) and r.weight]
         if not models:
             raise UserError(

@@ -11,27 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from reinforge.config.lookup import built_in
-from reinforge.config.parts import Part, checked, load_part
+from reinforge.config.parts import Part, checked
 from reinforge.config.settings import PartSpec
+from reinforge.config.slots import SLOTS
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.records import Episode, Finish, Group, Metrics
 from reinforge.rewards.places import on_tokens
-from reinforge.rewards.shapers import (
-    budgets,
-    language,
-    lengths,
-    relative,
-    thinking,
-    tokens,
-    tool_use,
-)
-
-SHAPERS = built_in(budgets, language, lengths, relative, thinking, tokens, tool_use)
-INPUTS = (
-    *("reward", "token_reward", "placed", "outcome", "length", "truncated"),
-    *("max_tokens", "episodes", "batch", "step", "state"),
-)
 
 
 class Shaping:
@@ -45,7 +30,7 @@ class Shaping:
         self.parts: list[Part] = []
         self._outcomes: dict[str, str | None] = {}
         for label, spec in specs.items():
-            part = load_part(f"shaping.{label}", spec, SHAPERS, INPUTS, reserved=("outcome",))
+            part = SLOTS["shaping"].load(spec, f"shaping.{label}")
             outcome = checked(f"{part.key}.outcome", spec.options.get("outcome"), str | None)
             if outcome is not None and "outcome" not in part.inputs:
                 raise UserError(f"{part} does not read an outcome. Remove {part.key}.outcome.")

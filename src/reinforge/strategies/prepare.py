@@ -30,8 +30,6 @@ __all__ = [
     "with_mismatched_replies",
 ]
 
-INPUTS = ("groups", "chat")
-
 
 def best_replies(
     groups: list[Group], *, at_least: float | None = None, most: Count | None = None

@@ -48,7 +48,7 @@ class OnlinePlan:
             raise UserError("rollout.top_k = 1 makes all replies the same. Raise it, or unset it.")
         method.objective.check_group_size(rollout.group_size)
         is_built_in = explore.function.__module__.startswith("reinforge.")
-        lacks_baseline = is_built_in and not getattr(explore.function, "gives_baseline", False)
+        lacks_baseline = is_built_in and not explore.info.gives_baseline
         for part in method.objective.stages.parts:
             if "baseline" in part.inputs and lacks_baseline:
                 raise UserError(

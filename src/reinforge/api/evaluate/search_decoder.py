@@ -9,13 +9,12 @@ from functools import partial
 from typing import Any
 
 from reinforge.api.evaluate.search_scorers import open_scorer
-from reinforge.config.lookup import built_in
-from reinforge.config.parts import Result, load_part
+from reinforge.config.parts import Result
 from reinforge.config.resolve import flag_layers, validate
 from reinforge.config.settings import ModelSettings, Settings
+from reinforge.config.slots import SLOTS
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Task
-from reinforge.evaluation import searches
 from reinforge.evaluation.results import Evaluation
 from reinforge.evaluation.scoring import score_tasks
 from reinforge.evaluation.task_results import ballot
@@ -47,7 +46,7 @@ class SearchDecoder(ExitStack):
         self._settings, self._first, self._rewards = settings.eval, first, rewards
         self._shifts = _shifts(settings, first.policy.source)
         if spec := settings.eval.search:
-            self._part = load_part("eval.search", spec, built_in(searches), searches.INPUTS)
+            self._part = SLOTS["eval.search"].load(spec)
             turns_from = "--tool, --env or --agent" if settings.has_turns else None
             refuse_unmet_needs([self._part], tasks, turns_from=turns_from)
             self._scorer = self.enter_context(open_scorer(settings, tasks, rewards, run))

@@ -5,14 +5,17 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from reinforge.config.parts import Result, load_part
+from reinforge.config.parts import Result
 from reinforge.config.settings.control import ConstraintSettings
+from reinforge.config.slots import SLOTS
 from reinforge.control.episodes import Tally, mean_total
 from reinforge.control.records import Transitions
 from reinforge.control.state import State, from_json, gather, scatter, to_json
 from reinforge.core.errors import UserError
 
 NotNegative = Annotated[float, Field(ge=0)]
+
+__all__ = ["dual_ascent"]
 
 
 def dual_ascent(
@@ -31,15 +34,11 @@ def dual_ascent(
     return Result(max(0.0, total + proportional * excess), state=total)
 
 
-MULTIPLIERS = {"dual_ascent": dual_ascent}
-
-
 class Constraint:
     def __init__(self, settings: ConstraintSettings, envs: int, longest: int = 10_000) -> None:
         self._longest = longest  # steps to wait for the first episode to end
         self.settings, self._tally = settings, Tally(envs)
-        key, offered = "constraint.multiplier", ("excess", "state")
-        self.part = load_part(key, settings.multiplier, MULTIPLIERS, offered)
+        self.part = SLOTS["constraint.multiplier"].load(settings.multiplier)
         self.price = 0.0
         self._excess: float | None = None
         self._memory: dict[str, Any] = {}

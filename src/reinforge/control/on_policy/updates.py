@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from reinforge.config.lookup import built_in
-from reinforge.config.parts import Part, Result, load_part
+from reinforge.config.parts import Part, Result
 from reinforge.config.schedules import value_at
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ControlSettings
+from reinforge.config.slots import SLOTS
 from reinforge.control.on_policy.fused_mlp import FusedMLP
 from reinforge.control.on_policy.head_gradients import scored
 from reinforge.control.optimizer import FlatAdam
@@ -25,7 +25,7 @@ _OF_THE_SAMPLER = ("sampled", "sampler_logprob")  # the old policy drew every ac
 
 
 def load_surrogate(spec: PartSpec) -> Part:
-    return load_part("objective.surrogate", spec, built_in(surrogates), _INPUTS + _OF_THE_SAMPLER)
+    return SLOTS["objective.surrogate"].load(spec, more=_INPUTS + _OF_THE_SAMPLER)
 
 
 @dataclass(frozen=True)

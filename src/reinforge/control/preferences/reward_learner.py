@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Generator, Tensor
 
-from reinforge.config.lookup import built_in, label_of
-from reinforge.config.parts import Part, load_part
+from reinforge.config.lookup import label_of
+from reinforge.config.parts import Part
 from reinforge.config.settings.control import ControlOptimSettings, ControlSettings
 from reinforge.config.settings.control_data import ControlDataSettings
 from reinforge.config.settings.control_preferences import PreferenceSettings
+from reinforge.config.slots import SLOTS
 from reinforge.control.datasets import load_data
 from reinforge.control.optimizer import FlatAdam
-from reinforge.control.preferences import teachers
 from reinforge.control.preferences.comparison_file import read_comparisons
 from reinforge.control.preferences.ensemble import RewardEnsemble
 from reinforge.control.preferences.recent import RecentSteps
@@ -75,8 +75,7 @@ class Preferences:
         self._resample = torch.zeros(0, settings.members, device=generator.device)
         self.parts: list[Part] = []
         if settings.teacher:
-            offered = built_in(teachers), ("first", "second")
-            self.parts = [load_part("preferences.teacher", settings.teacher, *offered)]
+            self.parts = [SLOTS["preferences.teacher"].load(settings.teacher)]
         factors = (name for part in self.parts for name in part.settings.get("factors", ()))
         self.reads = tuple(name.removeprefix("-") for name in factors)
 

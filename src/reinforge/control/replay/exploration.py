@@ -11,8 +11,6 @@ from reinforge.control.replay.inputs import Choice
 
 __all__ = ["epsilon_greedy", "noisy_action", "sampled_action"]
 
-OFFERED = frozenset({"observation", "policy", "uniform_action", "generator", "state"})
-
 
 def sampled_action(policy: Choice) -> Tensor:
     """A draw from the policy."""

@@ -2,18 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Annotated
 
 from pydantic import Field
 
-from reinforge.config.lookup import built_in
-from reinforge.config.parts import Part, checked, load_part
+from reinforge.config.parts import Part, checked
 from reinforge.config.schedules import Schedule
 from reinforge.config.settings.base import PartSpec
 from reinforge.config.settings.control_replay import ReplaySettings
+from reinforge.config.slots import SLOTS
 from reinforge.control.heads import HEADS
-from reinforge.control.replay import actor_terms, bootstraps, critic_terms, exploration
 from reinforge.control.replay.inputs import OFFERED
 from reinforge.control.spaces import DiscreteActions, Spaces
 from reinforge.core.errors import UserError, suggest
@@ -48,12 +46,12 @@ class Method:
 def load_method(replay: ReplaySettings, spaces: Spaces) -> Method:
     return Method(
         _fitting_head(replay.policy, spaces),
-        load_part("replay.explore", replay.explore, built_in(exploration), exploration.OFFERED),
-        load_part("replay.bootstrap", replay.bootstrap, built_in(bootstraps), OFFERED)
+        SLOTS["replay.explore"].load(replay.explore),
+        SLOTS["replay.bootstrap"].load(replay.bootstrap, more=OFFERED)
         if replay.bootstrap
         else None,
-        _terms("critic", replay.critic_terms, critic_terms),
-        _terms("actor", replay.actor_terms, actor_terms),
+        _terms("critic", replay.critic_terms),
+        _terms("actor", replay.actor_terms),
     )
 
 
@@ -68,11 +66,11 @@ def _fitting_head(names: list[str], spaces: Spaces) -> str:
     return [*(name for name in alike if is_bounded or not HEADS[name].is_squashed), *names][0]
 
 
-def _terms(role: str, specs: Mapping[str, PartSpec], home: ModuleType) -> tuple[Term, ...]:
+def _terms(role: str, specs: Mapping[str, PartSpec]) -> tuple[Term, ...]:
     terms = []
     for label, spec in specs.items():
         key = f"replay.{role}_terms.{label}"
-        part = load_part(key, spec, built_in(home), OFFERED | {"target"}, reserved=["weight"])
+        part = SLOTS[f"replay.{role}_terms"].load(spec, key, OFFERED)
         kind = Annotated[float, Field(allow_inf_nan=False)]
         weight = checked(f"{key}.weight", spec.options.get("weight", 1.0), kind)
         terms.append(Term(f"{role}/{label}", part, weight))

@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Self
 
-from reinforge.config.lookup import built_in, find
+from reinforge.config.lookup import find
 from reinforge.config.parts import Part, load_part
 from reinforge.config.schedules import Schedule
 from reinforge.config.settings import PartSpec, Settings
+from reinforge.config.slots import SLOTS
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Task
 from reinforge.core.tracebacks import locate
-from reinforge.envs import builtin, tools
 from reinforge.envs.agents.server import AgentServer
 from reinforge.envs.runtime.executor import Executor, LocalExecutor
 from reinforge.envs.tool_calling.adapters import (
-    SETUP,
     ClassTools,
     FunctionTool,
     has_hook,
@@ -82,15 +81,15 @@ class EnvFactory:
         self.closing.close()
 
     def _add(self, key: str, spec: PartSpec) -> None:
-        found = find(spec.name, built_in(tools), key)
+        found = find(spec.name, SLOTS["tool"].parts, key)
         toolbox: Toolbox
         if not isinstance(found, type):
             toolbox = FunctionTool(key, spec, found)
             part = toolbox.part
         elif not issubclass(found, Toolbox):
-            toolbox = ClassTools(part := load_part(key, spec, built_in(tools), SETUP))
+            toolbox = ClassTools(part := SLOTS["tool"].load(spec, key))
         else:
-            toolbox = _made(found, part := load_part(key, spec, built_in(tools), ()))
+            toolbox = _made(found, part := load_part(key, spec, SLOTS["tool"].parts, ()))
         self.closing.callback(toolbox.close)
         self.parts.append(part)
         self.toolboxes.append(toolbox)
@@ -100,7 +99,7 @@ class EnvFactory:
             self.tools[schema.name] = schema, toolbox
 
     def _environment(self, spec: PartSpec) -> Part:
-        part = load_part("env", spec, built_in(builtin), SETUP)
+        part = SLOTS["env"].load(spec)
         for method in ("reset", "step") if isinstance(part.function, type) else ():
             if not callable(getattr(part.function, method, None)):
                 raise UserError(

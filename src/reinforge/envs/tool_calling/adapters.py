@@ -15,7 +15,6 @@ from reinforge.envs.tool_calling.toolbox import Call, Setup, Toolbox
 from reinforge.envs.user_calls import Caller
 from reinforge.models.text.call_syntax import Schema
 
-SETUP = ("task", "seed", "step")  # what `__init__` may name
 _HOOKS = {"check": ["task"], "completion": [], "close": []}  # with the parameters that they need
 
 

@@ -1,6 +1,5 @@
 """What the audit's tiny world has no room for."""
 
-from reinforge.config.needs import names, needs_of
 from reinforge.config.settings import Settings, StrategySettings
 from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
@@ -35,5 +34,5 @@ def refuse_parts(settings: Settings) -> None:
     if settings.strategy.draw != StrategySettings().draw:
         raise OutOfScope("has its own way to run a draw (strategy.draw)")
     for part in load_strategy(settings.strategy).parts:
-        if columns := names(part, needs_of(part).columns):
+        if columns := part.needed(part.info.columns):
             raise OutOfScope(f"reads the column {next(iter(columns))!r}")

@@ -5,20 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from reinforge.config.aux_models import DeclaredModels
-from reinforge.config.parts import Part, checked, load_part
+from reinforge.config.parts import Part, checked
 from reinforge.config.resolve import validate
 from reinforge.config.settings import ObjectiveSettings, PartSpec
+from reinforge.config.slots import SLOTS, slot_of
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.protocols import REFERENCE, Moment
 from reinforge.objectives.engine.signal_names import SignalNames
-from reinforge.objectives.engine.slots import BUILT_IN
 from reinforge.objectives.engine.stages import Placement, Stages, Term
-from reinforge.objectives.engine.views import CONTEXT_INPUTS
 from reinforge.objectives.frame import DERIVED, FACTS
 
-_WITHOUT_GRADIENTS = ("state", "noise")  # a micro-batch must not remember, or draw
-_TERM_KEYS = ("weight", "placement", "where", "scale", "aggregate")
-_TAKEN = {*FACTS, *DERIVED, *_WITHOUT_GRADIENTS, "step", "max_tokens", "correct_at"}
+_TAKEN = {*FACTS, *DERIVED, "state", "noise", "step", "max_tokens", "correct_at"}
 _TAKEN |= {"dense_reward", "advantage", "selected", "weight", "ratio", "phase"}
 _TAKEN |= {"version", "proximal", "drawn_inexactly"}
 
@@ -32,19 +29,19 @@ class _Loader:
         self.offered |= {f"has_{label}" for label in settings.models}
 
     def one(self, key: str, spec: PartSpec, *more: str) -> Part:
-        slot = "aggregate" if key.endswith(".aggregate") else key.partition(".")[0]
-        reserved = _TERM_KEYS if slot == "terms" else ()
-        return load_part(f"objective.{key}", spec, BUILT_IN[slot], {*self.offered, *more}, reserved)
+        slot = slot_of(f"objective.{key}")
+        assert slot is not None
+        return slot.load(spec, f"objective.{key}", {*self.offered, *more})
 
     def several(self, slot: str, specs: Mapping[str, PartSpec]) -> list[Part]:
-        return [self.one(f"{slot}.{k}", spec, *_WITHOUT_GRADIENTS) for k, spec in specs.items()]
+        return [self.one(f"{slot}.{k}", spec) for k, spec in specs.items()]
 
     def labelled(self, slot: str, specs: Mapping[str, PartSpec], *free: str) -> dict[str, Part]:
         """A label in `free` replaces the value of that name."""
         parts = {}
         for label, spec in specs.items():
             _refuse_if_taken(f"{slot}.{label}", (_TAKEN | self.offered) - {*free})
-            parts[label] = self.one(f"{slot}.{label}", spec, *_WITHOUT_GRADIENTS)
+            parts[label] = self.one(f"{slot}.{label}", spec)
             self.offered.add(label)
         return parts
 
@@ -54,11 +51,11 @@ class _Loader:
         for label in settings.heads:
             _refuse_if_taken(f"heads.{label}", taken)
         readers, moments = {}, {}
-        offered = {"chunk", "tokenizer", REFERENCE, *settings.models}
+        offered = {REFERENCE, *settings.models}
         for label, spec in settings.signals.items():
             _refuse_if_taken(f"signals.{label}", taken | settings.heads.keys())
             key = f"objective.signals.{label}"
-            readers[label] = part = load_part(key, spec, BUILT_IN["signals"], offered, ["at"])
+            readers[label] = part = SLOTS["objective.signals"].load(spec, key, offered)
             moments[label] = checked(f"{key}.at", spec.options.get("at", "before"), Moment)
             if part.inputs[:1] != ("chunk",) or "tokenizer" in part.inputs[:-1]:
                 raise UserError(f"{part} must name `chunk` first, then models, then `tokenizer`.")
@@ -80,8 +77,8 @@ class _Loader:
             own = validate(PartSpec, table, (key, "aggregate"))
             aggregate = self.one(f"terms.{label}.aggregate", own, "weight")
         part = self.one(f"terms.{label}", spec)
-        for name in sorted(part.settings.keys() & options.keys() & {*_TERM_KEYS}):
-            raise UserError(f"{part} has a setting `{name}`, as every term has. Rename the part's.")
+        if both := part.settings.keys() & options.keys() & {*SLOTS["objective.terms"].reserved}:
+            raise UserError(f"{part} has a setting `{min(both)}`, as every term has. Rename it.")
         where, scale = options.get("where"), options.get("scale")
         return Term(label, part, weight, placement, where, scale, aggregate)
 
@@ -89,7 +86,7 @@ class _Loader:
 def load_stages(settings: ObjectiveSettings) -> Stages:
     load = _Loader(settings)
     contexts = {
-        k: load_part(f"objective.models.{k}.context", spec, BUILT_IN["contexts"], CONTEXT_INPUTS)
+        k: SLOTS["objective.contexts"].load(spec, f"objective.models.{k}.context")
         for k, model in settings.models.items()
         if (spec := model.context)
     }
@@ -102,17 +99,17 @@ def load_stages(settings: ObjectiveSettings) -> Stages:
     targets = load.labelled("targets", settings.targets)
     advantage = ratio = surrogate = correction = None
     if settings.advantage:
-        advantage = load.one("advantage", settings.advantage, *_WITHOUT_GRADIENTS)
+        advantage = load.one("advantage", settings.advantage)
         load.offered.add("advantage")
     credit_parts = load.several("credit", settings.credit)
-    order = load.one("order", settings.order, *_WITHOUT_GRADIENTS) if settings.order else None
+    order = load.one("order", settings.order) if settings.order else None
     load.offered.add("selected")
     own_statistics = load.labelled("statistics", settings.statistics, "advantage")
     select = load.several("select", settings.select)
     factors = load.several("weights", settings.weights)
     aggregate = load.one("aggregate", settings.aggregate, "weight")
     if settings.surrogate:
-        surrogate = load.one("surrogate", settings.surrogate, "ratio")
+        surrogate = load.one("surrogate", settings.surrogate)
         if settings.correction:
             correction = load.one("correction", settings.correction)
         if "ratio" in surrogate.inputs:

@@ -5,16 +5,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Part, Result
 from reinforge.config.settings import ObjectiveSettings
 from reinforge.core.records import Batch, Segment
 from reinforge.objectives.engine.stages import Stages, inputs_of
 from reinforge.objectives.frame import Frame
 from reinforge.objectives.parts.corrections import truncated_mismatch
-from reinforge.objectives.traits import tokenwise
 
 
-@tokenwise
+@needs(tokenwise=True)
 def mismatch_weight(
     drawn_logprob: Tensor, sampler_logprob: Tensor, drawn_inexactly: Tensor
 ) -> Result:

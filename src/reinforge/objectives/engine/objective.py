@@ -71,7 +71,7 @@ class Objective:
         for part in self.stages.parts:
             compares = part is self.stages.advantage and "group" in part.inputs
             least, why = 2 if compares and "baseline" not in part.inputs else 1, "compares replies"
-            if setting := getattr(part.function, "group_at_least", None):
+            if setting := part.info.group_at_least:
                 value = part.settings[setting]
                 largest = max(value.values) if isinstance(value, Schedule) else value
                 least, why = max(least, int(largest)), f"has {setting} = {largest:g}"
@@ -94,7 +94,7 @@ class Objective:
             sentences.append("objective.max_staleness_weight is idle, as no token is so weighted.")
         gain = [part for part in (self.stages.ratio, self.stages.surrogate) if part]
         awake = gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []  # these differ
-        marked = [part for part in self.stages.parts if getattr(part.function, "off_policy", False)]
+        marked = [part for part in self.stages.parts if part.info.off_policy]
         idle = [str(part) for part in marked if part not in awake and is_chosen(part)]
         lags = self.stages.proximal != "old" and (self.stages.staleness or self._versions_kept)
         if idle and self._is_single and not lags:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from reinforge.config.aux_models import DeclaredModels
+from reinforge.config.part_info import info_of
 from reinforge.config.parts import Part
 from reinforge.core.protocols import POLICY, REFERENCE, Moment, Signal, View
 from reinforge.objectives.engine.views import Text
@@ -73,7 +74,7 @@ class SignalNames:
         return Signal(
             read,
             own.model,
-            getattr(function, "reads_attention", False),
+            info_of(function).attention,
             at=self.moments.get(source, "before"),
             context=own.context,
             beside=tuple(map(view, self._beside(source))),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from reinforge.config.aux_models import snapshot_of
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Part, Result
 from reinforge.config.settings import ObjectiveSettings
 from reinforge.core.errors import UserError, suggest
@@ -19,10 +20,9 @@ from reinforge.objectives.engine.batch_signals import BatchSignals, Measure
 from reinforge.objectives.engine.stages import Stages, inputs_of
 from reinforge.objectives.frame import FROM_SNAPSHOTS, Frame, bounded_exp
 from reinforge.objectives.parts.signals import per_token
-from reinforge.objectives.traits import tokenwise
 
 
-@tokenwise
+@needs(tokenwise=True)
 def staleness_weight(proximal_logprob: Tensor, drawn_logprob: Tensor, *, most: float) -> Result:
     """min(p_proximal / p_drawn, most). arXiv:2110.00641"""
     weight = bounded_exp(proximal_logprob - drawn_logprob)

@@ -97,7 +97,7 @@ class Update:
     def _without_idle_tails(self) -> Sequence[Episode]:
         """Replies cut after their last weighted token, where no part looks ahead."""
         parts, frame = self._stages.per_micro_batch, self._frame
-        if self._stages.terms or not all(getattr(p.function, "tokenwise", False) for p in parts):
+        if self._stages.terms or not all(p.info.tokenwise for p in parts):
             return frame.episodes
         if any(s != Signal(s.read, attention=s.attention) for s in self.signals.values()):
             return frame.episodes  # a signal's context and moment are the whole episode's

@@ -12,8 +12,6 @@ from reinforge.core.errors import UserError
 from reinforge.core.protocols import View
 from reinforge.core.records import Episode, Group, Segment, Task
 
-CONTEXT_INPUTS = ("episode", "task", "peers", "chat", "tokenizer", "step", "correct_at")
-
 
 @dataclass(frozen=True)
 class Text:

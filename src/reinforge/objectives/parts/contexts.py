@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.core.records import Author, Episode, Prompt, Segment, Task
 
 __all__ = ["asked_to_rewrite", "with_column", "with_correct_peer", "with_question_after"]

@@ -8,11 +8,11 @@ and it stays right when tokens have different advantages.
 import torch
 from torch import Tensor
 
+from reinforge.config.part_info import needs
 from reinforge.objectives.frame import bounded_exp
 from reinforge.objectives.math import masked
 from reinforge.objectives.math.turns import Turns
 from reinforge.objectives.ranges import Positive
-from reinforge.objectives.traits import off_policy, tokenwise
 
 __all__ = [
     "gated_ratio",
@@ -30,50 +30,50 @@ def _through_own_token(log_weight: Tensor, log_ratio: Tensor) -> Tensor:
     return bounded_exp(log_weight.detach()) * (log_ratio - log_ratio.detach()).exp()
 
 
-@tokenwise
+@needs(tokenwise=True)
 def token_ratio(log_ratio: Tensor) -> Tensor:
     """r = p / p_old, token by token."""
     return log_ratio.exp()
 
 
-@tokenwise
+@needs(tokenwise=True)
 def sampler_ratio(logprob: Tensor, sampler_logprob: Tensor, sampled: Tensor) -> Tensor:
     """p / the probability with which the sampler drew the token. For a given token, p / sg(p)."""
     return bounded_exp(logprob - sampler_logprob.where(sampled, logprob.detach()))
 
 
-@off_policy
+@needs(off_policy=True)
 def sequence_mean_ratio(log_ratio: Tensor, mask: Tensor) -> Tensor:
     """The geometric mean of the reply's token ratios. arXiv:2507.18071"""
     return _through_own_token(masked.row_mean(log_ratio, mask), log_ratio)
 
 
-@off_policy
+@needs(off_policy=True)
 def turn_mean_ratio(log_ratio: Tensor, turns: Turns) -> Tensor:
     """The geometric mean of the turn's token ratios. arXiv:2604.18401"""
     return _through_own_token(turns.mean(log_ratio), log_ratio)
 
 
-@off_policy
+@needs(off_policy=True)
 def sequence_ratio(log_ratio: Tensor, mask: Tensor) -> Tensor:
     """The product of the reply's token ratios: the exact importance weight."""
     return _through_own_token(masked.row_sum(log_ratio, mask), log_ratio)
 
 
-@off_policy
+@needs(off_policy=True)
 def prefix_ratio(log_ratio: Tensor) -> Tensor:
     """The product of the token ratios up to this token, at most e^10. arXiv:2605.07331"""
     return _through_own_token(log_ratio.cumsum(1).clamp(max=10), log_ratio)
 
 
-@off_policy
+@needs(off_policy=True)
 def min_prefix_ratio(log_ratio: Tensor) -> Tensor:
     """r x the least ratio of the earlier tokens, which is 1 at the first. arXiv:2601.22718"""
     least = torch.nn.functional.pad(log_ratio.cummin(1).values[:, :-1], (1, 0))
     return _through_own_token(least + log_ratio, log_ratio)
 
 
-@off_policy
+@needs(off_policy=True)
 def gated_ratio(
     log_ratio: Tensor,
     mask: Tensor,

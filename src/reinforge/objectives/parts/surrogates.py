@@ -5,11 +5,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.objectives.math import masked
 from reinforge.objectives.parts.ratios import sampler_ratio, sequence_mean_ratio
 from reinforge.objectives.ranges import AboveOne, Margin, Positive
-from reinforge.objectives.traits import off_policy, tokenwise
 
 __all__ = [
     "banded_weight",
@@ -37,20 +37,19 @@ def _beyond(
     return ((advantage > 0) & (ratio > upper)) | ((advantage < 0) & (ratio < lower))
 
 
-@tokenwise
+@needs(tokenwise=True)
 def log_likelihood(logprob: Tensor, advantage: Tensor) -> Tensor:
     """A log p, with no importance ratio."""
     return advantage * logprob
 
 
-@tokenwise
+@needs(tokenwise=True)
 def unclipped(ratio: Tensor, advantage: Tensor) -> Tensor:
     """r A. On-policy its gradient is REINFORCE's, A grad log p."""
     return ratio * advantage
 
 
-@off_policy
-@tokenwise
+@needs(off_policy=True, tokenwise=True)
 def clip(
     ratio: Tensor,
     advantage: Tensor,
@@ -66,8 +65,7 @@ def clip(
     )
 
 
-@off_policy
-@tokenwise
+@needs(off_policy=True, tokenwise=True)
 def clip_to_bounds(
     ratio: Tensor,
     advantage: Tensor,
@@ -85,8 +83,7 @@ def clip_to_bounds(
     return _clipped(ratio, advantage, held)
 
 
-@off_policy
-@tokenwise
+@needs(off_policy=True, tokenwise=True)
 def capped_weight(
     ratio: Tensor, advantage: Tensor, logprob: Tensor, *, least: Margin = 0.0, most: Positive = 5.0
 ) -> Result:
@@ -95,8 +92,7 @@ def capped_weight(
     return Result(weight * advantage * logprob, {"clipped": (weight != ratio) & (advantage != 0)})
 
 
-@off_policy
-@tokenwise
+@needs(off_policy=True, tokenwise=True)
 def banded_weight(
     ratio: Tensor, advantage: Tensor, logprob: Tensor, *, low: Margin = 0.3, high: Margin = 5.0
 ) -> Result:
@@ -106,8 +102,7 @@ def banded_weight(
     return Result(weight * advantage * logprob, {"clipped": ~inside & (advantage != 0)})
 
 
-@off_policy
-@tokenwise
+@needs(off_policy=True, tokenwise=True)
 def masked_weight(
     ratio: Tensor,
     advantage: Tensor,
@@ -128,8 +123,7 @@ def masked_weight(
     return Result(weight * advantage * logprob, {"clipped": beyond})
 
 
-@off_policy
-@tokenwise
+@needs(off_policy=True, tokenwise=True)
 def flipped_weight(
     ratio: Tensor, advantage: Tensor, logprob: Tensor, bounds: Tensor, *, most: Positive = 3.0
 ) -> Result:
@@ -143,7 +137,7 @@ def flipped_weight(
     return Result(weight * advantage * logprob, {"clipped": beyond})
 
 
-@off_policy
+@needs(off_policy=True)
 def mixed_clip(
     ratio: Tensor,
     advantage: Tensor,
@@ -169,8 +163,7 @@ def mixed_clip(
     return torch.minimum(free * advantage, held * advantage)
 
 
-@off_policy
-@tokenwise
+@needs(off_policy=True, tokenwise=True)
 def sigmoid_gate(
     ratio: Tensor, advantage: Tensor, *, positive: Positive = 1.0, negative: Positive = 1.05
 ) -> Tensor:
@@ -182,8 +175,7 @@ def sigmoid_gate(
     return 4 / tau * torch.sigmoid(tau * (ratio - 1)) * advantage
 
 
-@off_policy
-@tokenwise
+@needs(off_policy=True, tokenwise=True)
 def tanh_drift(
     ratio: Tensor, advantage: Tensor, *, alpha: Positive = 2.0, beta: Positive = 0.6
 ) -> Tensor:

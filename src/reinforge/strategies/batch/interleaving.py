@@ -2,22 +2,29 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Batch, Group, Task
 from reinforge.objectives.ranges import Count
 from reinforge.strategies.explore.guided import all_failed, passes, solution_in
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 
 __all__ = ["interleave_demonstrations"]
 
 
-@needs(columns=["column"], objectives=["objective"], single_replies=True)
-@warns(
-    demonstrations_too_long="left out a solution that is too long. Raise rollout.max_tokens.",
-    demonstrations_failed="left out a solution that the reward does not pass. Check its form.",
+@needs(
+    columns=["column"],
+    objectives=["objective"],
+    single_replies=True,
+    warns={
+        "demonstrations_too_long": (
+            "left out a solution that is too long. Raise rollout.max_tokens."
+        ),
+        "demonstrations_failed": (
+            "left out a solution that the reward does not pass. Check its form."
+        ),
+    },
 )
 async def interleave_demonstrations(
     draw: Callable[[int], Awaitable[list[Group]]],

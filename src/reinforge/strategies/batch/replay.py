@@ -8,7 +8,7 @@ import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.protocols import Signal
 from reinforge.core.records import Author, Episode, Group, Role, Segment, Task
@@ -17,7 +17,6 @@ from reinforge.objectives.ranges import Count, Positive, PositiveShare, Share
 from reinforge.rewards.metrics import mean
 from reinforge.strategies.explore.guided import passes
 from reinforge.strategies.memory import Memory
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.serialization import Pool, group_from_json, group_to_json, pool_of
 
@@ -52,7 +51,7 @@ class _Buffer:
         return len(keys)
 
 
-@needs(heads=["head"], synchronous=True)
+@needs(heads=["head"], synchronous=True, fresh_share="fresh")
 async def replay(
     groups: list[Group],
     draw: Callable[[int], Awaitable[list[Group]]],
@@ -94,9 +93,6 @@ async def replay(
         "replay_evicted": expired + evicted,
     }
     return Result([*groups, *replayed], metrics)
-
-
-replay.fresh_share = "fresh"  # type: ignore[attr-defined]
 
 
 def _errors(groups: Sequence[Group], head: str, rollouts: Rollouts) -> list[float]:
@@ -151,8 +147,10 @@ def _without(group: Group, untrained: set[Episode]) -> Group:
     )
 
 
-@needs(single_replies=True)
-@warns(solutions_refused="has no room for another solution. Raise its `capacity`.")
+@needs(
+    single_replies=True,
+    warns={"solutions_refused": "has no room for another solution. Raise its `capacity`."},
+)
 def cache_solutions(
     groups: list[Group],
     tasks: Sequence[Task],

@@ -2,18 +2,17 @@
 
 import math
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.records import Group
 from reinforge.objectives.ranges import AboveOne, Count, Positive, PositiveShare, Share
 from reinforge.rewards.metrics import mean
 from reinforge.strategies.memory import Memory
-from reinforge.strategies.notices import warns
 
 __all__ = ["hold_entropy", "strength_by_reward_trend", "strength_for_pass_rate"]
 
 
-@warns(temperature_at_bound="cannot move the temperature further. Raise its `reach`.")
+@needs(warns={"temperature_at_bound": "cannot move the temperature further. Raise its `reach`."})
 def hold_entropy(
     groups: list[Group],
     drawn: list[Group],

@@ -8,13 +8,12 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.records import Group, Role
 from reinforge.objectives.ranges import Share
 from reinforge.rewards.metrics import mean
 from reinforge.strategies.memory import Memory
-from reinforge.strategies.notices import warns
 from reinforge.strategies.tasks.composition import COMPOSED
 
 __all__ = ["track_answer_entropy", "track_entropy", "track_pass_rate"]
@@ -40,7 +39,7 @@ def track_answer_entropy(groups: list[Group], memory: Memory) -> list[Group]:
     return groups
 
 
-@warns(groups_all_guided="learns nothing from a group in which every reply is guided.")
+@needs(warns={"groups_all_guided": "learns nothing from a group in which every reply is guided."})
 def track_pass_rate(
     groups: list[Group],
     drawn: list[Group],

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.protocols import Reply, Request, Sampler
 from reinforge.core.records import Finish
@@ -14,7 +14,6 @@ from reinforge.core.seeds import derive_seed
 from reinforge.objectives.ranges import Count, Positive
 from reinforge.strategies.draw.together import Choose, Explore, side_by_side
 from reinforge.strategies.memory import Memory
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.serialization import packed, unpacked
 from reinforge.strategies.splicing import Decode, joined, remainder, start_of
@@ -74,8 +73,10 @@ class Drafting:
         return start_of(Reply(ids, finish, draw), kept)
 
 
-@needs(sampler=["score"])
-@warns(drafts_refused="has no room for a task's drafts. Raise its `capacity`.")
+@needs(
+    sampler=["score"],
+    warns={"drafts_refused": "has no room for a task's drafts. Raise its `capacity`."},
+)
 async def from_drafts(
     count: int,
     choose: Choose,

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.protocols import Reply, Request, Sampler
@@ -18,7 +19,6 @@ from reinforge.objectives.ranges import AboveOne, Count
 from reinforge.strategies import serialization
 from reinforge.strategies.draw.together import Choose, Explore, RolloutRequest, Rounds
 from reinforge.strategies.memory import Memory
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.splicing import Decode, joined, remainder, start_of
 
@@ -129,7 +129,7 @@ class _Race:
         return rounds.run(explored, replace(rollouts, sampler=entrant.journal, grader=grade))
 
 
-@warns(partial_overdue="waited for a group that had reached its `max_age`.")
+@needs(warns={"partial_overdue": "waited for a group that had reached its `max_age`."})
 async def first_to_finish(
     count: int,
     choose: Choose,

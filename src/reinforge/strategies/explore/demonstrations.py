@@ -1,18 +1,22 @@
 """A part for `strategy.explore` that puts a reply from elsewhere among the policy's own."""
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Task
 from reinforge.strategies.explore.guided import reported, solution_in
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 
 __all__ = ["with_demonstration"]
 
 
-@needs(columns=["column"], single_replies=True)
-@warns(demonstrations_too_long="left out a solution that is too long. Raise rollout.max_tokens.")
+@needs(
+    columns=["column"],
+    single_replies=True,
+    warns={
+        "demonstrations_too_long": "left out a solution that is too long. Raise rollout.max_tokens."
+    },
+)
 async def with_demonstration(
     task: Task, replies: int, rollouts: Rollouts, *, column: str = "solution"
 ) -> Result:

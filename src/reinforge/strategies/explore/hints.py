@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.cells import cell_at
 from reinforge.core.concurrency import gather

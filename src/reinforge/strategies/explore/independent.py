@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Group, Role, Task
 from reinforge.strategies.rollouts import Rollouts
@@ -22,15 +22,13 @@ async def independent_replies(task: Task, replies: int, rollouts: Rollouts) -> G
     return await rollouts.grade(episodes)
 
 
+@needs(gives_baseline=True)
 async def with_greedy_baseline(task: Task, replies: int, rollouts: Rollouts) -> Group:
     """Independent replies, and one greedy reply that is not trained on. arXiv:2310.10505"""
     prompt = rollouts.prompt(task)
     drawers = [rollouts] * replies + [rollouts.using(temperature=0)]
     *sampled, greedy = await gather(d.episode(task, prompt, i) for i, d in enumerate(drawers))
     return await rollouts.grade([*sampled, replace(greedy, role=Role.BASELINE)])
-
-
-with_greedy_baseline.gives_baseline = True  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Task
@@ -23,7 +23,6 @@ from reinforge.strategies.explore.guided import (
     with_untrained_start,
 )
 from reinforge.strategies.memory import Memory
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 
 __all__ = ["fitted_prefixes", "prefixed_by_successes", "prefixed_replies"]
@@ -85,8 +84,7 @@ async def _prefixed(
     return reported(episodes, prefix_cut=wanted >= rollouts.sampling.max_tokens)
 
 
-@needs(columns=["column"], single_replies=True)
-@warns(prefix_cut=_CUT)
+@needs(columns=["column"], single_replies=True, warns={"prefix_cut": _CUT})
 async def prefixed_replies(
     task: Task,
     replies: int,
@@ -108,8 +106,10 @@ async def prefixed_replies(
     return await _prefixed(task, solution, replies, rollouts, *options)
 
 
-@needs(single_replies=True)
-@warns(successes_not_kept="has no room for another success. Raise its `capacity`.")
+@needs(
+    single_replies=True,
+    warns={"successes_not_kept": "has no room for another success. Raise its `capacity`."},
+)
 async def prefixed_by_successes(
     task: Task,
     replies: int,
@@ -137,8 +137,7 @@ async def prefixed_by_successes(
     return Result(result.value, {**result.metrics, "successes_not_kept": is_new and is_full})
 
 
-@needs(columns=["column"], single_replies=True)
-@warns(prefix_cut=_CUT)
+@needs(columns=["column"], single_replies=True, warns={"prefix_cut": _CUT})
 async def fitted_prefixes(
     task: Task,
     replies: int,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Group, Segment, Task
@@ -18,7 +18,6 @@ from reinforge.objectives.ranges import Count, PositiveShare
 from reinforge.strategies.explore.forks import extend
 from reinforge.strategies.explore.guided import passes
 from reinforge.strategies.explore.independent import independent_replies
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 
 __all__ = ["search_the_frontier"]
@@ -42,8 +41,10 @@ class _Node:
             self.parent.back_up(outcome, depth, least)
 
 
-@needs(single_replies=True)
-@warns(search_capped="reached its `max_expansions` before it had found a whole group.")
+@needs(
+    single_replies=True,
+    warns={"search_capped": "reached its `max_expansions` before it had found a whole group."},
+)
 async def search_the_frontier(
     task: Task,
     replies: int,

@@ -8,13 +8,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Group, Role, Segment, Task
 from reinforge.objectives.ranges import Count, PositiveShare
 from reinforge.strategies.explore.forks import Branch, episodes_of, extend, fork, sprout
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 
 __all__ = [
@@ -93,8 +92,10 @@ async def branch_at_segment_ends(
     return await rollouts.grade(await grow(rollouts, rollouts.prompt(task), 1))
 
 
-@needs(single_replies=True)
-@warns(segments_capped="gave a reply longer segments, to keep to its `max_segments`.")
+@needs(
+    single_replies=True,
+    warns={"segments_capped": "gave a reply longer segments, to keep to its `max_segments`."},
+)
 async def probe_cutpoints(
     task: Task,
     replies: int,

@@ -171,7 +171,7 @@ class _Step:
         share = math.prod(
             part.settings_at(self.inputs["step"])[setting]
             for part in self.strategy.batch
-            if (setting := getattr(part.function, "fresh_share", None))
+            if (setting := part.info.fresh_share)
         )
         return math.ceil(share * self.inputs["count"])
 

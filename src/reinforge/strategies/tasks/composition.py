@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.records import Task
 from reinforge.core.seeds import derive_seed
 from reinforge.objectives.ranges import Count, Share
-from reinforge.strategies.notices import warns
 from reinforge.strategies.tasks.epochs import in_epochs
 
 __all__ = ["composed_when_solved"]
@@ -25,10 +24,14 @@ def _longest(task: Task, _max_tokens: int, *, depth: int, **_: Any) -> Task:
     return _chained([_text(task)] * depth, [10**15] * (depth - 1), task)
 
 
-@needs(longest_prompt=_longest)
-@warns(
-    composition_shortfall="could not chain a solved task to `depth`. That takes a number in its "
-    "prompt, and other solved tasks with whole numbers as answers."
+@needs(
+    longest_prompt=_longest,
+    warns={
+        "composition_shortfall": (
+            "could not chain a solved task to `depth`. That takes a number in its "
+            "prompt, and other solved tasks with whole numbers as answers."
+        ),
+    },
 )
 def composed_when_solved(
     tasks: Sequence[Task],

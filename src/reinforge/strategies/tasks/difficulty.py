@@ -10,13 +10,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from reinforge.config.needs import needs
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.protocols import Signal
 from reinforge.core.records import Episode, Task
 from reinforge.core.seeds import derive_seed
 from reinforge.objectives.ranges import Count, Margin, Share
-from reinforge.strategies.notices import warns
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.tasks.epochs import in_epochs
 from reinforge.strategies.tasks.similarity import by_similarity, gist
@@ -24,7 +23,13 @@ from reinforge.strategies.tasks.similarity import by_similarity, gist
 __all__ = ["by_pass_rate", "by_predicted_pass_rate"]
 
 
-@warns(retirement_shortfall="found too few unsolved tasks in `max_rounds`, and took retired ones.")
+@needs(
+    warns={
+        "retirement_shortfall": (
+            "found too few unsolved tasks in `max_rounds`, and took retired ones."
+        ),
+    }
+)
 def by_pass_rate(
     tasks: Sequence[Task],
     count: int,

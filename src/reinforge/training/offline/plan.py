@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from reinforge.config.lookup import built_in
-from reinforge.config.parts import Part, load_part
-from reinforge.config.settings import ModelSettings
+from reinforge.config.parts import Part
+from reinforge.config.settings import ModelSettings, Settings
+from reinforge.config.slots import SLOTS
 from reinforge.core import virtual_tokens
 from reinforge.core.errors import UserError
 from reinforge.core.records import Group, Role, Task
@@ -18,11 +18,11 @@ from reinforge.data.sources import name_of
 from reinforge.models.loading.classifiers import refuse_unless_classifier
 from reinforge.models.memory.workload import Workload
 from reinforge.models.text.dialogue import Dialogue
+from reinforge.rewards.grader import Rewards
 from reinforge.runs.driver import Outcome
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import number, printable
 from reinforge.runs.run import weights_of
-from reinforge.strategies import prepare
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.sources.batch_plan import BatchPlan
 from reinforge.strategies.sources.fixed_source import FixedSource
@@ -35,6 +35,7 @@ from reinforge.training.offline.refusals import (
 )
 from reinforge.training.planning.backend import Placement
 from reinforge.training.planning.inputs import TaskSets, is_scored_by_reward
+from reinforge.training.planning.method import Method
 from reinforge.training.planning.policy import PolicyPlan, plan_policy
 from reinforge.training.planning.requirements import at_their_longest
 from reinforge.training.planning.source import ReplyFiles, RunInputs, SourceSize
@@ -56,7 +57,9 @@ class OfflinePlan:
     held_out_groups: list[Group] = field(default_factory=list)
     uncollected: int = 0  # examples that `for_one_batch` has left out
 
-    vet = staticmethod(refuse_method)
+    @staticmethod
+    def vet(settings: Settings, method: Method, rewards: Rewards) -> None:
+        refuse_method(settings, method.objective)
 
     @classmethod
     def of(cls, inputs: RunInputs, tasks: TaskSets) -> Self:
@@ -71,7 +74,7 @@ class OfflinePlan:
         )
         tasks = replace(tasks, held_out=fitting or tasks.held_out)
         parts = [
-            load_part(f"offline.prepare.{label}", spec, built_in(prepare), prepare.INPUTS)
+            SLOTS["offline.prepare"].load(spec, f"offline.prepare.{label}")
             for label, spec in offline.prepare.items()
         ]
         if offline.reward_head:

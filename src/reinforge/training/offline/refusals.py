@@ -7,8 +7,6 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Role
 from reinforge.data.examples import Example, no_replies
 from reinforge.objectives.engine.objective import Objective
-from reinforge.rewards.grader import Rewards
-from reinforge.training.planning.method import Method
 
 log = logging.getLogger("reinforge")
 
@@ -27,8 +25,8 @@ def refuse_without_scores(
         )
 
 
-def refuse_method(settings: Settings, method: Method, rewards: Rewards) -> None:
-    usual, offline, objective = StrategySettings(), settings.offline, method.objective
+def refuse_method(settings: Settings, objective: Objective) -> None:
+    usual, offline = StrategySettings(), settings.offline
     if settings.max_staleness:
         raise UserError(
             f"offline.examples = {offline.examples} trains on fixed replies, so no rollouts can "

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from reinforge.config.aux_models import AuxModelSpec
-from reinforge.config.lookup import built_in
-from reinforge.config.parts import Part, load_part
+from reinforge.config.parts import Part
 from reinforge.config.recipes import load_recipe
 from reinforge.config.resolve import validate
 from reinforge.config.schedules import Schedule, is_schedule
 from reinforge.config.settings import ObjectiveSettings, Settings
+from reinforge.config.slots import SLOTS
 from reinforge.config.tables import part_tables
 from reinforge.core.errors import UserError
-from reinforge.learner import resets
 from reinforge.objectives.engine.objective import Objective
 from reinforge.strategies.strategy import Strategy, load_strategy
 
@@ -53,9 +52,7 @@ def load_method(settings: Settings) -> Method:
     specs = [objective.aux_spec for objective in objectives.values()]
     models = {label: model for spec in specs for label, model in spec.models.items()}
     heads = {label: head for spec in specs for label, head in spec.heads.items()}
-    reset = None
-    if settings.optim.reset:
-        reset = load_part("optim.reset", settings.optim.reset, built_in(resets), resets.INPUTS)
+    reset = SLOTS["optim.reset"].load(settings.optim.reset) if settings.optim.reset else None
     strategy = load_strategy(settings.strategy, settings.max_staleness)
     return Method(objectives, strategy, reset, AuxModelSpec(models, heads, settings.seed))
 

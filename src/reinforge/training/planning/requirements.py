@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from reinforge.config.needs import greatest_settings, names, needs_of
 from reinforge.config.parts import Part
 from reinforge.core.cells import cell_at
 from reinforge.core.errors import UserError, suggest
@@ -20,21 +19,21 @@ def refuse_unmet_needs(
 ) -> None:
     """`tasks` are those to train on. `turns_from` is the setting that makes episodes multi-turn."""
     for part in parts:
-        needs = needs_of(part)
+        needs = part.info
         single = needs.single_replies
         if turns_from and (single(**part.settings) if callable(single) else single):
             raise UserError(
                 f"{part} works on single replies only, and `{turns_from}` makes episodes of "
                 "several turns. Remove one of the two."
             )
-        for column, setting in names(part, needs.columns).items():
+        for column, setting in part.needed(needs.columns).items():
             _refuse_missing_column(part, column, setting, tasks)
         for table, needed, present in (
             ("objective.models", needs.models, {"policy", "reference", *models}),
             ("objective.heads", needs.heads, heads),
             ("objectives", needs.objectives, objectives),
         ):
-            for name, setting in names(part, needed).items():
+            for name, setting in part.needed(needed).items():
                 if name not in present:
                     other = f", or name another in {setting}" if setting else ""
                     raise UserError(
@@ -50,7 +49,7 @@ def refuse_sampler_gaps(
     if "images" in lacks and (task := next(iter(with_images), None)):
         raise UserError(f"{task.origin}: the prompt {lacks['images']}")
     for part in parts:
-        declared = needs_of(part).sampler
+        declared = part.info.sampler
         needed = {*(declared(**part.settings) if callable(declared) else declared)}
         needed |= {"entropies"} if "sampler_entropy" in part.inputs else set()
         if missing := needed & lacks.keys():
@@ -82,7 +81,7 @@ def at_their_longest(parts: Sequence[Part], tasks: Sequence[Task], max_tokens: i
     """The tasks with all that the parts may add to their prompts; none if they add nothing."""
     longest = list[Task]()
     for part in parts:
-        if lengthen := needs_of(part).longest_prompt:
-            settings = greatest_settings(part)
+        if lengthen := part.info.longest_prompt:
+            settings = part.greatest_settings()
             longest = [lengthen(task, max_tokens, **settings) for task in longest or tasks]
     return longest

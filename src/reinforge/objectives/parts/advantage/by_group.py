@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.records import Episode
 from reinforge.objectives.math import masked
 from reinforge.objectives.math.groups import SPREAD_FLOOR, Groups, per_spread, spread
 from reinforge.objectives.ranges import Count, Margin, Positive
-from reinforge.objectives.traits import group_at_least
 
 __all__ = [
     "amplified_positives",
@@ -67,7 +67,7 @@ def minus_baseline(reward: Tensor, baseline: Tensor, group: Groups) -> Tensor:
     return (reward - group.sum(reward * baseline) / count.clamp(min=1)) * (count > 0)
 
 
-@group_at_least("k")
+@needs(group_at_least="k")
 def pass_at_k(correct: Tensor, group: Groups, *, k: Count = 4) -> Tensor:
     """With c right of G, q = 1 - C(G - c, k) / C(G, k) and s = sqrt(q (1 - q)) + 1e-6:
 

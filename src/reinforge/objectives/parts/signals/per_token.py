@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from reinforge.config.part_info import needs
 from reinforge.core.protocols import Chunk, Signal
 from reinforge.objectives.ranges import Positive, Share
-from reinforge.objectives.traits import reads_attention
 
 __all__ = ["certainty", "denoised_logprob", "flattened_logprob"]
 
@@ -58,19 +58,19 @@ def hidden(chunk: Chunk) -> Tensor:
     return chunk.hidden.to(torch.promote_types(chunk.hidden.dtype, torch.float32))
 
 
-@reads_attention
+@needs(attention=True)
 def attention_entropy(chunk: Chunk) -> Tensor:
     """The entropy of the attention that predicted the token: the mean over heads and layers."""
     return chunk.attention.entropy
 
 
-@reads_attention
+@needs(attention=True)
 def attention_weights(chunk: Chunk) -> Tensor:
     """[episodes, tokens, 32]: the largest weights of that attention, averaged likewise."""
     return chunk.attention.weights
 
 
-@reads_attention
+@needs(attention=True)
 def attention_distances(chunk: Chunk) -> Tensor:
     """[episodes, tokens, 32]: how many tokens back each of those looked, from 1."""
     return chunk.attention.distances

@@ -6,9 +6,9 @@ Give one the label `bounds`, and `clip_to_bounds` reads it.
 import torch
 from torch import Tensor
 
+from reinforge.config.part_info import needs
 from reinforge.objectives.frame import bounded_exp
 from reinforge.objectives.ranges import Margin, Positive
-from reinforge.objectives.traits import off_policy
 
 __all__ = [
     "bounds_by_entropy_class",
@@ -57,7 +57,7 @@ def bounds_by_position(
     return _pair((-low * growth).exp(), bounded_exp(high * growth))
 
 
-@off_policy
+@needs(off_policy=True)
 def bounds_by_second_moment(
     advantage: Tensor, log_ratio: Tensor, selected: Tensor, *, budget: Positive = 0.04
 ) -> Tensor:

@@ -5,10 +5,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from reinforge.config.part_info import needs
 from reinforge.objectives.frame import MAX_LOG_RATIO, bounded
 from reinforge.objectives.math import masked
 from reinforge.objectives.ranges import Margin, Positive, Share
-from reinforge.objectives.traits import off_policy
 
 __all__ = [
     "absolute_drift",
@@ -83,13 +83,13 @@ def kl_to_proxy(logprob: Tensor, old_proxy: Tensor) -> Tensor:
     return _k3(old_proxy - logprob)
 
 
-@off_policy
+@needs(off_policy=True)
 def absolute_drift(log_ratio: Tensor) -> Tensor:
     """|log r|. arXiv:2505.22617"""
     return log_ratio.abs()
 
 
-@off_policy
+@needs(off_policy=True)
 def hinged_drift(log_ratio: Tensor, *, margin: Margin = 0.01) -> Tensor:
     """f(d) - f(clip(d, -margin, margin)), with d = log r and f(d) = e^d - d - 1.
 

@@ -1,0 +1,94 @@
+"""The slots: each setting that holds a part, with its built-in parts and the inputs it offers."""
+
+import importlib
+import pkgutil
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from reinforge.config.parts import Part, load_part
+from reinforge.config.settings import PartSpec
+
+
+@dataclass(frozen=True)
+class Slot:
+    key: str
+    package: str  # or one module; the parts are the names in each module's `__all__`
+    inputs: tuple[str, ...] = ()  # the arguments that a part may name in any run
+    reserved: tuple[str, ...] = ()  # settings of the slot, which the part is not given
+
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        modules = [home := importlib.import_module(f"reinforge.{self.package}")]
+        if not hasattr(home, "__all__"):
+            names = (found.name for found in pkgutil.iter_modules(home.__path__))
+            modules = [importlib.import_module(f"{home.__name__}.{name}") for name in names]
+        return {name: getattr(m, name) for m in modules for name in getattr(m, "__all__", ())}
+
+    def load(self, spec: PartSpec, key: str | None = None, more: Collection[str] = ()) -> Part:
+        """`key` is the part's own, if the slot holds several. `more` are this run's inputs."""
+        return load_part(key or self.key, spec, self.parts, {*self.inputs, *more}, self.reserved)
+
+
+_STRATEGY = ("step", "seed", "memory", "rollouts", "tasks", "group_size")
+_IN_TURN = (*_STRATEGY, "state", "count")  # explorers run side by side, so they have no state
+_DRAW = ("choose", "explore", "queue", "explore_ahead", "fresh_count")
+_BATCH = ("groups", "drawn", "draw", "sampling", "explorer")
+_SHAPING = (
+    *("reward", "token_reward", "placed", "outcome", "length", "truncated"),
+    *("max_tokens", "episodes", "batch", "step", "state"),
+)
+_CONTEXT = ("episode", "task", "peers", "chat", "tokenizer", "step", "correct_at")
+_ONCE = ("state", "noise")  # not for parts with gradients: a micro-batch must not remember, or draw
+_TERM = ("weight", "placement", "where", "scale", "aggregate")
+_SETUP = ("task", "seed", "step")
+_ACTING = ("observation", "policy", "uniform_action", "generator", "state")
+
+# In the order in which a step uses them. Parts of the objective may also name the batch's values.
+_LANGUAGE = (
+    Slot("strategy.tasks", "strategies.tasks", (*_IN_TURN, "shuffle", "weights")),
+    Slot("strategy.explore", "strategies.explore", (*_STRATEGY, "task", "replies")),
+    Slot("strategy.draw", "strategies.draw", (*_IN_TURN, *_DRAW)),
+    Slot("strategy.batch", "strategies.batch", (*_IN_TURN, *_BATCH)),
+    Slot("offline.prepare", "strategies.prepare", ("groups", "chat")),
+    Slot("tool", "envs.tools", _SETUP),
+    Slot("env", "envs.builtin", _SETUP),
+    Slot("dense_reward", "rewards.dense", ("score", "prefix_scores", "attention")),
+    Slot("shaping", "rewards.shapers", _SHAPING, ("outcome",)),
+    Slot("objective.contexts", "objectives.parts.contexts", _CONTEXT),
+    Slot("objective.signals", "objectives.parts.signals", ("chunk", "tokenizer"), ("at",)),
+    Slot("objective.targets", "objectives.parts.targets", _ONCE),
+    Slot("objective.advantage", "objectives.parts.advantage", _ONCE),
+    Slot("objective.credit", "objectives.parts.credit", _ONCE),
+    Slot("objective.order", "objectives.parts.orders", _ONCE),
+    Slot("objective.statistics", "objectives.parts.statistics", _ONCE),
+    Slot("objective.select", "objectives.parts.select", _ONCE),
+    Slot("objective.weights", "objectives.parts.weights", _ONCE),
+    Slot("objective.ratio", "objectives.parts.ratios"),
+    Slot("objective.surrogate", "objectives.parts.surrogates", ("ratio",)),
+    Slot("objective.correction", "objectives.parts.corrections"),
+    Slot("objective.terms", "objectives.parts.terms", reserved=_TERM),
+    Slot("objective.aggregate", "objectives.parts.aggregates"),
+    Slot("optim.reset", "learner.resets", ("step", "held_out", "reward", "state")),
+    Slot("eval.search", "evaluation.searches", ("task", "rollouts", "score", "ballot")),
+)
+_CONTROL = (
+    Slot("replay.explore", "control.replay.exploration", _ACTING),
+    Slot("replay.bootstrap", "control.replay.bootstraps"),
+    Slot("replay.critic_terms", "control.replay.critic_terms", ("target",), ("weight",)),
+    Slot("replay.actor_terms", "control.replay.actor_terms", ("target",), ("weight",)),
+    Slot("constraint.multiplier", "control.on_policy.constraint", ("excess", "state")),
+    Slot("preferences.teacher", "control.preferences.teachers", ("first", "second")),
+)
+SLOTS = {slot.key: slot for slot in (*_LANGUAGE, *_CONTROL)}
+
+
+def slot_of(key: str) -> Slot | None:
+    """The slot of the part that this setting holds, such as "objective.credit.whiten"."""
+    words = key.split(".")
+    if words[:2] == ["objective", "models"] and words[3:] == ["context"]:
+        return SLOTS["objective.contexts"]
+    if words[:2] == ["objective", "terms"] and words[3:] == ["aggregate"]:
+        return SLOTS["objective.aggregate"]
+    return SLOTS.get(".".join(words[:2])) or SLOTS.get(words[0])
