@@ -41,6 +41,7 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python docs/generate.py
 	$(BIN)/python tests/released/surface.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/site
 
 bench: install .venv-trl/installed
 	$(BIN)/python benchmarks/step.py --trl-python .venv-trl/bin/python --data $(GSM8K) \

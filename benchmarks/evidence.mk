@@ -30,7 +30,7 @@ evidence-performance: .venv-trl/installed .venv-vllm/installed
 	$(SHOW) tests/test_real_model.py -k memory_plan
 	$(PY) benchmarks/recipes.py
 
-evidence-audit:  # rewrites the table in docs/audit.md
+evidence-audit:  # rewrites the table in docs/reference/audit-table.md
 	$(PY) docs/audit_table.py
 
 evidence-comparing:

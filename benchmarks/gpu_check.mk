@@ -1,4 +1,4 @@
-# For a GPU machine without network. docs/gpu-check.md describes both.
+# For a GPU machine without network. docs/how-to/gpu-check.md describes both.
 .PHONY: gpu-check gpu-check-tiny
 
 # PACK holds options, such as PACK="--python 3.13 --cuda 12".

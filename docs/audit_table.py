@@ -1,4 +1,4 @@
-"""Rewrites the tables at the end of audit.md: python docs/audit_table.py [RECIPE ...]
+"""Rewrites the tables of the audit's page: python docs/audit_table.py [RECIPE ...]
 
 With names, only those recipes and any that lack a row are audited, and the other rows are kept.
 """
@@ -15,7 +15,7 @@ from reinforge.experiments.audit.api import DRIFTS, audit, audit_settings
 from reinforge.experiments.audit.scope import OutOfScope
 from reinforge.experiments.audit.text import headline, weights
 
-PAGE = Path(__file__).with_name("audit.md")
+PAGE = Path(__file__).parent / "reference" / "audit-table.md"
 MARK = "<!-- The rest is written by audit_table.py. -->"
 WEIGHTS = ("easy", "hard", "short", "long")
 COLUMNS = ("Recipe", "Found", "Cosine", "Bias", "Variance")

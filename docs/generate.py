@@ -99,6 +99,6 @@ def regenerated(text: str) -> str:
 
 
 if __name__ == "__main__":
-    for page in DOCS.glob("*.md"):
+    for page in DOCS.rglob("*.md"):
         if (text := regenerated(page.read_text("utf-8"))) != page.read_text("utf-8"):
             page.write_text(text, "utf-8")

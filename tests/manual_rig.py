@@ -34,7 +34,7 @@ from reinforge.rewards.judges.local_model import LocalJudge
 from reinforge.rewards.judges.questions import Answer
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _BLOCK = re.compile(r"(<!-- not run: [^>]+-->\n)?^```(\w+)\n(.*?)^```", re.S | re.M)
 _MODEL = re.compile(
     r"\b(?:(?:Qwen|deepseek-ai|google)/|HuggingFaceTB/SmolLM)[\w.-]+\w"

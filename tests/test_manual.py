@@ -69,7 +69,9 @@ def given(block, default):
     return next((value for start, value in GIVEN.items() if start in block.text), default)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p)], ids=lambda page: f"{page.parent.name}/{page.stem}"
+)
 def test_a_page_can_be_followed(page, user):
     for block in blocks(page):
         print(f"\n>>> {block.text}")

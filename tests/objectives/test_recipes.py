@@ -148,7 +148,7 @@ def test_no_two_objectives_give_the_same_update(stale):
 
 
 def test_recipes_that_share_an_objective_differ_elsewhere_and_the_docs_say_so():
-    page = (Path(__file__).parents[2] / "docs/methods.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/recipes.md").read_text()
     section = page.partition("## Recipes with the same objective")[2].partition("\n## ")[0]
     for (first, a), (second, b) in itertools.combinations(RECIPES.items(), 2):
         assert a.tables != b.tables, (first, second)

@@ -88,7 +88,7 @@ def test_a_peers_name_is_answered_with_ours(job, given, expected):
 
 
 def test_the_names_are_those_of_the_manual():
-    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/migrate.md").read_text()
     rows = [line.split("|")[1:4] for line in page.splitlines() if line.startswith("| `")]
     for ours, theirs in NAMES.items():
         for column, names in enumerate(theirs):

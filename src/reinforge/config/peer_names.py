@@ -1,4 +1,4 @@
-"""TRL's and verl's names for our settings, as in docs/migrating.md."""
+"""TRL's and verl's names for our settings, as in docs/how-to/migrate.md."""
 
 # Ours: TRL's names, and verl's without a leading `actor_rollout_ref`.
 NAMES = {

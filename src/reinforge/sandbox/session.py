@@ -109,7 +109,7 @@ class Sandbox:
         if said.startswith("bwrap:"):
             said += (
                 ". The system must allow user namespaces, which Docker's defaults and Ubuntu's "
-                "AppArmor rules do not: see docs/verifiers.md"
+                "AppArmor rules do not: see docs/reference/verifiers.md"
             )
         raise SandboxError(said or "the sandbox stopped answering")
 
