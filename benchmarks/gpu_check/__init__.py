@@ -1,1 +1,1 @@
-"""Tests and measurements for a GPU machine without network. docs/how-to/gpu-check.md describes them."""
+"""Tests and measurements for a GPU machine without network. See docs/how-to/gpu-check.md."""

@@ -1,4 +1,4 @@
-"""Every setting, with its type, default and meaning. docs/reference/settings.md is generated from here."""
+"""Every setting, with its type, default and meaning. The manual takes its table from here."""
 
 from typing import Annotated, Self
 
