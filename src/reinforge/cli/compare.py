@@ -9,7 +9,7 @@ from reinforge.cli.options import Json
 from reinforge.runs.progress import show_messages
 
 if TYPE_CHECKING:
-    from reinforge.analysis.comparison.compare import Comparison
+    from reinforge.analysis.comparison.results import Comparison
 
 
 def command(

@@ -2,77 +2,31 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from reinforge.analysis import statistics
 from reinforge.analysis.comparison.curves import (
-    Band,
     learning_curve,
     profile,
     score_at,
     thresholds_for,
 )
 from reinforge.analysis.comparison.differences import changes_metric, differences, differing
-from reinforge.analysis.comparison.pairwise import Pair, has_few_seeds, judge_pairs, verdict
+from reinforge.analysis.comparison.files import write_files
+from reinforge.analysis.comparison.pairwise import has_few_seeds, judge_pairs, verdict
+from reinforge.analysis.comparison.results import Comparison, Summary
 from reinforge.analysis.comparison.run_scores import AXES, RunScore, find_runs, listed, score_runs
 from reinforge.analysis.comparison.scaling_law import Fit, fit_sigmoid
 from reinforge.analysis.comparison.score_table import read_scores
-from reinforge.analysis.statistics import ENOUGH_SEEDS, Estimate, Scores
+from reinforge.analysis.statistics import ENOUGH_SEEDS, Scores
 from reinforge.core.errors import UserError, suggest
 from reinforge.runs.files import PathLike
 
 Grid = dict[str, dict[str, list[RunScore]]]  # by method, then task
-
-
-@dataclass(frozen=True)
-class Summary:
-    """One method. The intervals are the stratified bootstrap's."""
-
-    seeds: int  # on the task that has fewest
-    iqm: Estimate
-    median: Estimate
-    mean: Estimate
-    cost: dict[str, float]  # of a whole run, on each axis
-
-    def as_json(self) -> dict[str, Any]:
-        found = self.iqm.as_json("iqm") | self.median.as_json("median") | self.mean.as_json("mean")
-        return found | {"seeds": self.seeds, "cost": self.cost}
-
-
-@dataclass(frozen=True)
-class Comparison:
-    verdict: str
-    metric: str
-    tasks: list[str]
-    methods: dict[str, Summary]  # the highest score first
-    few_seeds: bool  # if so, pairs and curves are means with t-intervals; else bootstrapped IQMs
-    warnings: list[str]
-    pairs: list[Pair] = field(repr=False)
-    differences: dict[str, dict[str, str]] = field(repr=False)  # by setting, then method
-    curves: dict[str, dict[str, Band]] = field(repr=False)  # by axis, then method
-    profiles: dict[str, Band] = field(repr=False)
-    fits: dict[str, dict[str, Fit]] = field(repr=False)  # by method, then task
-    scores: list[RunScore] = field(repr=False)
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "methods": {name: summary.as_json() for name, summary in self.methods.items()},
-            "verdict": self.verdict,
-            "verdict_rests_on": "t-interval" if self.few_seeds else "bootstrap",
-            "metric": self.metric,
-            "tasks": self.tasks,
-            "warnings": self.warnings,
-            "pairs": [pair.as_json() for pair in self.pairs],
-            "differences": self.differences,
-            "fits": {m: {t: fit.as_json() for t, fit in on.items()} for m, on in self.fits.items()},
-            "curves": {a: {m: asdict(b) for m, b in on.items()} for a, on in self.curves.items()},
-            "profiles": {name: asdict(band) for name, band in self.profiles.items()},
-        }
 
 
 def compare(
@@ -101,8 +55,6 @@ def compare(
     warnings += _mismatches(scores, metric, bool(at_equal))
     comparison = _compared(scores, metric, axes, fit, warnings)
     if out is not None:
-        from reinforge.analysis.comparison.files import write_files
-
         write_files(comparison, Path(out).expanduser(), inputs=paths)
     return comparison
 

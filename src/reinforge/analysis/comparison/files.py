@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from reinforge.analysis import charts
-from reinforge.analysis.comparison.compare import Comparison
 from reinforge.analysis.comparison.curves import Band
+from reinforge.analysis.comparison.results import Comparison
 from reinforge.analysis.comparison.run_scores import AXES
 from reinforge.analysis.comparison.score_table import COLUMNS, as_text_cell
 from reinforge.analysis.comparison.text import methods

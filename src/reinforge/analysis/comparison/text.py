@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from reinforge.analysis.comparison.compare import Comparison
+from reinforge.analysis.comparison.results import Comparison
 from reinforge.analysis.comparison.run_scores import AXES
 from reinforge.analysis.statistics import LEVEL
 from reinforge.runs.progress import printable

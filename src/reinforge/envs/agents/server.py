@@ -82,7 +82,7 @@ class AgentServer(ThreadingHTTPServer):
         finally:
             del self.answers[key]
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self.shutdown()
         self.server_close()
 

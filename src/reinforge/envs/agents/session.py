@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from reinforge.envs.agents.openai_chat import ChatRequest, read_request
-from reinforge.envs.agents.server import BadRequest, Delivery, Json
+from reinforge.envs.agents.server import AgentServer, BadRequest, Delivery, Json
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.env_session import as_reward
 from reinforge.envs.tool_calling.toolbox import Setup
@@ -66,7 +66,7 @@ class AgentSession:
         await asyncio.gather(self._running, return_exceptions=True)
 
     async def _run(self, env_factory: EnvFactory, setup: Setup) -> float | None:
-        agent, call, endpoint = env_factory.agent, Caller(), env_factory.endpoint
+        agent, call, endpoint = env_factory.agent, Caller(), env_factory.shared(AgentServer)
         assert agent is not None
         try:
             with endpoint.serving(self._answer) as key:

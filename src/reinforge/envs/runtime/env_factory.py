@@ -1,10 +1,9 @@
 """What a run puts around the policy: tools, an environment or an agent. It needs no model."""
 
-import functools
 import inspect
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Self
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Self, TypeVar
 
 from reinforge.config.lookup import find
 from reinforge.config.parts import Part, load_part
@@ -14,7 +13,6 @@ from reinforge.config.slots import SLOTS
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Task
 from reinforge.core.tracebacks import locate
-from reinforge.envs.agents.server import AgentServer
 from reinforge.envs.runtime.executor import Executor, LocalExecutor
 from reinforge.envs.tool_calling.adapters import (
     ClassTools,
@@ -25,6 +23,8 @@ from reinforge.envs.tool_calling.adapters import (
 from reinforge.envs.tool_calling.toolbox import Setup, Toolbox
 from reinforge.envs.user_calls import bounded_printing
 from reinforge.models.text.call_syntax import Schema
+
+T = TypeVar("T")
 
 
 class EnvFactory:
@@ -39,6 +39,7 @@ class EnvFactory:
         self.env = self._environment(settings.env) if settings.env else None
         self.agent = self._agent(settings.agent) if settings.agent else None
         self.closing = ExitStack()  # of all that lives as long as the run
+        self._shared: dict[object, Any] = {}
         try:
             for label, spec in settings.tool.items():
                 self._add(f"tool.{label}", spec)
@@ -52,11 +53,11 @@ class EnvFactory:
     def schemas(self) -> list[Schema]:
         return [schema for schema, _ in self.tools.values()]
 
-    @functools.cached_property
-    def endpoint(self) -> AgentServer:
-        """It starts in the process where an agent runs."""
-        self.closing.callback((endpoint := AgentServer()).close)
-        return endpoint
+    def shared(self, opener: Callable[[], AbstractContextManager[T]]) -> T:
+        """A resource that all episodes in this process share, from its first use to the end."""
+        if opener not in self._shared:
+            self._shared[opener] = self.closing.enter_context(opener())
+        return self._shared[opener]
 
     async def check(self, tasks: Sequence[Task]) -> None:
         """Make each class once, so that a mistake in its settings shows at the start."""

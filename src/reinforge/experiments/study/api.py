@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from reinforge.analysis.comparison.compare import Comparison, compare
+from reinforge.analysis.comparison.compare import compare
+from reinforge.analysis.comparison.results import Comparison
 from reinforge.analysis.comparison.run_scores import score_run
 from reinforge.config.resolve import Overrides
 from reinforge.core.concurrency import gather
