@@ -20,8 +20,7 @@ from PIL import Image
 from transformers import ProcessorMixin
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import rig
-import tiny
+from support import builders, tiny
 
 from reinforge.config.settings import ModelSettings
 from reinforge.core import images
@@ -83,8 +82,8 @@ def dense_like(network: Network, folder: str) -> Network:
 def seconds(network: Network, prompts: list[tuple[int, ...]]) -> Iterator[tuple[float, float]]:
     """Of sampling and of the update, step after step."""
     sampler = LocalSampler(network, str, 16384)
-    learner = LocalLearner(network, rig.settings().optim, 2048)
-    contexts, method = [rig.prompt(ids) for ids in prompts], rig.objective()
+    learner = LocalLearner(network, builders.settings().optim, 2048)
+    contexts, method = [builders.prompt(ids) for ids in prompts], builders.objective()
 
     async def group(ids: tuple[int, ...]) -> list:
         requests = (Request(ids, Sampling(REPLY_TOKENS), seed) for seed in range(GROUP))
@@ -98,10 +97,10 @@ def seconds(network: Network, prompts: list[tuple[int, ...]]) -> Iterator[tuple[
         started, replies = time.perf_counter(), asyncio.run(groups())
         sampled = time.perf_counter()
         episodes = [
-            [rig.episode(context, reply.ids, n) for n, reply in enumerate(own)]
+            [builders.episode(context, reply.ids, n) for n, reply in enumerate(own)]
             for context, own in zip(contexts, replies, strict=True)
         ]
-        for loss in method.updates(rig.batch(*episodes), 1, learner.signals):
+        for loss in method.updates(builders.batch(*episodes), 1, learner.signals):
             learner.update(loss, 0.0)
         yield sampled - started, time.perf_counter() - sampled
 

@@ -27,7 +27,7 @@ evidence-performance: .venv-trl/installed .venv-vllm/installed
 	$(PY) benchmarks/preference.py --trl-python .venv-trl/bin/python
 	$(PY) benchmarks/tools.py
 	$(BIN)/reinforge demo --out $(OUT)/demo
-	$(SHOW) tests/test_real_model.py -k memory_plan
+	$(SHOW) tests/integration/test_real_model.py -k memory_plan
 	$(PY) benchmarks/recipes.py
 
 evidence-audit:  # rewrites the table in docs/reference/audit-table.md
@@ -52,10 +52,10 @@ evidence-verifiers:
 	$(PY) benchmarks/verifiers.py $(DATA)/mbpp/sanitized-mbpp.json
 
 evidence-judges:
-	$(SHOW) tests/rewards/test_real_models.py -k "served_judge or local_judges"
+	$(SHOW) tests/integration/test_real_judges.py -k "served_judge or local_judges"
 
 evidence-tools:
-	$(SHOW) tests/envs/built_in/test_search.py -k recall
+	$(SHOW) tests/envs/tools/test_search.py -k recall
 
 evidence-agents:
 	$(PY) examples/lookup/make_tasks.py
@@ -83,11 +83,11 @@ evidence-exploration:
 
 evidence-trees:
 	$(PY) benchmarks/reuse.py exactness drafts partial
-	$(SHOW) tests/strategies/test_forking.py -k values_converge
+	$(SHOW) tests/strategies/explore/test_forks.py -k values_converge
 
 evidence-scaling: .venv-vllm/installed
 	taskset -c 0 $(PY) benchmarks/cluster.py
-	$(SHOW) tests/cluster/test_learners.py
+	$(SHOW) tests/integration/cluster/test_learners.py
 	$(PY) benchmarks/asynchrony.py
 	$(PY) benchmarks/demo_through_vllm.py --vllm .venv-vllm/bin/vllm
 

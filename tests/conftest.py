@@ -15,11 +15,11 @@ NO_GPU, NO_DATA = "needs a CUDA device", "the real data sets are not in ../share
 LONGEST_FILES = (
     "test_manual.py",
     "test_real_model.py",
-    "test_vllm_real.py",
+    "test_real_vllm.py",
     "test_two_nodes.py",
     "test_learners.py",
-    "test_helpers.py",
-    "test_drills.py",
+    "test_reward_and_env_workers.py",
+    "test_fault_drills.py",
 )
 
 
@@ -70,7 +70,7 @@ def _failed_if_skipped(report, config):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Gives the folder of a tiny model, made once for each set of arguments."""
-    import tiny
+    from support import tiny
 
     @functools.cache
     def make(kind="llama", **changes):
@@ -84,6 +84,16 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip(NO_DATA)
     return SHARED_DATA
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    """A Ray on loopback. `connect`, and so `train`, uses it and leaves it running."""
+    from reinforge.cluster.session import connect
+    from reinforge.config.settings import ClusterSettings
+
+    with connect(ClusterSettings()):
+        yield
 
 
 @pytest.fixture

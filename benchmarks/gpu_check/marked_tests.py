@@ -20,7 +20,8 @@ def files_with_gpu_tests(tests: Path) -> list[Path]:
         for file, text in texts.items()
         if "mark.gpu" in text and not file.name.startswith(("test_", "conftest"))
     ]
-    marked = "|".join([r"mark\.gpu", *(rf"^(import|from) {name}\b" for name in helpers)])
+    imports = [rf"^(import|from) .*\b{name}\b" for name in helpers]
+    marked = "|".join([r"mark\.gpu", *imports])
     return [
         file
         for file, text in texts.items()

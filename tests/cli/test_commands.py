@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from rig import changed, command_line
+from support.builders import changed, command_line
 
 from reinforge.cli.main import main
 

@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from rig import changed, settings
+from support.builders import changed, settings
 
 import reinforge
 from reinforge import UserError

@@ -1,11 +1,11 @@
 import contextlib
 
-import control_envs as own
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from support import control_envs
 
 from reinforge import UserError
 from reinforge.config.settings import PartSpec
@@ -16,15 +16,19 @@ from reinforge.control.episodes import Tally, play
 from reinforge.control.policy import Policy
 from reinforge.control.spaces import describe_spaces, within
 
-SHARED = own.Toll()
+SHARED = control_envs.Toll()
 MODES = ["loop", "NEXT_STEP", "SAME_STEP", "DISABLED", "tensors"]
 
 
 def counters(mode, lengths, ending="terminated"):
     if mode == "loop":
-        return SequentialEnvs([own.Counter(n, ending) for n in lengths], torch.device("cpu"))
+        return SequentialEnvs(
+            [control_envs.Counter(n, ending) for n in lengths], torch.device("cpu")
+        )
     maker = (
-        {"name": own.TensorCounters} if mode == "tensors" else {"name": own.counters, "mode": mode}
+        {"name": control_envs.TensorCounters}
+        if mode == "tensors"
+        else {"name": control_envs.counters, "mode": mode}
     )
     return open_envs(PartSpec(**maker, lengths=lengths, ending=ending), len(lengths))
 
@@ -85,12 +89,12 @@ def test_an_episode_without_an_end_is_cut_with_a_warning(caplog):
 
 
 def test_a_factory_takes_a_time_limit_that_it_does_not_name():
-    envs = open_envs(PartSpec(name=own.Counter, length=-1, max_episode_steps=2), 1)
+    envs = open_envs(PartSpec(name=control_envs.Counter, length=-1, max_episode_steps=2), 1)
     assert [step.truncated.item() for step in stepped(envs, 4)] == [False, True] * 2
 
 
 def test_without_a_last_observation_the_one_before_stands_in_with_a_warning(caplog):
-    envs = open_envs(PartSpec(name=own.TensorCounters, ending="truncated", final=False), 1)
+    envs = open_envs(PartSpec(name=control_envs.TensorCounters, ending="truncated", final=False), 1)
     assert history(stepped(envs, 2), 0)[1][:2] == (1, 1)
     assert "final_obs" in caplog.text
 
@@ -103,13 +107,13 @@ def test_tensor_environments_are_stepped_without_arrays(monkeypatch):
 
 
 def test_actions_are_shifted_scaled_and_bounded_only_at_the_boundary():
-    envs = open_envs(PartSpec(name=own.Target), 4)
+    envs = open_envs(PartSpec(name=control_envs.Target), 4)
     envs.reset(0)
     sampled = torch.tensor([[-3.0], [0.0], [0.6], [1.5]])
     step = envs.step(sampled)
     assert step.reward.tolist() == pytest.approx([-8, -3, 0, -2])  # 10, 15, 18, 20
     assert torch.equal(step.action, sampled)
-    envs = open_envs(PartSpec(name=own.Target, discrete=True), 2)
+    envs = open_envs(PartSpec(name=control_envs.Target, discrete=True), 2)
     envs.reset(0)
     assert envs.step(torch.tensor([0, 1])).reward.tolist() == [-1, 0]
 
@@ -152,7 +156,7 @@ def test_a_discrete_observation_outside_its_space_is_named(space, observation, m
 
 
 def test_the_padding_among_last_observations_may_be_outside_the_space():
-    class Padded(own.TensorCounters):
+    class Padded(control_envs.TensorCounters):
         single_observation_space = spaces.Discrete(4)
 
         def step(self, action):
@@ -175,9 +179,9 @@ def test_the_padding_among_last_observations_may_be_outside_the_space():
 def test_dictionaries_with_images_keep_their_last_observation(mode):
     def lamps(num_envs):
         reset = gymnasium.vector.AutoresetMode[mode]
-        return gymnasium.vector.SyncVectorEnv([own.Lamp] * num_envs, autoreset_mode=reset)
+        return gymnasium.vector.SyncVectorEnv([control_envs.Lamp] * num_envs, autoreset_mode=reset)
 
-    steps = stepped(open_envs(PartSpec(name=own.Lamp if mode == "loop" else lamps), 4), 3)
+    steps = stepped(open_envs(PartSpec(name=control_envs.Lamp if mode == "loop" else lamps), 4), 3)
     assert all(torch.equal(step.observation, step.next_observation) for step in steps)
     assert not all(torch.equal(steps[0].observation, step.observation) for step in steps)
 
@@ -188,14 +192,26 @@ def test_dictionaries_with_images_keep_their_last_observation(mode):
         ({"name": "CartPol-v1"}, "no environment 'CartPol-v1'. Did you mean 'CartPole-v1'"),
         ({"name": "CartPole-v1", "wind": 3}, "Could not make .*'wind'"),
         ({"name": "missing.py:make"}, "there is no file missing.py"),
-        ({"name": own.odd_spaces}, r"action space is Box\(0, 3, .*, which is not supported"),
-        ({"name": own.odd_spaces, "observation": True}, "observation space at note is Text"),
+        (
+            {"name": control_envs.odd_spaces},
+            r"action space is Box\(0, 3, .*, which is not supported",
+        ),
+        (
+            {"name": control_envs.odd_spaces, "observation": True},
+            "observation space at note is Text",
+        ),
         ({"name": lambda: SHARED}, "the same environment each time"),
         ({"name": lambda: 3}, "returned int"),
-        ({"name": own.Counter, "bad": "observation", "bad_at": 2}, "of the observation is NaN"),
-        ({"name": own.Counter, "offset": np.nan}, "of the observation is NaN"),
-        ({"name": own.Counter, "bad": "reward", "bad_at": 1}, "the reward is inf"),
-        ({"name": own.Counter, "bad": "raises", "bad_at": 1}, "raised OSError: the arm is stuck"),
+        (
+            {"name": control_envs.Counter, "bad": "observation", "bad_at": 2},
+            "of the observation is NaN",
+        ),
+        ({"name": control_envs.Counter, "offset": np.nan}, "of the observation is NaN"),
+        ({"name": control_envs.Counter, "bad": "reward", "bad_at": 1}, "the reward is inf"),
+        (
+            {"name": control_envs.Counter, "bad": "raises", "bad_at": 1},
+            "raised OSError: the arm is stuck",
+        ),
     ],
 )
 def test_a_faulty_environment_is_named(spec, message):
@@ -204,14 +220,14 @@ def test_a_faulty_environment_is_named(spec, message):
 
 
 def test_a_vector_that_does_not_say_how_it_resets_is_refused(monkeypatch):
-    monkeypatch.setattr(own.TensorCounters, "metadata", {})
+    monkeypatch.setattr(control_envs.TensorCounters, "metadata", {})
     with pytest.raises(UserError, match="autoreset_mode"):
         counters("tensors", [2])
 
 
 @pytest.mark.real
 def test_environments_in_processes_store_the_same_transitions():
-    with contextlib.closing(open_envs(PartSpec(name=own.Counter), 2, "processes")) as envs:
+    with contextlib.closing(open_envs(PartSpec(name=control_envs.Counter), 2, "processes")) as envs:
         assert history(stepped(envs, 6), 1) == history(stepped(counters("loop", [2]), 6), 0)
 
 

@@ -1,8 +1,8 @@
-import control_envs as own
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from support import control_envs
 
 import reinforge.control
 from reinforge import UserError
@@ -52,7 +52,7 @@ def learned(agent, steps):
 @pytest.mark.parametrize(("ending", "last"), [("truncated", 10), ("terminated", 1), ("both", 1)])
 def test_a_time_limit_bootstraps_from_the_last_observation_and_stops_the_trace(mode, ending, last):
     # An observation is worth 5 times its count, so the last is worth 10: 1 + 0.9 x 10 = 10.
-    envs = open_envs(PartSpec(name=own.counters, mode=mode, ending=ending), 1)
+    envs = open_envs(PartSpec(name=control_envs.counters, mode=mode, ending=ending), 1)
     rollout = Rollout.of(collected(envs, 5))
     values = 5 * rollout.observation.T
     targets = (rollout.advantages(values, 5 * rollout.beyond.T, 0.9, 1.0) + values)[0]
@@ -61,7 +61,7 @@ def test_a_time_limit_bootstraps_from_the_last_observation_and_stops_the_trace(m
 
 @pytest.mark.parametrize(("mode", "count"), [("NEXT_STEP", 9), ("SAME_STEP", 6)])
 def test_rewards_are_scaled_by_the_returns_of_real_steps(mode, count):
-    steps = collected(open_envs(PartSpec(name=own.counters, mode=mode), 1), count)
+    steps = collected(open_envs(PartSpec(name=control_envs.counters, mode=mode), 1), count)
     scale = ReturnScale(1, 1, discount=0.5)
     scale.scaled(Rollout.of(steps[:1]))
     rollout = Rollout.of(steps[1:])
@@ -72,23 +72,27 @@ def test_rewards_are_scaled_by_the_returns_of_real_steps(mode, count):
 @pytest.mark.parametrize(("discrete", "best"), [(True, 6), (False, 18)])
 def test_it_learns_actions_far_from_zero(discrete, best, tmp_path):
     changes = QUICK | {"env.discrete": discrete, "control.rollout_steps": 16}
-    run = reinforge.control.train(env=own.Target, out=tmp_path, steps=3200, set=changes)
+    run = reinforge.control.train(env=control_envs.Target, out=tmp_path, steps=3200, set=changes)
     assert reinforge.control.load_policy(run).predict(0) == pytest.approx(best, abs=0.9)
 
 
 @pytest.mark.parametrize("binary", [False, True])
 def test_it_learns_several_choices_at_once(binary, tmp_path):
     changes = QUICK | {"env.binary": binary}
-    run = reinforge.control.train(env=own.Dials, out=tmp_path / "run", steps=640, set=changes)
+    run = reinforge.control.train(
+        env=control_envs.Dials, out=tmp_path / "run", steps=640, set=changes
+    )
     policy = reinforge.control.load_policy(run)
-    assert {seen: policy.predict(seen).tolist() for seen in (1, 2)} == own.Dials(binary).asked
+    assert {seen: policy.predict(seen).tolist() for seen in (1, 2)} == control_envs.Dials(
+        binary
+    ).asked
     (recorded,) = reinforge.control.record(run, tmp_path / "set", episodes=10)
     (found,) = reinforge.control.estimate(run, tmp_path / "set").policies.values()
     assert (recorded.mean_return, found.fitted_q.value) == pytest.approx((2, 2))
     with pytest.raises(UserError, match="need Discrete or Box actions"):
         reinforge.control.record(run, tmp_path / "noisy", noise=0.1)
     with pytest.raises(UserError, match="dqn learns from replay, which does not take Multi"):
-        reinforge.control.train(env=own.Dials, recipe="dqn", out=tmp_path / "replay")
+        reinforge.control.train(env=control_envs.Dials, recipe="dqn", out=tmp_path / "replay")
 
 
 def test_several_choices_are_independent_categoricals():
@@ -111,7 +115,7 @@ def test_several_choices_are_independent_categoricals():
 def test_it_learns_from_images_and_dictionaries(with_rule, tmp_path):
     changes = QUICK | {"env.with_rule": with_rule, "network.image_features": 16, "optim.lr": 3e-3}
     steps = 3200 if with_rule else 448
-    run = reinforge.control.train(env=own.Lamp, out=tmp_path, steps=steps, set=changes)
+    run = reinforge.control.train(env=control_envs.Lamp, out=tmp_path, steps=steps, set=changes)
     assert reinforge.control.evaluate(run, episodes=32)["mean_return"] == 1
 
 
@@ -160,7 +164,7 @@ NEED_MORE = {"clip_to_bounds", "flipped_weight", "mixed_clip"}
 
 @pytest.mark.parametrize("name", [name for name in surrogates.__all__ if name not in NEED_MORE])
 def test_each_fitting_surrogate_moves_towards_the_reward(name):
-    envs = open_envs(PartSpec(name=own.Toll), 8)
+    envs = open_envs(PartSpec(name=control_envs.Toll), 8)
     agent = agent_for(envs.spaces, **QUICK, **{"objective.surrogate": name})
     learned(agent, collected(envs, 8, agent))
     assert agent.policy.log_prob(envs.observation[:1], torch.tensor([1])).exp() > 0.55
@@ -182,7 +186,7 @@ def test_a_users_surrogate_with_the_entropy_in_it_learns_as_the_built_in_one(env
 
 
 def test_a_surrogate_that_needs_whole_replies_is_refused():
-    spaces = open_envs(PartSpec(name=own.Toll), 1).spaces
+    spaces = open_envs(PartSpec(name=control_envs.Toll), 1).spaces
     with pytest.raises(UserError, match="asks for 'mask', which is not offered"):
         agent_for(spaces, **{"objective.surrogate": "mixed_clip"})
 
@@ -226,7 +230,7 @@ def test_a_proportional_term_adds_to_the_price_and_is_not_remembered():
 
 
 def test_optimism_takes_twice_the_present_advantage_less_the_last():
-    envs, seen, prices = open_envs(PartSpec(name=own.Toll), 8), [], iter([0.0, 3.0])
+    envs, seen, prices = open_envs(PartSpec(name=control_envs.Toll), 8), [], iter([0.0, 3.0])
 
     def spy(ratio, advantage):
         seen.append(advantage)
@@ -249,7 +253,9 @@ def test_optimism_takes_twice_the_present_advantage_less_the_last():
 def test_a_constraint_gives_up_a_reward_that_costs(recipe, is_within, tmp_path):
     limit = {"constraint.limit": 0, "constraint.multiplier.rate": 0.5} if is_within else {}
     changes = QUICK | limit
-    run = reinforge.control.train(recipe=recipe, env=own.Toll, out=tmp_path, steps=960, set=changes)
+    run = reinforge.control.train(
+        recipe=recipe, env=control_envs.Toll, out=tmp_path, steps=960, set=changes
+    )
     cost = reinforge.control.evaluate(run, episodes=100)["mean_cost"]
     assert cost <= 0.1 if is_within else cost > 0.9
 
@@ -257,13 +263,15 @@ def test_a_constraint_gives_up_a_reward_that_costs(recipe, is_within, tmp_path):
 def test_a_cost_that_is_never_reported_is_refused(tmp_path):
     changes = QUICK | {"constraint.limit": 1, "constraint.cost": "damage"}
     with pytest.raises(UserError, match=r"info\['damage'\]"):
-        reinforge.control.train(recipe="reload", env=own.Toll, out=tmp_path, set=changes)
+        reinforge.control.train(recipe="reload", env=control_envs.Toll, out=tmp_path, set=changes)
 
 
 def test_a_limit_on_episodes_that_never_end_is_refused(tmp_path):
     changes = QUICK | {"constraint.limit": 1, "env.length": -1, "eval.max_steps": 10}
     with pytest.raises(UserError, match="none has ended in 10 steps"):
-        reinforge.control.train(recipe="reload", env=own.Counter, out=tmp_path, set=changes)
+        reinforge.control.train(
+            recipe="reload", env=control_envs.Counter, out=tmp_path, set=changes
+        )
 
 
 def towers_of(theirs):

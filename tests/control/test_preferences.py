@@ -4,8 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from control_envs import Dials
 from gymnasium import spaces
+from support.control_envs import Dials
 
 from reinforge import UserError, control
 from reinforge.config.settings.control_data import ControlDataSettings

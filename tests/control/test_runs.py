@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import control_envs as own
 import numpy as np
 import pytest
 import torch
+from support import control_envs
 
 import reinforge
 from reinforge import ReinforgeError, Run, UserError
@@ -47,7 +47,7 @@ def cli(capsys):
 def test_the_commands_train_score_and_explain(cli, tmp_path, caplog):
     changes = [f"--set={key}={value}" for key, value in SMALL.items()]
     changes += ["--set=eval.episodes=2", "--set=eval.every=64", "--set=env.length=40"]
-    train_it = ["control", "train", "--env", f"{own.__file__}:Counter", "--out", tmp_path]
+    train_it = ["control", "train", "--env", f"{control_envs.__file__}:Counter", "--out", tmp_path]
     assert cli(*train_it, "--steps", 100, *changes)[0] == 0
     run = Run(tmp_path)
     rows = [(row["step"], row["env_steps"], row["reward"]) for row in run.metrics]
@@ -133,7 +133,7 @@ def test_predict_says_that_it_takes_one_observation(tmp_path):
 
 def test_where_episodes_cannot_be_restored_new_ones_are_counted_from_zero(tmp_path, caplog):
     changes = {"env.mode": "NEXT_STEP", "env.lengths": [10, 10]}
-    trained(tmp_path, 32, f"{own.__file__}:counters", changes)
+    trained(tmp_path, 32, f"{control_envs.__file__}:counters", changes)
     run = train(out=tmp_path, steps=64, resume=True)
     assert [(row["length"], row["env_steps"]) for row in run.metrics] == [(10, 30), (10, 60)]
     assert "new ones begin" in caplog.text
@@ -158,7 +158,7 @@ def test_a_config_repeats_its_run_from_the_copy_of_the_environment(tmp_path):
 
 def test_statistics_are_saved_with_the_policy_and_stand_still_in_evaluation(tmp_path):
     changes = {"env.offset": 1000, "env.length": 4, "eval.episodes": 3, "eval.every": 32}
-    run = trained(tmp_path / "run", env=own.Counter, set=changes)
+    run = trained(tmp_path / "run", env=control_envs.Counter, set=changes)
     copy = shutil.copytree(run.model, tmp_path / "copy")
     for policy in (load_policy(run), load_policy(copy)):
         assert policy.normalizer.moments.count == 64  # none of the evaluations' steps
@@ -171,7 +171,7 @@ def test_statistics_are_saved_with_the_policy_and_stand_still_in_evaluation(tmp_
 def test_a_nan_observation_stops_the_run_and_the_last_checkpoint_stays(tmp_path):
     changes = {"env.bad": "observation", "env.bad_at": 40, "checkpoint.every": 32}
     with pytest.raises(UserError, match="element 0 of the observation is NaN"):
-        trained(tmp_path, 128, own.Counter, changes)
+        trained(tmp_path, 128, control_envs.Counter, changes)
     run = Run(tmp_path)
     assert (run.status, run.checkpoints.steps()) == ("failed", [1, 2])
     assert evaluate(run, episodes=2)["mean_return"] == 2
@@ -211,7 +211,7 @@ def test_a_new_run_starts_from_anothers_policy_and_critic(tmp_path):
 def test_the_best_checkpoint_is_the_best_within_the_limit(tmp_path):
     changes = {"constraint.limit": 0.8, "constraint.multiplier": lambda: 0, "optim.lr": 0.02}
     changes |= {"eval.episodes": 32, "eval.every": 32, "checkpoint.keep": 1}
-    run = trained(tmp_path, 192, own.Toll, changes, recipe="ppo_lagrangian")
+    run = trained(tmp_path, 192, control_envs.Toll, changes, recipe="ppo_lagrangian")
     within = [row["mean_return"] for row in run.evals if row["mean_cost"] <= 0.8]
     assert run.evals[run.best_step()]["mean_return"] == max(within) < run.evals[-1]["mean_return"]
 
@@ -226,7 +226,10 @@ def test_trackers_get_the_metrics(tmp_path):
 @pytest.mark.gpu
 def test_tensor_environments_train_on_the_device(tmp_path):
     changes = {"control.device": "cuda", "env.device": "cuda", "eval.episodes": 2}
-    assert trained(tmp_path, env=own.TensorCounters, set=changes).evals[-1]["mean_return"] == 2
+    assert (
+        trained(tmp_path, env=control_envs.TensorCounters, set=changes).evals[-1]["mean_return"]
+        == 2
+    )
 
 
 @pytest.mark.real

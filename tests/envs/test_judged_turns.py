@@ -4,10 +4,10 @@ import re
 import threading
 
 import pytest
-from agents_rig import play
-from envs.test_agent import asking, user
-from grading_rig import MockServer, completion, grade, rewards
-from toolbox_rig import serving
+from envs.agents.test_openai_agents import asking, user
+from support.grading import MockServer, completion, grade, rewards
+from support.scripted_turns import play
+from support.tool_calls import serving
 
 from reinforge.core.records import Finish, Task
 

@@ -5,11 +5,9 @@ import json
 import subprocess
 import sys
 
-import plain
 import pytest
-import rig
-import tiny
-from training.test_design import rloo_gradient, train_one_step
+from support import builders, plain, tiny
+from training.test_custom_parts import rloo_gradient, train_one_step
 
 import reinforge
 from reinforge.sampling.sampler import LocalSampler
@@ -65,7 +63,7 @@ def test_cost_grows_with_new_tokens_and_not_with_history(job, budget, monkeypatc
     computed, trunk, groups = {True: 0, False: 0}, Network.text_trunk, []
 
     def counting(self, ids, *rest):
-        computed[rig.torch.is_inference_mode_enabled()] += len(ids) * self.fast
+        computed[builders.torch.is_inference_mode_enabled()] += len(ids) * self.fast
         return trunk(self, ids, *rest)
 
     async def explore(task, replies, rollouts):
@@ -75,7 +73,7 @@ def test_cost_grows_with_new_tokens_and_not_with_history(job, budget, monkeypatc
     monkeypatch.setattr(Network, "text_trunk", counting)
     own = {"env.turns": 12, "rollout.max_turns": 12, "strategy.explore": explore}
     own["learner.micro_batch_tokens"] = budget
-    reinforge.train(**rig.changed(job, own, env=Digits, reward=None, steps=1))
+    reinforge.train(**builders.changed(job, own, env=Digits, reward=None, steps=1))
     once = sum(len(e.paths[0].path_ids) for group in groups for e in group.episodes)
     assert 0.8 * once < computed[True] <= once and computed[False] <= once + 40  # for the probes
 
@@ -105,7 +103,7 @@ def test_a_crash_loses_one_episode_and_sustained_failure_stops_with_a_checkpoint
             return super().step(text)
 
     with pytest.raises(reinforge.ReinforgeError, match="the server is gone"):
-        reinforge.train(**rig.changed(job, "rollout.prompts=16", env=Fragile, reward=None))
+        reinforge.train(**builders.changed(job, "rollout.prompts=16", env=Fragile, reward=None))
     run = reinforge.Run(job["out"])
     assert [row["ungraded"] for row in run.metrics] == [1 / 64, 0]
     assert [path.name[-1] for path in (run.path / "checkpoints").iterdir()] == ["2"]
@@ -131,7 +129,9 @@ HTTP = openai.DefaultHttpxClient()  # making one for each episode is slow
 def test_an_openai_agent_trains_and_improves(job, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     job |= {"agent": f"{tmp_path}/agent.py:run", "reward": None, "steps": 10}
-    run = reinforge.train(**rig.changed(job, rig.RECOMPUTED, "eval.holdout=4", "eval.samples=4"))
+    run = reinforge.train(
+        **builders.changed(job, builders.RECOMPUTED, "eval.holdout=4", "eval.samples=4")
+    )
     before, after = (row["mean_reward"] for row in run.evals)
     assert before < 0.3 and after > before + 0.4
     assert max(row["logprob_gap"] for row in run.metrics) < 1e-4

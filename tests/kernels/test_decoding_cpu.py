@@ -1,7 +1,6 @@
-import attention_rig as rig
 import pytest
-import tiny
 import torch
+from support import plain_attention, tiny
 
 from reinforge.kernels import decoding_cpu
 from reinforge.models.attention.backend import AttentionBackend, choose_backend, decode_in_c
@@ -11,7 +10,7 @@ from reinforge.models.devices import Hardware
 pytestmark = pytest.mark.skipif(not decoding_cpu.has_compiler(), reason="needs GCC on Linux")
 GROUPS = [(130, [1, 9, 62, 63]), (0, [1]), (24, [3, 40]), (0, [12, 2])]
 CPU = Hardware(torch.device("cpu"), torch.float32)
-LAYERS = [LayerShape(2, 1, 16, 16, rig.make_rule("all", 2))]
+LAYERS = [LayerShape(2, 1, 16, 16, plain_attention.make_rule("all", 2))]
 
 
 def noise(*shape):
@@ -22,19 +21,25 @@ def noise(*shape):
 @pytest.mark.parametrize("heads", [(6, 2), (3, 3)])
 @torch.no_grad()
 def test_attention_equals_a_loop(heads, widths):
-    batch, branches, slots = rig.decode_batch(GROUPS)
-    tensors = rig.tensors(branches, slots, heads, widths)
-    for name in rig.RULES:
-        rule = rig.make_rule(name, heads[0])
+    batch, branches, slots = plain_attention.decode_batch(GROUPS)
+    tensors = plain_attention.tensors(branches, slots, heads, widths)
+    for name in plain_attention.RULES:
+        rule = plain_attention.make_rule(name, heads[0])
         found = decode_in_c(batch)(None, *tensors, rule)
-        rig.assert_near(found, rig.loop(branches, *tensors, rule))
+        plain_attention.assert_near(found, plain_attention.loop(branches, *tensors, rule))
 
 
 def test_attention_takes_scores_that_are_far_apart_and_hands_on_nan():
-    batch, branches, slots = rig.decode_batch(GROUPS)
-    (q, k, v), rule = rig.tensors(branches, slots), rig.make_rule("plain", 4)
+    batch, branches, slots = plain_attention.decode_batch(GROUPS)
+    (q, k, v), rule = (
+        plain_attention.tensors(branches, slots),
+        plain_attention.make_rule("plain", 4),
+    )
     q[1], q[2] = 500 * q[1], torch.nan
-    found, expected = decode_in_c(batch)(None, q, k, v, rule), rig.loop(branches, q, k, v, rule)
+    found, expected = (
+        decode_in_c(batch)(None, q, k, v, rule),
+        plain_attention.loop(branches, q, k, v, rule),
+    )
     torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=0, equal_nan=True)
 
 
@@ -43,9 +48,11 @@ def test_the_operators_between_products_equal_their_formulas(rows, width):
     x = (30 * noise(rows, 5, width))[:, :3]  # with gaps, as queries and keys are beside values
     exact, weight, (cos, sin) = x.double(), noise(3, width), noise(2, rows, 1, width)
     normed = exact / (exact.square().mean(-1, keepdim=True) + 9).sqrt() * weight
-    rig.assert_near(decoding_cpu.rms_norm(x, weight, 9), normed)
-    rig.assert_near(decoding_cpu.rms_norm(x[:, 1], weight[1], 9), normed[:, 1])
-    rig.assert_near(decoding_cpu.rotate(x, cos, sin), exact * cos + exact.roll(width // 2, 2) * sin)
+    plain_attention.assert_near(decoding_cpu.rms_norm(x, weight, 9), normed)
+    plain_attention.assert_near(decoding_cpu.rms_norm(x[:, 1], weight[1], 9), normed[:, 1])
+    plain_attention.assert_near(
+        decoding_cpu.rotate(x, cos, sin), exact * cos + exact.roll(width // 2, 2) * sin
+    )
     gated = exact[:, 0] * exact[:, 0].sigmoid() * exact[:, 1]
     found = decoding_cpu.gate(x[:, :2].flatten(1))
     torch.testing.assert_close(found.double(), gated, rtol=1e-6, atol=1e-30)
@@ -56,7 +63,7 @@ def test_the_operators_between_products_equal_their_formulas(rows, width):
 def test_the_product_equals_that_in_float64(rows, outputs, width):
     x, weight, bias = noise(1, rows, 2 * width)[..., ::2], noise(outputs, width), noise(outputs)
     expected = x.double() @ weight.double().t() + bias
-    rig.assert_near(decoding_cpu.product(x, weight, bias), expected)
+    plain_attention.assert_near(decoding_cpu.product(x, weight, bias), expected)
 
 
 def test_they_serve_a_model_on_a_cpu(tiny_model):

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from triton_rig import SHARED_MEMORY, compiled_for, interpreted
+from support.triton_on_cpu import SHARED_MEMORY, compiled_for, interpreted
 
 from reinforge.kernels.four_bit import quantize
 from reinforge.kernels.grouped import grouped_product

@@ -1,9 +1,8 @@
 import random
 
 import pytest
-import rig
-import tiny
 import torch
+from support import builders, tiny
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -32,12 +31,13 @@ class PeakBytes(TorchDispatchMode):
 
 def usage(folder, replies, prompt_length, budget):
     rng, network = random.Random(0), tiny.network(folder)
-    context = rig.prompt(rng.choices(range(5, 40), k=prompt_length))
+    context = builders.prompt(rng.choices(range(5, 40), k=prompt_length))
     episodes = [
-        rig.episode(context, rng.choices(range(5, 40), k=24), rng.random()) for _ in range(replies)
+        builders.episode(context, rng.choices(range(5, 40), k=24), rng.random())
+        for _ in range(replies)
     ]
-    learner = LocalLearner(network, rig.settings().optim, budget)
-    (update,) = rig.objective().updates(rig.batch(episodes), 1, learner.signals)
+    learner = LocalLearner(network, builders.settings().optim, budget)
+    (update,) = builders.objective().updates(builders.batch(episodes), 1, learner.signals)
     with PeakBytes() as meter:
         learner.update(update, lr=0.0)
     return meter

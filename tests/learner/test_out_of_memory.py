@@ -1,10 +1,8 @@
 import weakref
 
-import plain
 import pytest
-import rig
-import tiny
 import torch
+from support import builders, plain, tiny
 
 from reinforge.learner.learner import LocalLearner
 from reinforge.models.devices import Hardware
@@ -27,7 +25,7 @@ def fail_when(network, is_too_much):
 
 @pytest.fixture
 def expected(tiny_model):
-    (gradient,), _ = rig.learn(tiny.network(tiny_model()), rig.random_batch())
+    (gradient,), _ = builders.learn(tiny.network(tiny_model()), builders.random_batch())
     return gradient
 
 
@@ -36,8 +34,8 @@ def test_the_micro_batch_shrinks_and_stays_so_after_a_resume(
 ):
     network = tiny.network(tiny_model())
     fail_when(network, lambda tokens: tokens > 32)
-    learner = LocalLearner(network, rig.settings().optim, 128)
-    (found,), _ = rig.learn(network, rig.random_batch(), learner=learner)
+    learner = LocalLearner(network, builders.settings().optim, 128)
+    (found,), _ = builders.learn(network, builders.random_batch(), learner=learner)
     plain.assert_same_gradient(found, expected)
     assert "learner.micro_batch_tokens=32" in caplog.text
     assert not is_checkpointed(network.model)
@@ -45,9 +43,9 @@ def test_the_micro_batch_shrinks_and_stays_so_after_a_resume(
     learner.save(tmp_path)
     for planned, fails in ((128, False), (256, True)):
         caplog.clear()
-        resumed = LocalLearner(network, rig.settings().optim, planned)
+        resumed = LocalLearner(network, builders.settings().optim, planned)
         resumed.load(tmp_path)
-        rig.learn(network, rig.random_batch(), learner=resumed)
+        builders.learn(network, builders.random_batch(), learner=resumed)
         assert ("Out of memory" in caplog.text) == fails
 
 
@@ -56,7 +54,7 @@ def test_then_layers_are_recomputed_and_offloaded(tiny_model, expected, monkeypa
     monkeypatch.setattr(Hardware, "can_offload", True)
     network = tiny.network(tiny_model())
     fail_when(network, lambda _: not is_checkpointed(network.model, offloaded=offloaded))
-    (found,), _ = rig.learn(network, rig.random_batch(), budget=16)
+    (found,), _ = builders.learn(network, builders.random_batch(), budget=16)
     plain.assert_same_gradient(found, expected)
     assert is_checkpointed(network.model, offloaded=True) == offloaded
 
@@ -65,13 +63,13 @@ def test_with_nothing_left_to_give_up_the_error_is_raised(tiny_model):
     network = tiny.network(tiny_model())
     fail_when(network, lambda _: True)
     with pytest.raises(torch.OutOfMemoryError):
-        rig.learn(network, rig.random_batch(), budget=16)
+        builders.learn(network, builders.random_batch(), budget=16)
 
 
 def test_a_pass_without_gradients_shrinks_too(tiny_model):
-    network, episode_list = tiny.network(tiny_model()), rig.random_batch().groups[0].episodes
+    network, episode_list = tiny.network(tiny_model()), builders.random_batch().groups[0].episodes
     fail_when(network, lambda tokens: tokens > 21)
-    learner = LocalLearner(network, rig.settings().optim, 128)
+    learner = LocalLearner(network, builders.settings().optim, 128)
     found = learner.signals(episode_list, {"logprob": SIGNALS["logprob"]})["logprob"]
     for row, episode in zip(found, episode_list, strict=True):
         expected = plain.turn_logprobs(plain.load(tiny_model()), episode.turns[0]).detach()
@@ -88,6 +86,6 @@ def test_an_offloaded_input_is_freed_until_the_backward_pass(tiny_model, expecte
         lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage()))
     )
     model.norm.register_forward_hook(lambda *_: alive.append(inputs[0]() is not None))
-    (found,), _ = rig.learn(network, rig.random_batch())
+    (found,), _ = builders.learn(network, builders.random_batch())
     plain.assert_same_gradient(found, expected, tolerance=1e-3)
     assert alive == [not offload]

@@ -1,12 +1,9 @@
 """With routing replay, the update follows the experts that sampling chose."""
 
-import kinds_rig
-import plain
 import pytest
-import rig
-import tiny
 import torch
 from sampling.test_sampler import PROMPTS, rescored, sample, sampler_of
+from support import builders, model_checks, plain, tiny
 
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import Reply
@@ -49,9 +46,9 @@ def test_a_router_that_has_changed_weighs_the_recorded_experts(tiny_model, recom
     for router in routers_of(network.model):
         router.weight.data.neg_()  # it now prefers the experts that it passed over
     model = plain.load(tiny_model("qwen3_moe"), network)
-    prompts = {ids: rig.prompt(ids) for ids in PROMPTS}
+    prompts = {ids: builders.prompt(ids) for ids in PROMPTS}
     episodes = [
-        rig.episode(prompts[ids], reply.ids, n, reply_from_json(reply_to_json(reply)).draw)
+        builders.episode(prompts[ids], reply.ids, n, reply_from_json(reply_to_json(reply)).draw)
         for n, (ids, reply) in enumerate(samples)
     ]
 
@@ -71,8 +68,8 @@ def test_a_router_that_has_changed_weighs_the_recorded_experts(tiny_model, recom
         assert (logprobs - plain.turn_logprobs(model, turn)).abs().max() > 1e-2
         return logprobs
 
-    batch = rig.batch(episodes[:2], episodes[2:4], episodes[4:])
-    kinds_rig.assert_learns_as(network, model, batch, logprobs_of)
+    batch = builders.batch(episodes[:2], episodes[2:4], episodes[4:])
+    model_checks.assert_learns_as(network, model, batch, logprobs_of)
 
 
 def test_routes_hold_only_in_the_context_that_they_were_drawn_in(tiny_model):

@@ -2,11 +2,9 @@
 
 import asyncio
 
-import plain
 import pytest
-import rig
-import tiny
 import torch
+from support import builders, plain, tiny
 
 from reinforge.core.protocols import Request
 from reinforge.core.records import Sampling
@@ -17,8 +15,8 @@ from reinforge.sampling.sampler import LocalSampler
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_each_signal_equals_the_plain_path(tiny_model, kind):
-    episodes = [e for g in rig.random_batch((2, 2), 200, 9).groups for e in g.episodes]
-    learner = LocalLearner(tiny.network(tiny_model(kind)), rig.settings().optim, 4096)
+    episodes = [e for g in builders.random_batch((2, 2), 200, 9).groups for e in g.episodes]
+    learner = LocalLearner(tiny.network(tiny_model(kind)), builders.settings().optim, 4096)
     found = learner.signals(episodes, {name: SIGNALS[name] for name in READERS})
     model = plain.load(tiny_model(kind))
     for row, episode in enumerate(episodes):
@@ -45,9 +43,9 @@ def test_entropy_and_the_log_normaliser_carry_their_gradients(tiny_model):
     def term(entropy, log_normalizer, hidden):
         return entropy + log_normalizer**2 + hidden[..., 0]
 
-    method = rig.objective("rloo", objective__surrogate="none", objective__terms__own=term)
-    batch, model, loss = rig.random_batch(), plain.load(tiny_model()), 0
-    (gradient,), _ = rig.learn(tiny.network(tiny_model()), batch, method, budget=30)
+    method = builders.objective("rloo", objective__surrogate="none", objective__terms__own=term)
+    batch, model, loss = builders.random_batch(), plain.load(tiny_model()), 0
+    (gradient,), _ = builders.learn(tiny.network(tiny_model()), batch, method, budget=30)
     for episode in (e for group in batch.groups for e in group.episodes):
         out = model(torch.tensor([episode.paths[0].path_ids[:-1]]), output_hidden_states=True)
         logits, hidden = (x[0, -episode.length :] for x in (out.logits, out.hidden_states[-1]))
@@ -63,8 +61,8 @@ def test_a_temperature_that_follows_the_entropy_is_scored_as_it_was_drawn(tiny_m
     base = plain.distributions(model, prompt, reply.ids, 0.8).detach()
     factors = torch.distributions.Categorical(logits=base).entropy()[:, None] / 2
     expected = (base / factors).log_softmax(-1)[range(8), reply.ids]
-    episode = rig.episode(rig.prompt(prompt), reply.ids, draw=reply.draw)
-    learner = LocalLearner(network, rig.settings().optim, 100)
+    episode = builders.episode(builders.prompt(prompt), reply.ids, draw=reply.draw)
+    learner = LocalLearner(network, builders.settings().optim, 100)
     scored = learner.signals([episode], {"logprob": SIGNALS["logprob"]})["logprob"][0]
     torch.testing.assert_close([torch.tensor(reply.draw.logprobs), scored], [expected] * 2)
 
@@ -80,10 +78,14 @@ def test_a_tail_without_weight_is_not_computed_and_changes_nothing(tiny_model):
     network.model.model.embed_tokens.register_forward_pre_hook(
         lambda _, x: seen.append(x[0].numel())
     )
-    context = rig.prompt([5, 6])
-    batch = rig.batch([rig.episode(context, [7] * 9, 1), rig.episode(context, [8] * 5, 0)])
+    context = builders.prompt([5, 6])
+    batch = builders.batch(
+        [builders.episode(context, [7] * 9, 1), builders.episode(context, [8] * 5, 0)]
+    )
     for surrogate in ("unclipped", looks_ahead):
-        method = rig.objective(objective__weights__early=first_two, objective__surrogate=surrogate)
-        gradients += rig.learn(network, batch, method)[0]
+        method = builders.objective(
+            objective__weights__early=first_two, objective__surrogate=surrogate
+        )
+        gradients += builders.learn(network, batch, method)[0]
     assert seen == [2 + 1 + 1, 2 + 8 + 4]
     plain.assert_same_gradient(*gradients)

@@ -8,12 +8,9 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-import plain
 import pytest
-import rig
-import tiny
 import torch
-import walks
+from support import builders, plain, recipe_lists, tiny
 
 import reinforge
 from reinforge import Author, Episode, Role, Segment
@@ -24,11 +21,11 @@ from reinforge.models.networks.network import trainable
 RECIPES = {recipe.name: recipe for recipe in reinforge.list_recipes()}
 # Recipes that differ only in how replies are drawn, kept or rewarded share an objective.
 # A recipe of stages has no objective but those of the recipes that it names. Those with a dense
-# reward have PPO's, and training/test_offline_recipes.py splits those on fixed replies.
+# reward have PPO's, and training/offline/test_recipes.py splits those on fixed replies.
 WALKED = [
     name
     for name, recipe in reversed(RECIPES.items())
-    if name not in walks.WITH_OTHER_MODELS
+    if name not in recipe_lists.WITH_OTHER_MODELS
     and not recipe.tables.keys() & {"stages", "dense_reward", "offline"}
 ]
 DISTINCT = list(
@@ -58,7 +55,7 @@ def stale_batch(folder):
         return Segment(tuple(ids), Author.POLICY, context, draw)
 
     for index, rewards in enumerate(REWARDS):
-        prompt, episodes = rig.prompt([5 + index, 20, 21]), []
+        prompt, episodes = builders.prompt([5 + index, 20, 21]), []
         task, common = reinforge.Task(str(index), "prompt"), turn(prompt, 7).ids
         for row, reward in enumerate(rewards):
             leaf = turn(prompt, [1, 14, 9, 3, 12, 6][row], common if row in (1, 4) else ())
@@ -75,7 +72,7 @@ def stale_batch(folder):
     fork, given = turn(prompt, 3), Segment((8, 9), Author.DEMONSTRATION, prompt)
     for start, reward in (fork, 1), (fork, 0), (fork, 0), (given, 1):
         groups[-1].append(Episode(task, (turn(start, 5),), reward=reward))
-    return rig.batch(*groups)
+    return builders.batch(*groups)
 
 
 @pytest.fixture(scope="module")
@@ -96,12 +93,12 @@ def stale(tiny_model):
             parameter.data.copy_(weights[name])
 
     def updates(recipe, budget=4096, batch=None):
-        method = rig.objective(recipe, optim__epochs=2, rollout__max_tokens=16)
+        method = builders.objective(recipe, optim__epochs=2, rollout__max_tokens=16)
         use(reference)
-        learner = LocalLearner(network, rig.settings().optim, budget, method.aux_spec)
+        learner = LocalLearner(network, builders.settings().optim, budget, method.aux_spec)
         use(old)
         results = []
-        with rig.gradients_applied(network.model) as gradients:
+        with builders.gradients_applied(network.model) as gradients:
             for update in method.updates(batch or stale_batch(folder), 50, learner.signals):
                 results.append((update, learner.update(update, lr=0.0)["loss"]))
                 use(new)
@@ -119,7 +116,7 @@ def test_the_loss_is_finite_and_the_gradient_ignores_splits_and_row_order(stale,
     assert expected.isfinite().all() and expected.norm() > 0
     rng = random.Random(1)
     groups = [rng.sample(g.episodes, len(g.episodes)) for g in stale.batch.groups[::-1]]
-    found, _, _ = stale(recipe, budget=24, batch=rig.batch(*groups))
+    found, _, _ = stale(recipe, budget=24, batch=builders.batch(*groups))
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 

@@ -3,11 +3,9 @@
 The reference, the policy that drew the batch and the policy now all differ.
 """
 
-import plain
 import pytest
-import rig
-import tiny
 import torch
+from support import builders, plain, tiny
 
 from reinforge.core.records import Draw, Sampling
 from reinforge.learner.learner import LocalLearner
@@ -122,24 +120,24 @@ def both(tiny_model, tmp_path):
         reply = inputs["completion_ids"][row][inputs["completion_mask"][row] == 1].tolist()
         drawn = tuple(inputs["sampling_per_token_logps"][row, : len(reply)].tolist())
         draw = Draw(Sampling(LIMIT), drawn, (0.0,) * len(reply), (0,) * len(reply))
-        return rig.episode(rig.prompt(prompt), reply, score(reply), draw)
+        return builders.episode(builders.prompt(prompt), reply, score(reply), draw)
 
     def run(recipe, overrides, settings, kind="GRPO", stale=True):
         """Ours and theirs, each as (loss, gradient); and our metrics."""
         inputs, *expected = theirs(kind, stale, settings)
         episodes = [episode(inputs, row) for row in range(len(PROMPTS) * GROUP)]
         assert len({e.length for e in episodes}) > 3
-        batch = rig.batch(*(episodes[i : i + GROUP] for i in range(0, len(episodes), GROUP)))
-        method = rig.objective(recipe, optim__epochs=2, rollout__max_tokens=LIMIT, **overrides)
+        batch = builders.batch(*(episodes[i : i + GROUP] for i in range(0, len(episodes), GROUP)))
+        method = builders.objective(recipe, optim__epochs=2, rollout__max_tokens=LIMIT, **overrides)
         network = tiny.network(folder)
-        learner = LocalLearner(network, rig.settings().optim, 64, method.aux_spec)
+        learner = LocalLearner(network, builders.settings().optim, 64, method.aux_spec)
         move(network.model, seed=1)
         updates = method.updates(batch, 1, learner.signals)
         update = next(updates)
         if stale:
             move(network.model, seed=2)
             update = next(updates)
-        with rig.gradients_applied(network.model) as gradients:
+        with builders.gradients_applied(network.model) as gradients:
             metrics = update.metrics | learner.update(update, lr=0.0)
         return (metrics["loss"], gradients[0]), expected, metrics
 

@@ -1,5 +1,5 @@
 import pytest
-from grading_rig import grade, rewards
+from support.grading import grade, rewards
 
 from reinforge import UserError
 from reinforge.core.records import Task

@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from grading_rig import MockServer
+from support.grading import MockServer
 
 import reinforge
 from reinforge.core.scores import Place, Score

@@ -6,8 +6,8 @@ import math
 from dataclasses import replace
 
 import pytest
-from grading_rig import TASK, episode, grade, rewards
 from pytest import approx
+from support.grading import TASK, episode, grade, rewards
 
 from reinforge.config.parts import Result
 from reinforge.core.errors import UserError

@@ -6,8 +6,8 @@ import math
 from dataclasses import replace
 
 import pytest
-from grading_rig import TASK, MockServer, episode, grade, rewards
 from pytest import approx
+from support.grading import TASK, MockServer, episode, grade, rewards
 
 from reinforge.config.recipes import load_recipe
 from reinforge.core.errors import UserError

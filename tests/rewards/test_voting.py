@@ -3,7 +3,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from grading_rig import TASK, grade, rewards
+from support.grading import TASK, grade, rewards
 
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Status

@@ -1,5 +1,5 @@
 import pytest
-from rig import changed, final_weights
+from support.builders import changed, final_weights
 
 import reinforge
 from reinforge import UserError

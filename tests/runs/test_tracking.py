@@ -2,7 +2,7 @@ import sys
 import threading
 
 import pytest
-from rig import changed
+from support.builders import changed
 
 import reinforge
 from reinforge.runs import tracker_feed

@@ -2,13 +2,10 @@
 
 import functools
 
-import kinds_rig
-import plain
 import pytest
-import rig
-import tiny
 import torch
 from sampling.test_sampler import PROMPTS, assert_drawn_from, sample, sampler_of
+from support import builders, model_checks, plain, tiny
 
 from reinforge.core.records import Author, Episode, Segment
 from reinforge.learner.learner import LocalLearner
@@ -26,17 +23,17 @@ def episodes_of(sampler):
     later = [p + reply.ids + OBSERVATION for p, reply in firsts]
     forks = [p + reply.ids[: len(reply.ids) // 2] for p, reply in firsts]
     others = sample(sampler, later + forks, max_tokens=4)
-    prompts, groups = {ids: rig.prompt(ids) for ids in PROMPTS}, {ids: [] for ids in PROMPTS}
+    prompts, groups = {ids: builders.prompt(ids) for ids in PROMPTS}, {ids: [] for ids in PROMPTS}
     for n, (ids, reply) in enumerate(firsts):
         first = Segment(reply.ids, Author.POLICY, prompts[ids])
         answer = Segment(OBSERVATION, Author.ENVIRONMENT, first)
         second = Segment(others[n][1].ids, Author.POLICY, answer)
         fork = forks[n][len(ids) :] + others[len(firsts) + n][1].ids
         groups[ids] += [
-            Episode(rig.TASK, (second,), reward=n),
-            rig.episode(prompts[ids], fork, 0.5),
+            Episode(builders.TASK, (second,), reward=n),
+            builders.episode(prompts[ids], fork, 0.5),
         ]
-    return firsts + others, rig.batch(*groups.values())
+    return firsts + others, builders.batch(*groups.values())
 
 
 @pytest.mark.parametrize("kind", CURRENT)
@@ -51,15 +48,15 @@ def test_groups_forks_and_turns_equal_the_models_own(tiny_model, kind):
     def logprobs_of(episode):
         return torch.cat([plain.turn_logprobs(model, turn) for turn in episode.turns])
 
-    kinds_rig.assert_learns_as(network, model, batch, logprobs_of)
+    model_checks.assert_learns_as(network, model, batch, logprobs_of)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma4_text"])
 def test_recomputed_layers_give_the_same_gradient(tiny_model, kind):
-    network, batch = tiny.network(tiny_model(kind)), rig.random_batch()
-    (expected,), _ = rig.learn(network, batch)
+    network, batch = tiny.network(tiny_model(kind)), builders.random_batch()
+    (expected,), _ = builders.learn(network, batch)
     network.checkpoint_activations()
-    (found,), _ = rig.learn(network, batch)
+    (found,), _ = builders.learn(network, batch)
     plain.assert_same_gradient(found, expected, 1e-6)
 
 
@@ -109,9 +106,11 @@ def test_the_plain_path_runs_in_batches_with_few_logits(tiny_model, kind, monkey
     assert_drawn_from(plain.load(tiny_model(kind)), samples)
 
     monkeypatch.setattr("reinforge.models.memory.plan.LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 6)
-    episodes = [rig.episode(rig.prompt(ids), reply.ids) for ids, reply in samples]
+    episodes = [builders.episode(builders.prompt(ids), reply.ids) for ids, reply in samples]
     del passes[:], logits[:]
-    LocalLearner(network, rig.settings().optim, 54).signals(episodes, {"x": SIGNALS["logprob"]})
+    LocalLearner(network, builders.settings().optim, 54).signals(
+        episodes, {"x": SIGNALS["logprob"]}
+    )
     assert len(passes) <= 3 and all(rows * width <= 54 for rows, width in passes)
     assert max(logits) <= 8
 
@@ -123,7 +122,7 @@ def test_logits_that_the_config_does_not_explain_come_from_the_models_own_forwar
     network, model = tiny.network(tiny_model("granite")), plain.load(tiny_model("granite"))
     assert not network.head_is_known
     assert_drawn_from(model, sample(sampler_of(network), PROMPTS, 2))
-    batch = rig.random_batch()
-    kinds_rig.assert_learns_as(
+    batch = builders.random_batch()
+    model_checks.assert_learns_as(
         network, model, batch, lambda e: plain.turn_logprobs(model, e.turns[0])
     )

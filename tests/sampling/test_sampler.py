@@ -2,12 +2,10 @@ import asyncio
 import collections
 import itertools
 
-import plain
 import pytest
-import rig
 import scipy.stats
-import tiny
 import torch
+from support import builders, plain, tiny
 
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.protocols import Request, Weights
@@ -43,8 +41,10 @@ def assert_drawn_from(model, samples, temperature=1.0, tolerance=1e-4):
 
 
 def rescored(network, samples):
-    episodes = [rig.episode(rig.prompt(p), reply.ids, draw=reply.draw) for p, reply in samples]
-    learner = LocalLearner(network, rig.settings().optim, 4096)
+    episodes = [
+        builders.episode(builders.prompt(p), reply.ids, draw=reply.draw) for p, reply in samples
+    ]
+    learner = LocalLearner(network, builders.settings().optim, 4096)
     return learner.signals(episodes, {"logprob": SIGNALS["logprob"]})["logprob"]
 
 
@@ -112,7 +112,7 @@ def test_g6_after_an_update_the_sampler_has_the_new_weights(tiny_model):
     network = tiny.network(tiny_model())
     sampler = sampler_of(network)
     before = sample(sampler, PROMPTS, temperature=0)
-    rig.learn(network, rig.random_batch(), lr=0.1)
+    builders.learn(network, builders.random_batch(), lr=0.1)
     asyncio.run(sampler.refresh(Weights(1)))
     after = sample(sampler, PROMPTS, temperature=0)
     assert [r.ids for _, r in after] != [r.ids for _, r in before]

@@ -1,13 +1,9 @@
 """The sampler and the learner on all the kernels of a GPU, in Triton's interpreter."""
 
-import kinds_rig
-import plain
 import pytest
-import rig
-import tiny
-import triton_rig
-from sampling.test_rounds import running_ahead
+from sampling.test_graphs import running_ahead
 from sampling.test_sampler import PROMPTS, assert_drawn_from, sample
+from support import builders, model_checks, plain, tiny, triton_on_cpu
 
 from reinforge.kernels.recurrent.recurrence import Recurrence
 from reinforge.models.attention.backend import triton_backend
@@ -28,10 +24,10 @@ def test_padded_rounds_and_the_update_equal_the_models_own(tiny_model, kind, mon
     network.recurrence = network.recurrence and Recurrence(step=step)
     for experts in experts_in(network.model):
         experts.config._experts_implementation = TRITON
-    with triton_rig.interpreted():
+    with triton_on_cpu.interpreted():
         samples = sample(running_ahead(network), PROMPTS[:2], 2, max_tokens=3)
         assert_drawn_from(model, samples)
-        batch = rig.random_batch((2, 2))
-        kinds_rig.assert_learns_as(
+        batch = builders.random_batch((2, 2))
+        model_checks.assert_learns_as(
             network, model, batch, lambda e: plain.turn_logprobs(model, e.turns[0])
         )

@@ -9,10 +9,10 @@ import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import offline_rig
-import tiny
-import turns_rig
-from grading_rig import MockServer
+import reinforge
+from reinforge import control
+from support import offline_data, tiny, tool_tasks
+from support.grading import MockServer
 from support.recipe_rewards import (
     graded,
     graded_tokens,
@@ -24,9 +24,6 @@ from support.recipe_rewards import (
     with_step_scores,
     with_strategies,
 )
-
-import reinforge
-from reinforge import control
 
 
 class Workspace(contextlib.ExitStack):
@@ -89,7 +86,7 @@ class Workspace(contextlib.ExitStack):
 
     @functools.cached_property
     def corpus(self):
-        return turns_rig.corpus(self.folder)
+        return tool_tasks.corpus(self.folder)
 
     @functools.cached_property
     def search_engine(self):
@@ -159,12 +156,12 @@ HELP = {"solution": "zyxw3", "hint": "zzz", "rubric": ["zzz", "be brief"], "rele
 TASKS = [{"prompt": f"{n}+1?", "answer": str(n + 1), **HELP} for n in range(8)]
 SCORED = [
     {"prompt": row["prompt"], "completion": row[side], "reward": reward}
-    for row, other in zip(offline_rig.pairs(8), offline_rig.pairs(8, seed=1), strict=True)
+    for row, other in zip(offline_data.pairs(8), offline_data.pairs(8, seed=1), strict=True)
     for row, side, reward in ((row, "chosen", 1), (row, "rejected", 0), (other, "rejected", 0))
 ]
 MOSTLY_GOOD = [
     {"prompt": row["prompt"], "completion": row["chosen"], "label": n > 0}
-    for n, row in enumerate(offline_rig.pairs(8))
+    for n, row in enumerate(offline_data.pairs(8))
 ]
 SHORT_EPISODES = {"env.max_episode_steps": 10}
 
@@ -199,7 +196,7 @@ PEAKED = DEFAULT.but(model=Made("peaked_model"))
 REVISITED = DEFAULT.but(data=TASKS[:4], steps=3)
 UNREWARDED = DEFAULT.but(reward=None)
 LEARNED_REWARD = DEFAULT.but(reward=Made("reward_model"))
-TURNS = UNREWARDED.but({"rollout.max_tokens": 3, "rollout.group_size": 4}, env=turns_rig.Digits)
+TURNS = UNREWARDED.but({"rollout.max_tokens": 3, "rollout.group_size": 4}, env=tool_tasks.Digits)
 TAGS = DEFAULT.but(
     {
         "rollout.prompts": 2,
@@ -213,7 +210,7 @@ TAGS = DEFAULT.but(
 TOOLS = TAGS.but({"rollout.max_turns": 2, "rollout.describe_tools": False})
 SEARCH = TOOLS.but({"tool.search.corpus": Made("corpus")})
 PYTHON = TOOLS.but({"tool.python": python})
-PAIRS = Fixture({"model": Made("model"), "data": offline_rig.pairs(8), "steps": 3})
+PAIRS = Fixture({"model": Made("model"), "data": offline_data.pairs(8), "steps": 3})
 REPLIES = PAIRS.but(data=SCORED)
 DRAWN_ONCE = PAIRS.but(SAMPLING, data=TASKS)
 TEACHER = {"objective.models.teacher": Made("teacher")}

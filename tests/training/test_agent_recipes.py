@@ -3,10 +3,9 @@
 from statistics import mean
 
 import pytest
-import turns_rig
-import walks
-from grading_rig import MockServer
-from rig import RECOMPUTED, changed, largest_gap
+from support import recipe_lists, tool_tasks
+from support.builders import RECOMPUTED, changed, largest_gap
+from support.grading import MockServer
 
 import reinforge
 
@@ -18,7 +17,7 @@ SHORT = "rollout.prompts=2", "rollout.group_size=12", "rollout.max_tokens=3", "o
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return turns_rig.calling_model(tmp_path_factory.mktemp("calling"))
+    return tool_tasks.calling_model(tmp_path_factory.mktemp("calling"))
 
 
 def called(calls):
@@ -38,9 +37,9 @@ def rises(job, *settings, **arguments):
     return run
 
 
-@pytest.mark.parametrize("recipe", walks.in_ci(SEARCHING, ["search_r1"]))
+@pytest.mark.parametrize("recipe", recipe_lists.in_ci(SEARCHING, ["search_r1"]))
 def test_the_search_recipes_learn_to_search(job, model, tmp_path, recipe):
-    settings = f"tool.search.corpus={turns_rig.corpus(tmp_path)}", "rollout.max_turns=2"
+    settings = f"tool.search.corpus={tool_tasks.corpus(tmp_path)}", "rollout.max_turns=2"
     run = rises(job, *settings, recipe=recipe, model=model, reward=called)
     rows = run.episodes.read("train", 8)
     results = {c["result"] for row in rows for c in row["exchanges"][0].get("calls", ())}
@@ -50,7 +49,7 @@ def test_the_search_recipes_learn_to_search(job, model, tmp_path, recipe):
 @pytest.mark.evidence
 def test_a_query_is_rewarded_by_what_it_retrieves(job, model, tmp_path):
     rows = [{"prompt": f"q{n}", "relevant": ["Sums"]} for n in range(4)]
-    corpus = f"tool.search.corpus={turns_rig.corpus(tmp_path)}"
+    corpus = f"tool.search.corpus={tool_tasks.corpus(tmp_path)}"
     rises(job, corpus, recipe="deepretrieval", model=model, reward="retrieved", data=rows)
 
 
@@ -61,7 +60,7 @@ def test_a_model_plays_the_search_engine(job, model):
     assert any("sum" in question for question in server.questions)
 
 
-@pytest.mark.parametrize("recipe", walks.in_ci(CALLING, ["still_3"]))
+@pytest.mark.parametrize("recipe", recipe_lists.in_ci(CALLING, ["still_3"]))
 def test_the_tool_recipes_learn_to_call(job, model, recipe):
     stops = {"rollout.stop_ids": list(range(5, 35))}  # so that most episodes end in good form
     rises(
@@ -75,8 +74,8 @@ def test_the_tool_recipes_learn_to_call(job, model, recipe):
     )
 
 
-@pytest.mark.parametrize("recipe", walks.in_ci(PLAYING, ["turn_rloo"]))
+@pytest.mark.parametrize("recipe", recipe_lists.in_ci(PLAYING, ["turn_rloo"]))
 def test_the_turn_recipes_learn_from_an_environments_rewards(job, recipe):
     del job["reward"]
-    run = rises(job, {"env": turns_rig.Digits}, recipe=recipe)
+    run = rises(job, {"env": tool_tasks.Digits}, recipe=recipe)
     assert {row["turns"] for row in run.metrics} == {2}

@@ -5,11 +5,10 @@ import logging
 import re
 from pathlib import Path
 
-import offline_rig
 import pytest
-import tiny
 import transformers
 import trl
+from support import offline_data, tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import reinforge
@@ -44,8 +43,8 @@ def check(model, tmp_path):
     """Gives the first prompt that `train --check` shows, and the turns that are trained."""
 
     def run(*rows, settings=None, **flags):
-        shown, data = [], offline_rig.write(tmp_path / "rows.jsonl", rows)
-        settings = offline_rig.SMALL | (SAMPLING if "reward" in flags else {}) | (settings or {})
+        shown, data = [], offline_data.write(tmp_path / "rows.jsonl", rows)
+        settings = offline_data.SMALL | (SAMPLING if "reward" in flags else {}) | (settings or {})
         result = reinforge.check(model=model, data=data, set=settings, show=shown.append, **flags)
         replies = [text.partition("\n")[2] for text in shown if text.startswith("Trained on")]
         return result.prompt, [t.strip() for reply in replies for t in reply.split("[...]")]
@@ -95,7 +94,7 @@ def test_a_message_of_weight_0_is_not_trained_on(check, version, replies):
 def test_kto_learns_from_alpaca_rows_with_a_verdict(model, tmp_path, name):
     rows = [{"instruction": "2+2?", "output": "5", name: False}]
     rows.append({"instruction": "3+3?", "output": "6", name: True})
-    run = offline_rig.train("kto", model, rows, tmp_path / "run", 1)
+    run = offline_data.train("kto", model, rows, tmp_path / "run", 1)
     assert (run.info["examples"], run.info["dropped"]) == (2, {})
 
 
@@ -120,7 +119,7 @@ def test_rl_shows_a_rows_tools(check):
         ),
         (
             {"system": "Answer in French.", "prompt": "Hi"},
-            offline_rig.digits,
+            offline_data.digits,
             [("system", "Answer in French."), ("user", "Hi")],
         ),
         ({"instruction": "Add.", "input": "1 2", "output": "3"}, "math", [("user", "Add.\n1 2")]),

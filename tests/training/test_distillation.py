@@ -3,12 +3,10 @@
 import json
 import shutil
 
-import plain
 import pytest
-import tiny
 import torch
-import walks
-from rig import changed, final_weights
+from support import plain, recipe_lists, tiny
+from support.builders import changed, final_weights
 
 import reinforge
 from reinforge import UserError
@@ -35,7 +33,7 @@ def teachers(tiny_model):
     return tiny_model("qwen2", seed=1), tiny_model("gpt2", seed=2)
 
 
-@pytest.mark.parametrize(("recipe", "settings"), walks.in_ci(LESSONS, LESSONS[:1]))
+@pytest.mark.parametrize(("recipe", "settings"), recipe_lists.in_ci(LESSONS, LESSONS[:1]))
 def test_the_held_out_kl_falls(lesson, teachers, recipe, settings):
     settings = [f"objective.{setting.format(*teachers)}" for setting in settings]
     run = reinforge.train(**changed(lesson, *settings, recipe=recipe))

@@ -6,8 +6,8 @@ from importlib.resources import files
 
 import pytest
 import torch
-from rig import largest_gap
 from safetensors.torch import load_file
+from support.builders import largest_gap
 from support.recipe_fixtures import CONTROL, LANGUAGE, Workspace, fixture_of, recipe_names
 
 from reinforge import control, list_recipes

@@ -4,13 +4,11 @@ import itertools
 import statistics
 from pathlib import Path
 
-import plain
 import pytest
-import tiny
 import torch
-import walks
-from rig import RECOMPUTED, changed, final_weights, largest_gap
 from safetensors.torch import load_file
+from support import plain, recipe_lists, tiny
+from support.builders import RECOMPUTED, changed, final_weights, largest_gap
 
 import reinforge
 from reinforge import UserError
@@ -43,7 +41,7 @@ def stops(episode):
     return episode.finish == "stop"
 
 
-@pytest.mark.parametrize("recipe", walks.in_ci(WALKED, FAMILIES), ids=lambda r: Path(r).stem)
+@pytest.mark.parametrize("recipe", recipe_lists.in_ci(WALKED, FAMILIES), ids=lambda r: Path(r).stem)
 def test_every_recipe_raises_the_reward(job, recipe):
     """GRPO alone solves this. test_recipe_updates.py shows that each recipe's own parts act."""
     run = reinforge.train(**changed(job, *SHORT, RECOMPUTED, recipe=recipe, reward=stops, steps=9))

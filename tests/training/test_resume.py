@@ -6,10 +6,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import tiny
 import tomli_w
-from rig import changed, command_line, final_weights, history
 from safetensors.torch import load_file
+from support import tiny
+from support.builders import changed, command_line, final_weights, history
 
 import reinforge
 from reinforge import Run, UserError

@@ -6,9 +6,8 @@ import signal
 import tomllib
 from pathlib import Path
 
-import offline_rig as data
 import pytest
-import rig
+from support import builders, offline_data
 
 import reinforge
 from reinforge import Run, UserError
@@ -41,7 +40,7 @@ steps = 2
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pipeline")
-    data.write(folder / "pairs.jsonl", data.pairs())
+    offline_data.write(folder / "pairs.jsonl", offline_data.pairs())
     (folder / "pipeline.toml").write_text(PIPELINE)
     return folder / "pipeline.toml"
 
@@ -62,7 +61,9 @@ def test_each_stage_starts_from_the_last_policy_and_the_last_reward_model(whole)
         settings_of(reward)["model"]["name"] == settings_of(rl)["model"]["name"] == str(sft.model)
     )
     assert settings_of(rl)["reward"]["reward_model"]["model"] == str(reward.path)
-    assert whole.status == "finished" and rig.final_weights(whole) == rig.final_weights(rl)
+    assert whole.status == "finished" and builders.final_weights(whole) == builders.final_weights(
+        rl
+    )
 
 
 def test_the_commands_read_a_staged_run_as_its_last_stage(whole, tmp_path):
@@ -84,7 +85,9 @@ def test_resume_goes_on_in_the_right_stage_and_redoes_nothing(whole, config, tin
         reinforge.train(config, model=tiny_model(), out=out, on_step=stop_in_the_second_stage)
     assert Run(out).status == "interrupted"
     run = reinforge.train(out=out, resume=True, on_step=stop_in_the_second_stage)
-    assert seen == [1, 2, 3, 1, 2, 3, 1, 2] and rig.final_weights(run) == rig.final_weights(whole)
+    assert seen == [1, 2, 3, 1, 2, 3, 1, 2] and builders.final_weights(
+        run
+    ) == builders.final_weights(whole)
 
     with pytest.raises(UserError, match=r"sft is finished.*optim.lr \(was 0.01, now 0.5\)"):
         reinforge.train(out=out, resume=True, set={"optim.lr": 0.5})
@@ -94,7 +97,9 @@ def test_resume_goes_on_in_the_right_stage_and_redoes_nothing(whole, config, tin
     reinforge.train(
         out=out, resume=True, set={"stages.rl.steps": 3}, on_step=stop_in_the_second_stage
     )
-    assert seen[8:] == [3] and rig.final_weights(run) == rig.final_weights(run.stages["rl"])
+    assert seen[8:] == [3] and builders.final_weights(run) == builders.final_weights(
+        run.stages["rl"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,9 +122,14 @@ def test_a_mistake_in_any_stage_shows_at_the_start(config, tiny_model, tmp_path,
 def test_a_finished_stages_data_and_code_must_not_change(tiny_model, tmp_path):
     file, code = tmp_path / "pairs.jsonl", tmp_path / "reward.py"
     code.write_text("def size(completion):\n    return len(completion)\n")
-    rows, options = data.write(file, data.pairs(4)), {"stages__only__rollout__max_tokens": 2}
-    run = data.train("grpo", tiny_model(), rows, tmp_path / "run", 1, f"{code}:size", **options)
-    data.write(file, data.pairs(5))
+    rows, options = (
+        offline_data.write(file, offline_data.pairs(4)),
+        {"stages__only__rollout__max_tokens": 2},
+    )
+    run = offline_data.train(
+        "grpo", tiny_model(), rows, tmp_path / "run", 1, f"{code}:size", **options
+    )
+    offline_data.write(file, offline_data.pairs(5))
     code.write_text("def size(completion):\n    return 1\n")
     with pytest.raises(UserError, match=r"only is finished.*reward\.py; the training data"):
         reinforge.train(out=run, resume=True)
@@ -157,10 +167,10 @@ def test_constitutional_ai_follows_the_users_principle(tiny_model, tmp_path, mon
         """A tiny model cannot judge, so this stands in for its verdict."""
         assert "Principle: use digits" in question.text
         reply = question.text.split("<reply-")[1].split("\n", 1)[1].split("\n</reply-")[0]
-        return Answer("", True, {"Yes": -3 + 3 * data.digits(reply), "No": -1.0})
+        return Answer("", True, {"Yes": -3 + 3 * offline_data.digits(reply), "No": -1.0})
 
     monkeypatch.setattr(LocalJudge, "answer", answer)
-    prompts = [{"prompt": prompt} for prompt in data.prompts(32)]
+    prompts = [{"prompt": prompt} for prompt in offline_data.prompts(32)]
     options = {"shared__principles": ["use digits"], "rollout__max_tokens": 5, "eval__holdout": 8}
     options |= {"rollout__group_size": 4, "stages__revise__rollout__group_size": 1}
     options |= {
@@ -168,15 +178,17 @@ def test_constitutional_ai_follows_the_users_principle(tiny_model, tmp_path, mon
         "stages__preferences__objective__heads__score__lr": 0.02,
     }
     options |= {"optim__lr": 0.005, "eval__samples": 4}
-    run = data.train("constitutional_ai", tiny_model(), prompts, tmp_path / "run", 10, **options)
+    run = offline_data.train(
+        "constitutional_ai", tiny_model(), prompts, tmp_path / "run", 10, **options
+    )
     revise, preferences, rl = run.stages.values()
     rows = (revise.path / "data" / "replies.jsonl").read_text().splitlines()
     assert [json.loads(row)["prompt"][-1] for row in rows] == ["?"] * 24
     assert preferences.evals[-1]["accuracy"] > 0.7
     before, after = (
-        sum(data.digits(row["completion"]) for row in rl.episodes.read("eval", step))
+        sum(offline_data.digits(row["completion"]) for row in rl.episodes.read("eval", step))
         for step in (0, 10)
     )
     assert after > 1.3 * before
     with pytest.raises(UserError, match=r"--set shared\.principles="):
-        data.train("constitutional_ai", tiny_model(), prompts, tmp_path / "other")
+        offline_data.train("constitutional_ai", tiny_model(), prompts, tmp_path / "other")

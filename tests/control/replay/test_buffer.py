@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from replay_rig import CONTINUOUS, DISCRETE, make_agent, random_episodes, steps
+from support.replay_agents import CONTINUOUS, DISCRETE, make_agent, random_episodes, steps
 
 from reinforge.control.observations import Field, ObservationSpace
 from reinforge.control.replay.buffer import Buffer

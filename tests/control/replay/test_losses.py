@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from replay_rig import CONTINUOUS, DISCRETE, make_agent, random_episodes
+from support.replay_agents import CONTINUOUS, DISCRETE, make_agent, random_episodes
 from torch import nn
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 from torch.nn.functional import mse_loss, one_hot, smooth_l1_loss

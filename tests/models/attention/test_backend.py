@@ -1,9 +1,9 @@
 import sys
 
-import attention_rig as rig
 import pytest
 import torch
-from triton_rig import interpreted
+from support import plain_attention
+from support.triton_on_cpu import interpreted
 
 from reinforge.models.attention.backend import (
     AttentionBackend,
@@ -25,7 +25,7 @@ def outcomes(monkeypatch):
 
 
 def layer(rule):
-    return LayerShape(2, 1, 16, 16, rig.make_rule(rule, 2))
+    return LayerShape(2, 1, 16, 16, plain_attention.make_rule(rule, 2))
 
 
 def test_right_kernels_serve_and_their_trial_leaves_no_trace(caplog):
@@ -94,6 +94,8 @@ def test_nothing_is_tried_in_16_bits_on_a_cpu_or_where_plain_kernels_are_asked_f
 def test_the_tuned_kernels_serve_on_this_gpu(shape, rule, outcomes):
     is_recent = torch.cuda.get_device_capability() >= (8, 0)
     hardware = Hardware(torch.device("cuda"), torch.bfloat16 if is_recent else torch.float16)
-    backend = choose_backend(hardware, [LayerShape(*shape, rig.make_rule(rule, shape[0], "cuda"))])
+    backend = choose_backend(
+        hardware, [LayerShape(*shape, plain_attention.make_rule(rule, shape[0], "cuda"))]
+    )
     assert not any(outcomes.values()), outcomes
     assert backend == AttentionBackend((TRITON if is_recent else PLAIN).tree, TRITON.decode, True)

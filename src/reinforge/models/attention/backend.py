@@ -62,7 +62,7 @@ def tried_backend(
 
 
 def triton_backend() -> AttentionBackend:
-    """Both Triton kernels, untried. On a CPU they run within `triton_rig.interpreted()`."""
+    """Both Triton kernels, untried. On a CPU they run in Triton's interpreter."""
     return AttentionBackend(_tree, _decode, capturable=True)
 
 

@@ -1,0 +1,210 @@
+"""The recipes on pairs, against plain loops over one pair at a time: loss and gradient."""
+
+import math
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import builders
+
+from reinforge.core.records import Role
+from reinforge.objectives.engine.views import Text
+from reinforge.objectives.math.groups import Groups
+from reinforge.objectives.parts.contexts import asked_to_rewrite
+from reinforge.objectives.parts.statistics import offline
+
+COLUMNS = "logprob ref_logprob ref_entropy dpo_logprob better_logprob worse_logprob divergence"
+
+
+def sigmoid(x):
+    return 1 / (1 + torch.as_tensor(-x, dtype=torch.float64).exp())
+
+
+def drift(reply):
+    return sum(p - q for p, q in zip(reply.logprob, reply.ref_logprob, strict=True))
+
+
+def log_ratio_preference(good, bad, beta=0.1, smoothing=0.0):
+    chance = sigmoid(beta * (drift(good) - drift(bad)))
+    return -(1 - smoothing) * chance.log() - smoothing * (1 - chance).log()
+
+
+def squared_preference(good, bad, beta=0.1, per_token=True):
+    first, second = (drift(r) / (len(r.logprob) if per_token else 1) for r in (good, bad))
+    return (first - second - 0.5 / beta) ** 2
+
+
+def likelihood_margin(good, bad, beta=2.0, gamma=1.0):
+    first, second = (sum(r.logprob) / len(r.logprob) for r in (good, bad))
+    return -sigmoid(beta * first - beta * second - gamma).log()
+
+
+def reward_gap_matching(good, bad, beta=0.1, eta=1.0, distance="kl"):
+    found, wanted = beta * (drift(good) - drift(bad)), eta * (good.reward - bad.reward)
+    if distance == "squared":
+        return (found - wanted) ** 2
+    p, q = sigmoid(wanted), sigmoid(found)
+    return p * (p / q).log() + (1 - p) * ((1 - p) / (1 - q)).log()
+
+
+def guided_log_ratio_preference(good, bad, beta=0.1, strength=0.5):
+    margin = 0
+    for reply, sign in ((good, 1), (bad, -1)):
+        for p, q, guide in zip(reply.logprob, reply.ref_logprob, reply.dpo_logprob, strict=True):
+            margin += sign * beta * (1 + sign * strength * beta * (guide - q)) * (p - q)
+    return -sigmoid(margin).log()
+
+
+def token_reward_likelihood(good, bad):
+    total = 0
+    for reply in (good, bad):
+        for p, up, down in zip(
+            reply.logprob, reply.better_logprob, reply.worse_logprob, strict=True
+        ):
+            total -= 0.1 * (sigmoid(up - down) - 0.5) * p
+    weight = sigmoid(0.1 * (drift(bad) - drift(good))).item()
+    return log_ratio_preference(good, bad) + 0.25 * weight * total
+
+
+def bradley_terry(good, bad, centering=0.0):
+    first, second = good.score[0], bad.score[0]
+    return -sigmoid(first - second).log() + centering * (first + second) ** 2
+
+
+def sides(roles, outputs=None):
+    """A batch, a stand-in for the learner, and each group's replies as plain values."""
+    rng, data = random.Random(1), builders.random_batch([len(roles)] * 5)
+    groups = [
+        [replace(e, role=role) for e, role in zip(group.episodes, roles, strict=True)]
+        for group in data.groups
+    ]
+    data = builders.batch(*(group[:: rng.choice([1, -1])] for group in groups))
+    episodes = [episode for group in data.groups for episode in group.episodes]
+    columns = {
+        name: [[-3 * rng.random() for _ in range(e.length)] for e in episodes]
+        for name in COLUMNS.split()
+    }
+    columns["ref_entropy"] = [[-value for value in row] for row in columns["ref_entropy"]]
+    columns["score"] = [
+        [[rng.gauss(0, 1) for _ in range(outputs)] if outputs else rng.gauss(0, 1)]
+        for _ in episodes
+    ]
+    table = builders.Table(data, **columns)
+
+    def plainly(episode):
+        own = {name: column[episode] for name, column in table.columns.items()}
+        return SimpleNamespace(**own, reward=episode.reward, length=episode.length)
+
+    return table, [list(map(plainly, group)) for group in groups]
+
+
+def assert_agrees(table, method, expected, by="logprob"):
+    """Over the whole batch at once, and one unit at a time."""
+    method.text = Text(SimpleNamespace(encode=lambda task: (1, len(task.prompt) % 40)))
+    leaves = list(table.columns[by].values())
+    slopes = torch.autograd.grad(expected, leaves, materialize_grads=True)
+    (update,) = method.updates(table.data, 1, table.measure)
+    for pieces in (update.units, [[row for unit in update.units for row in unit]]):
+        read = ((rows, [update.episodes[row] for row in rows]) for rows in pieces)
+        loss = sum(update(rows, table.read(own, update.signals))[0] for rows, own in read)
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-9)
+        torch.testing.assert_close(
+            torch.autograd.grad(loss, leaves, materialize_grads=True), slopes
+        )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "loop", "settings"),
+    [
+        ("dpo", log_ratio_preference, {}),
+        ("dpo", log_ratio_preference, {"beta": 0.7, "smoothing": 0.2}),
+        ("ipo", squared_preference, {}),
+        ("ipo", squared_preference, {"beta": 0.3, "per_token": False}),
+        ("simpo", likelihood_margin, {}),
+        ("simpo", likelihood_margin, {"beta": 1.0, "gamma": 0.2}),
+        ("rpo", reward_gap_matching, {}),
+        ("rpo", reward_gap_matching, {"beta": 0.4, "eta": 3.0, "distance": "squared"}),
+        ("tgdpo", guided_log_ratio_preference, {}),
+        ("tgdpo", guided_log_ratio_preference, {"beta": 0.3, "strength": 2.0}),
+        ("t_reg", token_reward_likelihood, {}),
+        ("reward_model", bradley_terry, {}),
+        ("reward_model", bradley_terry, {"centering": 0.3}),
+    ],
+)
+def test_a_loss_on_pairs_is_the_mean_of_its_loop(recipe, loop, settings):
+    table, pairs = sides([Role.CHOSEN, Role.REJECTED])
+    own = {f"objective.terms.preference.{name}": value for name, value in settings.items()}
+    own |= {"objective.models.dpo": "unused"} if recipe == "tgdpo" else {}
+    expected = sum(loop(*pair, **settings) for pair in pairs) / len(pairs)
+    by = "score" if loop is bradley_terry else "logprob"
+    assert_agrees(table, builders.objective(recipe, **own), expected, by)
+
+
+def test_accuracy_counts_pairs_and_not_tokens():
+    table, pairs = sides([Role.CHOSEN, Role.REJECTED])
+    found = builders.objective("dpo").evaluate(table.data, 1, table.measure)
+    assert found["accuracy"] == sum(drift(good) > drift(bad) for good, bad in pairs) / 5
+
+
+@pytest.mark.parametrize("shift", [-2.0, 2.0])
+def test_prospect_value_is_measured_from_the_baseline_drift(shift):
+    table, groups = sides([Role.CHOSEN, Role.REJECTED, Role.BASELINE])
+    for *_, mismatched in groups:
+        mismatched.logprob.data += shift
+    point = max(sum(drift(group[2]).item() for group in groups) / 5, 0)
+    assert (point > 0) == (shift > 0)
+    expected = 0
+    for good, bad, _ in groups:
+        expected += 1.5 * (1 - sigmoid(0.1 * (drift(good) - point))) / 10
+        expected += 0.5 * (1 - sigmoid(0.1 * (point - drift(bad)))) / 10
+    weights = {"objective.terms.preference": {"desirable": 1.5, "undesirable": 0.5}}
+    assert_agrees(table, builders.objective("kto", **weights), expected)
+
+
+def test_length_disentangled_preference_has_the_gradient_of_the_whole_length_correlation():
+    table, pairs = sides([Role.CHOSEN, Role.REJECTED], outputs=2)
+    replies = [reply for pair in pairs for reply in pair]
+    lengths = torch.tensor([reply.length for reply in replies], dtype=torch.float64)
+    quality, verbosity = (
+        torch.corrcoef(torch.stack([torch.stack([r.score[0, k] for r in replies]), lengths]))[0, 1]
+        for k in (0, 1)
+    )
+    ranking = sum(-sigmoid(good.score.sum() - bad.score.sum()).log() for good, bad in pairs) / 5
+    method = builders.objective("odin", objective__terms__preference__strength=0.7)
+    assert_agrees(table, method, ranking + 0.7 * (quality.abs() - verbosity), "score")
+
+
+def test_tokens_uncertain_in_reference_are_contrasted_and_those_outside_decision_are_held():
+    table, groups = sides([Role.TRAINED] * 3)
+    contrasts, anchors = [], []
+    for reply in (reply for group in groups for reply in group):
+        for p, entropy, kl in zip(reply.logprob, reply.ref_entropy, reply.divergence, strict=True):
+            if entropy > 1.4:
+                contrasts.append(-reply.reward * p)
+            else:
+                anchors.append(kl)
+    expected = sum(contrasts) / len(contrasts) + 0.2 * sum(anchors) / len(anchors)
+    assert_agrees(table, builders.objective("reasonmaxxer"), expected)
+
+
+def test_distinct_correct_shares_one_weight_among_copies_in_a_group():
+    prompt = builders.prompt([1])
+    episodes = [builders.episode(prompt, ids) for ids in ([5], [5], [6], [7], [5])]
+    correct = torch.tensor([[True], [True], [True], [False], [True]])
+    weights = offline.distinct_correct(correct, Groups(torch.tensor([0, 0, 0, 0, 1])), episodes)
+    assert weights[:, 0].tolist() == [0.5, 0.5, 1, 0, 1]
+
+
+def test_equal_lengths_leave_no_correlation_to_follow():
+    score, length = torch.randn(4, 1, 2), torch.full((4, 1), 3.0, dtype=torch.float64)
+    table = offline.length_correlation(score, length, torch.ones(4, 3, dtype=bool)).value
+    assert math.isclose(table.abs().sum(), 0)
+
+
+def test_asked_to_rewrite_shows_the_reply():
+    episode = builders.episode(builders.prompt([1]), [5], completion="four")
+    assert asked_to_rewrite(episode, quality="worse") == (
+        "prompt\n\nA reply:\nfour\n\nKeep close to it, and make it worse."
+    )
