@@ -25,7 +25,7 @@ def logits(folder):
     ],
     ids=["llama", "gpt2", "moe", "4-bit"],
 )
-def test_k4_a_merged_export_behaves_as_the_trained_adapter(
+def test_a_merged_export_behaves_as_the_trained_adapter(
     job, tiny_model, tmp_path, kind, overrides, settings
 ):
     base = tiny_model(kind, hidden_size=64, intermediate_size=64) if settings else tiny_model(kind)

@@ -108,7 +108,7 @@ def test_train_works_inside_a_running_event_loop(job):
     assert asyncio.run(notebook()).status == "finished"
 
 
-def test_g3_the_models_generation_defaults_are_not_used(job, tmp_path):
+def test_the_models_generation_defaults_are_not_used(job, tmp_path):
     folder = shutil.copytree(job["model"], tmp_path / "model")
     shipped = {"do_sample": True, "top_k": 1, "eos_token_id": [2, 9]}
     (folder / "generation_config.json").write_text(json.dumps(shipped))
@@ -117,7 +117,7 @@ def test_g3_the_models_generation_defaults_are_not_used(job, tmp_path):
     assert (run.info["sampling"]["top_k"], run.info["sampling"]["stop_ids"]) == (None, [2, 3, 9])
 
 
-def test_g7_no_two_replies_share_a_random_stream(job):
+def test_no_two_replies_share_a_random_stream(job):
     settings = ["optim.lr=0", "rollout.stop_ids=[]", "rollout.max_tokens=12"]
     run = reinforge.train(**changed(job, *settings, data=["same"] * 4, steps=2))
     replies = [
@@ -126,7 +126,7 @@ def test_g7_no_two_replies_share_a_random_stream(job):
     assert len(set(replies)) == 32
 
 
-def test_l10_a_trained_adapter_goes_on_training_and_is_its_own_reference(job, tmp_path):
+def test_a_trained_adapter_goes_on_training_and_is_its_own_reference(job, tmp_path):
     first = reinforge.train(**changed(job, "model.adapter=lora"))
     more = changed(job, "objective.terms.kl.weight=0.1", model=first.model, out=tmp_path / "more")
     second = reinforge.train(**more)
@@ -164,7 +164,7 @@ def test_many_steps_without_spread_are_named_with_a_cure(job, caplog):
 
 
 @pytest.mark.parametrize("failure", [lambda: None, lambda: math.nan, lambda: 1 / 0])
-def test_r1_a_failed_reward_never_counts_as_zero(job, failure):
+def test_a_failed_reward_never_counts_as_zero(job, failure):
     def sometimes(completion):
         return failure() if len(completion) % 2 else -1
 
@@ -173,7 +173,7 @@ def test_r1_a_failed_reward_never_counts_as_zero(job, failure):
     assert sum(row["ungraded"] for row in run.metrics) > 0
 
 
-def test_r2_sustained_grader_failure_stops_the_run_with_a_checkpoint(job):
+def test_sustained_grader_failure_stops_the_run_with_a_checkpoint(job):
     def breaks(completion):
         return 1 / 0 if now else len(completion)
 
@@ -184,7 +184,7 @@ def test_r2_sustained_grader_failure_stops_the_run_with_a_checkpoint(job):
     assert (run.status, run.checkpoints.steps()) == ("failed", [len(run.metrics)])
 
 
-def test_t5_a_prompt_that_leaves_no_room_is_refused_or_dropped(job, caplog):
+def test_a_prompt_that_leaves_no_room_is_refused_or_dropped(job, caplog):
     rows = ["short", "x" * 505, "also short"]
     with pytest.raises(UserError, match=r"2.*511 tokens.*data\.overlong=drop"):
         reinforge.train(**changed(job, data=rows))

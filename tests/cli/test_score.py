@@ -35,7 +35,7 @@ def verdicts(output):
     return [(row["score"], row["status"]) for row in map(json.loads, output.splitlines())]
 
 
-def test_r2_each_outcome_is_kept_apart_and_the_output_is_only_json(run, tmp_path):
+def test_each_outcome_is_kept_apart_and_the_output_is_only_json(run, tmp_path):
     (tmp_path / "mine.py").write_text(REWARD)
     rows = [{"completion": text} for text in ("right", "wrong", "skip", "hang", "other")]
     flags = "--reward", f"{tmp_path}/mine.py:check", "--json", "--set", "grading.timeout=1"
@@ -57,14 +57,14 @@ def test_replies_are_read_as_in_training(run):
     assert verdicts(run(rows, "--reward", "math", "--json")[1]) == [right, none, right, right, none]
 
 
-def test_r5_a_broken_reference_voids_its_row_and_no_other(run):
+def test_a_broken_reference_voids_its_row_and_no_other(run):
     rows = [{"completion": "4", "answer": answer} for answer in ("4", r"\frac{1}{", "5")]
     code, out, err = run(rows, "--reward", "math", "--json")
     assert (code, verdicts(out)) == (0, [(1, "graded"), (None, "error"), (0, "graded")])
     assert "line 2" in err
 
 
-def test_r5_without_completions_only_references_are_checked(run):
+def test_without_completions_only_references_are_checked(run):
     rows = [{"question": "q", "answer": answer} for answer in ("4", "?", "5")]
     code, out, err = run(rows, "--reward", "math")
     assert code == 2

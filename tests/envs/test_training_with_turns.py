@@ -78,7 +78,7 @@ def test_cost_grows_with_new_tokens_and_not_with_history(job, budget, monkeypatc
     assert 0.8 * once < computed[True] <= once and computed[False] <= once + 40  # for the probes
 
 
-def test_text_that_the_policy_did_not_write_earns_nothing(job):  # M4
+def test_text_that_the_policy_did_not_write_earns_nothing(job):
     class Telling(Digits):
         def step(self, text):
             return "answer: 7777777777", None, super().step(text)[2]

@@ -162,7 +162,7 @@ def test_the_variance_of_reinforce_is_that_of_a_batch_of_independent_groups():
     assert figures("reinforce").variance == pytest.approx(expected / (policy_gradient() ** 2).sum())
 
 
-def test_k1_in_the_reward_gives_the_unbiased_kl_gradient():
+def test_the_k1_estimator_in_the_reward_gives_the_unbiased_kl_gradient():
     assert exact_update("kl_in_reward", KL) == same(regularised_gradient())
 
 
@@ -179,7 +179,7 @@ def tilted(beta):
 
 
 @pytest.mark.evidence
-def test_k1_in_the_reward_rests_at_the_tilted_reference_and_not_elsewhere():
+def test_the_k1_estimator_in_the_reward_rests_at_the_tilted_reference_and_not_elsewhere():
     assert np.abs(exact_update("kl_in_reward", KL, worlds=(tilted(BETA),))).max() < 1e-12
     for other in (tilted(1.1 * BETA), tilted(math.inf)):
         update = exact_update("kl_in_reward", KL, worlds=(other,))
@@ -188,12 +188,12 @@ def test_k1_in_the_reward_rests_at_the_tilted_reference_and_not_elsewhere():
 
 
 @pytest.mark.evidence
-def test_k3_in_the_loss_does_not_rest_there():
+def test_the_k3_estimator_in_the_loss_does_not_rest_there():
     assert np.abs(exact_update("kl_in_loss", KL, worlds=(tilted(BETA),))).max() > 1e-3
 
 
 @pytest.mark.evidence
-def test_k1_in_the_loss_has_mean_zero_and_only_adds_variance():
+def test_the_k1_estimator_in_the_loss_has_mean_zero_and_only_adds_variance():
     options = "kl_in_loss", KL, "objective.terms.kl.estimator=k1"
     assert exact_update(*options) == same(policy_gradient())
     assert estimate(*options).moments.variance != estimate("rloo").moments.variance

@@ -56,7 +56,7 @@ def test_sequences_longer_than_an_attention_tile_equal_the_plain_path(tiny_model
 
 
 @pytest.mark.parametrize("budget", [1, 20, 35, 60, 4096])
-def test_l1_the_gradient_is_the_same_for_every_micro_batch_budget(tiny_model, budget):
+def test_the_gradient_is_the_same_for_every_micro_batch_budget(tiny_model, budget):
     batch = builders.random_batch()
     (gradient,), _ = builders.learn(tiny.network(tiny_model()), batch, budget=budget)
     plain.assert_same_gradient(gradient, grpo_gradient(plain.load(tiny_model()), batch), 1e-5)
@@ -123,7 +123,7 @@ def test_a_shared_prefix_is_computed_once(tiny_model):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_g5_t8_scores_do_not_depend_on_neighbours(tiny_model, kind):
+def test_scores_do_not_depend_on_neighbours(tiny_model, kind):
     network, own = tiny.network(tiny_model(kind)), builders.episode(builders.prompt([15]), [6, 7])
     alone = plain.turn_logprobs(plain.load(tiny_model(kind)), own.turns[0])
     for ids in ([5, 9, 9, 9], [7, 8], [30] * 40):
@@ -131,7 +131,7 @@ def test_g5_t8_scores_do_not_depend_on_neighbours(tiny_model, kind):
         torch.testing.assert_close(measure(network, [neighbour, own])[1, :2], alone)
 
 
-def test_t1_an_end_token_that_is_also_the_padding_is_trained(tiny_model):
+def test_an_end_token_that_is_also_the_padding_is_trained(tiny_model):
     folder, context = tiny_model(pad_token_id=tiny.END), builders.prompt([5])
     batch = builders.batch(
         [builders.episode(context, [7, 8, tiny.END], 1), builders.episode(context, [9] * 5, 0)]

@@ -61,7 +61,7 @@ def test_one_update_makes_one_pass_and_skips_groups_without_spread(tiny_model):
     assert seen == [4]
 
 
-def test_l3_a_batch_with_nothing_to_learn_takes_a_zero_gradient(tiny_model):
+def test_a_batch_with_nothing_to_learn_takes_a_zero_gradient(tiny_model):
     network, context = tiny.network(tiny_model()), builders.prompt([5])
     before = weights(network)
     _, (report,) = builders.learn(
@@ -72,7 +72,7 @@ def test_l3_a_batch_with_nothing_to_learn_takes_a_zero_gradient(tiny_model):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_l7_a_non_finite_gradient_is_never_applied(tiny_model, poison):
+def test_a_non_finite_gradient_is_never_applied(tiny_model, poison):
     network = tiny.network(tiny_model())
     before, learner = weights(network), LocalLearner(network, builders.settings().optim, 4096)
     method = builders.objective(
@@ -96,7 +96,7 @@ def test_the_norm_is_reported_before_clipping(tiny_model):
     assert norms == pytest.approx([report["grad_norm"], 0.01], rel=1e-4)
 
 
-def test_l8_small_updates_survive_a_bfloat16_model(tiny_model, tmp_path):
+def test_small_updates_survive_a_bfloat16_model(tiny_model, tmp_path):
     plain.load(tiny_model()).bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     network = tiny.network(str(tmp_path), precision="bfloat16")
@@ -105,7 +105,7 @@ def test_l8_small_updates_survive_a_bfloat16_model(tiny_model, tmp_path):
     torch.testing.assert_close(moved, torch.full_like(moved, 1e-6), atol=1.2e-7, rtol=0)
 
 
-def test_l9_a_model_with_nothing_to_train_is_refused(tiny_model):
+def test_a_model_with_nothing_to_train_is_refused(tiny_model):
     network = tiny.network(tiny_model())
     network.model.requires_grad_(False)
     with pytest.raises(UserError, match="no trainable parameter"):

@@ -78,7 +78,7 @@ def test_trl_functions_run_in_workers_and_their_logs_become_components(tmp_path)
 
 
 @pytest.mark.parametrize("returned", [[1.0], 1.0, "ab", None])
-def test_r2_a_batch_of_the_wrong_shape_grades_no_reply(returned):
+def test_a_batch_of_the_wrong_shape_grades_no_reply(returned):
     episodes = grade(rewards(it=lambda completions: returned), "a", "b")
     assert [e.scores["it"].status for e in episodes] == [Status.ERROR] * 2
 
@@ -139,7 +139,7 @@ def test_placed_scores_land_on_their_tokens_with_the_rewards_weight():
     assert score_metrics([graded])["reward/it/placed"] == 7.5
 
 
-def test_m3_a_turns_score_lands_on_policy_tokens_only():
+def test_a_turns_score_lands_on_policy_tokens_only():
     first = Segment((1, 2), Author.POLICY)
     last = Segment((3, 4), Author.POLICY, Segment((9, 9, 9), Author.ENVIRONMENT, first))
     marks = [Score(1, place=Place.turn(0)), Score(2, place=Place.turn(-1, each=True))]

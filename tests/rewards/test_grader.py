@@ -72,7 +72,7 @@ def test_numbers_bools_and_scores_are_values(value):
     assert grade(rewards(it=lambda: value), "x")[0].scores["it"] == Score(1.0)
 
 
-def test_r1_a_missing_score_is_ungraded_and_counted():
+def test_a_missing_score_is_ungraded_and_counted():
     grader = rewards(it=lambda completion: None if completion == "?" else -1)
     episodes = grade(grader, "x", "y", "z", "?")
     assert [e.reward for e in episodes] == [e.shaped for e in episodes] == [-1, -1, -1, None]
@@ -93,13 +93,13 @@ def test_r1_a_missing_score_is_ungraded_and_counted():
         lambda: Score(0.0, Status.ERROR),
     ],
 )
-def test_r2_a_failure_is_never_a_wrong_answer(function):
+def test_a_failure_is_never_a_wrong_answer(function):
     (episode,) = grade(rewards(right="exact", it=function), "a")
     assert (episode.scores["it"].value, episode.scores["it"].status) == (None, Status.ERROR)
     assert episode.reward is None
 
 
-def test_r2_a_hang_in_process_is_a_timeout_and_the_next_reply_is_graded():
+def test_a_hang_in_process_is_a_timeout_and_the_next_reply_is_graded():
     release = threading.Event()
     grader = rewards(timeout=0.3, it=lambda completion: completion == "ok" or release.wait())
     episodes = grade(grader, "hang", "ok")
@@ -107,7 +107,7 @@ def test_r2_a_hang_in_process_is_a_timeout_and_the_next_reply_is_graded():
     assert [e.scores["it"].status for e in episodes] == [Status.TIMEOUT, Status.GRADED]
 
 
-def test_r2_sustained_failure_stops_the_run_and_is_logged_once(caplog):
+def test_sustained_failure_stops_the_run_and_is_logged_once(caplog):
     def backend(completion):
         return completion == "ok" or {}["down"]
 
@@ -169,7 +169,7 @@ def test_the_overlong_penalty_grows_across_the_buffer_and_spares_the_raw_reward(
     assert [part.key for part in grader.parts] == ["reward.it", "shaping.long"]
 
 
-def test_r1_a_shaper_cannot_give_an_ungraded_reply_a_reward():
+def test_a_shaper_cannot_give_an_ungraded_reply_a_reward():
     grader = rewards(
         {"s": lambda reward: np.ones(2)}, it=lambda completion: completion == "a" or None
     )

@@ -137,7 +137,7 @@ def test_a_query_is_graded_by_the_rank_of_what_it_found(columns, settings, value
 @pytest.mark.parametrize(
     "reward", [{"name": "exact", "extract": True}, {"name": "f1"}, {"name": "math"}]
 )
-def test_m4_an_answer_in_an_observation_earns_nothing(reward):
+def test_an_answer_in_an_observation_earns_nothing(reward):
     told = call(result="<answer>4</answer> \\boxed{4}")
     silent, answering = played("hmm", told), played("<answer>4</answer>", told)
     assert [e.reward for e in grade(rewards(it=reward), silent, answering)] == [0, 1]

@@ -85,7 +85,7 @@ def test_frequencies_of_two_token_replies_match_the_model(tiny_model, temperatur
     assert scipy.stats.chisquare(*cells, sum_check=False).pvalue > 0.01
 
 
-def test_g1_sampling_and_scoring_use_the_same_temperature(tiny_model):
+def test_sampling_and_scoring_use_the_same_temperature(tiny_model):
     network = tiny.network(tiny_model())
     samples = sample(sampler_of(network), PROMPTS, 2, temperature=0.5)
     assert_drawn_from(plain.load(tiny_model()), samples, temperature=0.5)
@@ -94,21 +94,21 @@ def test_g1_sampling_and_scoring_use_the_same_temperature(tiny_model):
 
 
 @pytest.mark.parametrize("options", [{"top_k": 2}, {"top_p": 0.5}, {"top_k": 9, "top_p": 0.8}])
-def test_g2_truncated_sampling_is_scored_on_the_same_support(tiny_model, options):
+def test_truncated_sampling_is_scored_on_the_same_support(tiny_model, options):
     network = tiny.network(tiny_model())
     samples = sample(sampler_of(network), PROMPTS, 2, **options)
     drawn = torch.tensor([reply.draw.logprobs for _, reply in samples])
     torch.testing.assert_close(rescored(network, samples), drawn, atol=1e-4, rtol=0)
 
 
-def test_g4_dropout_never_makes_two_passes_differ(tiny_model):
+def test_dropout_never_makes_two_passes_differ(tiny_model):
     network = tiny.network(tiny_model("gpt2"))
     assert network.model.config.resid_pdrop == 0.1
     samples = sample(sampler_of(network), PROMPTS)
     assert torch.equal(rescored(network, samples), rescored(network, samples))
 
 
-def test_g6_after_an_update_the_sampler_has_the_new_weights(tiny_model):
+def test_after_an_update_the_sampler_has_the_new_weights(tiny_model):
     network = tiny.network(tiny_model())
     sampler = sampler_of(network)
     before = sample(sampler, PROMPTS, temperature=0)
@@ -135,7 +135,7 @@ def test_weights_may_change_between_the_tokens_of_a_reply(tiny_model):
     assert_drawn_from(plain.load(tiny_model()), [(PROMPTS[0], reply)])
 
 
-def test_g8_spare_ids_of_a_wide_output_layer_are_masked_on_both_sides(tiny_model):
+def test_spare_ids_of_a_wide_output_layer_are_masked_on_both_sides(tiny_model):
     folder = tiny_model(vocab_size=128)
     network = tiny.network(folder)
     samples = sample(sampler_of(network), PROMPTS, 10)
@@ -145,7 +145,7 @@ def test_g8_spare_ids_of_a_wide_output_layer_are_masked_on_both_sides(tiny_model
     torch.testing.assert_close(rescored(network, samples), drawn, atol=1e-4, rtol=0)
 
 
-def test_g9_greedy_output_is_transformers_own_with_checkpointing_on(tiny_model):
+def test_greedy_output_is_transformers_own_with_checkpointing_on(tiny_model):
     network = tiny.network(tiny_model())
     network.checkpoint_activations()
     ((_, reply),) = sample(sampler_of(network), PROMPTS[:1], max_tokens=8, temperature=0)
@@ -155,7 +155,7 @@ def test_g9_greedy_output_is_transformers_own_with_checkpointing_on(tiny_model):
     assert list(reply.ids) == expected[0, -8:].tolist()
 
 
-def test_t2_every_stop_id_ends_a_reply(tiny_model):
+def test_every_stop_id_ends_a_reply(tiny_model):
     sampler, stops = sampler_of(tiny.network(tiny_model())), {1, 9, 17}
     replies = [r for _, r in sample(sampler, PROMPTS, 30, stop_ids=frozenset(stops))]
     assert {r.ids[-1] for r in replies if r.finish is Finish.STOP} == stops

@@ -166,7 +166,7 @@ print(started, os.getuid() != 0)
 
 @either
 @pytest.mark.parametrize("ending", ["", "time.sleep(20)"])
-def test_r10_no_process_outlives_its_program(isolation, ending):
+def test_no_process_outlives_its_program(isolation, ending):
     mark, before = uuid.uuid4().hex, set(psutil.Process().children(recursive=True))
     with Sandbox(isolation=isolation) as sandbox:
         outcome = sandbox.run(sleeper(mark, isolation != "off") + ending, seconds=0.5)
@@ -176,7 +176,7 @@ def test_r10_no_process_outlives_its_program(isolation, ending):
 
 
 @either
-def test_r10_nothing_is_left_when_the_caller_is_killed(isolation, tmp_path):
+def test_nothing_is_left_when_the_caller_is_killed(isolation, tmp_path):
     mark = uuid.uuid4().hex
     source = sleeper(mark, isolation != "off") + "time.sleep(30)"
     script = f"from reinforge.sandbox import *; box = Sandbox(None, {isolation!r})\n"

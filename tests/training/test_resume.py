@@ -23,7 +23,7 @@ SCHEDULE = "optim.lr={steps = [0, 8], values = [0.01, 0.001]}"
     [[], ["recipe=dapo", "model.adapter=lora", "objective.terms.kl.weight=0.1", "optim.epochs=2"]],
     ids=["grpo", "dapo-lora-kl"],
 )
-def test_k1_k2_a_resumed_run_is_the_uninterrupted_one(job, tmp_path, stop, overrides):
+def test_a_resumed_run_is_the_uninterrupted_one(job, tmp_path, stop, overrides):
     job = changed(job, SCHEDULE, *overrides)
     whole = reinforge.train(**job | {"steps": 8, "out": tmp_path / "whole"})
     reinforge.train(**job | {"steps": stop})
@@ -44,7 +44,7 @@ def test_float16_with_an_8_bit_optimiser_resumes_bit_for_bit(job, tmp_path):
     assert state["lm_head.weight.root"].element_size() == 1
 
 
-def test_k1_each_epoch_visits_every_task_once_in_a_new_order(job):
+def test_each_epoch_visits_every_task_once_in_a_new_order(job):
     run = reinforge.train(**job | {"steps": 8})
     visits = [row["task"] for s in range(1, 9) for row in run.episodes.read("train", s)[::4]]
     assert len(set(visits[:16])) == len(set(visits[16:])) == 16

@@ -100,7 +100,7 @@ def test_unsolved_rows_are_exported_as_they_were_and_replace_no_file(tiny_model,
         reinforge.evaluate(tiny_model(), against="base", **arguments)
 
 
-def test_k7_each_task_is_scored_once_and_ungraded_ones_are_left_out(tiny_model):
+def test_each_task_is_scored_once_and_ungraded_ones_are_left_out(tiny_model):
     rows = [{"prompt": str(n), "worth": worth} for n, worth in enumerate([1, 0, 0.5, 1, None])]
     result = reinforge.evaluate(
         tiny_model(),

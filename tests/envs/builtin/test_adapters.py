@@ -45,7 +45,7 @@ def test_gymnasiums_own_lake_is_played_by_name():
     env.close()
 
 
-def test_e5_discrete_actions_keep_their_offset():
+def test_discrete_actions_keep_their_offset():
     gymnasium = pytest.importorskip("gymnasium")
 
     class Offset(gymnasium.Env):

@@ -21,7 +21,7 @@ def find(q: str, limit: int = 3, order: Literal["new", "old"] = "new") -> list:
 
 @pytest.mark.parametrize(
     "call, status",
-    [  # M5
+    [
         ('<tool_call>{"name": "find", "arguments": {"q":</tool_call>', CallStatus.MALFORMED),
         ('<tool_call>{"name": "find", "arguments": [1]}</tool_call>', CallStatus.MALFORMED),
         (

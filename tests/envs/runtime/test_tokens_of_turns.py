@@ -37,7 +37,7 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-def test_sampled_ids_are_never_encoded_again():  # M1
+def test_sampled_ids_are_never_encoded_again():
     chat = chat_for()
     apart = (*ids_of(chat, "a"), *ids_of(chat, "b"), *ids_of(chat, "<|im_end|>"))
     assert len(ids_of(chat, "ab")) == 1
@@ -73,7 +73,7 @@ def test_control_tokens_in_an_observation_stay_text(forged):
     assert f"{forged.lstrip(chr(0xD800))}y" in sampler.contexts[1]
 
 
-def test_a_template_that_drops_thinking_starts_a_new_path():  # M2
+def test_a_template_that_drops_thinking_starts_a_new_path():
     chat = chat_for(template("qwen3"))
     thought, end = ids_of(chat, "<think>\nx\n</think>\n\n"), ids_of(chat, "<|im_end|>")
     apart = (*ids_of(chat, "a"), *ids_of(chat, "b"))

@@ -33,7 +33,7 @@ def logits(network):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_k4_each_kind_is_sampled_trained_and_saved_exactly(tiny_model, tmp_path, kind):
+def test_each_kind_is_sampled_trained_and_saved_exactly(tiny_model, tmp_path, kind):
     adapter = {"name": kind} | KINDS[kind]
     base = plain.load(tiny_model())(IDS).logits
     torch.testing.assert_close(logits(tiny.loaded(tiny_model(), adapter=adapter)), base)
@@ -61,7 +61,7 @@ def test_k4_each_kind_is_sampled_trained_and_saved_exactly(tiny_model, tmp_path,
 
 
 @pytest.mark.parametrize("kind", ["dora", "vera"])
-def test_k2_k4_a_run_resumes_and_exports(job, tmp_path, kind):
+def test_a_run_resumes_and_exports(job, tmp_path, kind):
     job = builders.changed(job, f"model.adapter={kind}", "model.adapter.rank=8", steps=2)
     run = reinforge.train(**job)
     reinforge.train(**job | {"out": tmp_path / "halves", "steps": 1})
@@ -110,7 +110,7 @@ def test_what_cannot_work_is_refused_with_the_cause(job, settings, message):
 
 
 @pytest.mark.parametrize("kind", ["dora", "rslora"])
-def test_k4_an_adapter_over_4_bits_is_merged_exactly(tiny_model, tmp_path, kind):
+def test_an_adapter_over_4_bits_is_merged_exactly(tiny_model, tmp_path, kind):
     folder = tiny_model(hidden_size=64, intermediate_size=64)
     network = tiny.network(folder, bits=4, adapter={"name": kind, "rank": 4})
     trained = logits(network)

@@ -157,7 +157,7 @@ def test_it_learns(folder, job):
 
 
 @pytest.mark.parametrize("more", [[], ["model.adapter=lora"]], ids=["full", "lora"])
-def test_k2_k4_a_run_resumes_and_exports(folder, job, tmp_path, more):
+def test_a_run_resumes_and_exports(folder, job, tmp_path, more):
     job = builders.changed(
         job, *more, "objective.terms.kl.weight=0.01", model=folder("flan"), steps=2
     )

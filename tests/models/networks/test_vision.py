@@ -233,7 +233,7 @@ def test_a_cold_start_teaches_what_the_next_stage_is_rewarded_for(seeing, tmp_pa
 
 
 @pytest.mark.parametrize("more", [[], ["model.adapter=lora"]], ids=["full", "lora"])
-def test_k2_k4_a_run_resumes_and_exports(seeing, tmp_path, more):
+def test_a_run_resumes_and_exports(seeing, tmp_path, more):
     job = builders.changed(seeing, *more, "model.processor.image_mean=[0.4,0.4,0.4]")
     job |= {"reward": lambda completion: completion.isdigit()}
     run = reinforge.train(**job)

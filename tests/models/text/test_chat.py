@@ -24,16 +24,16 @@ def ids(text):
         (None, None, "<s>hi"),
     ],
 )
-def test_t3_there_is_exactly_one_start_token(tiny_model, template, use_template, expected):
+def test_there_is_exactly_one_start_token(tiny_model, template, use_template, expected):
     chat = chat_of(tiny_model(template=template), use_template)
     assert chat.encode(Task("", "hi")) == ids(expected)
 
 
-def test_t2_the_templates_end_of_turn_is_a_stop_id(tiny_model):
+def test_the_templates_end_of_turn_is_a_stop_id(tiny_model):
     assert chat_of(tiny_model()).stop_ids == {tiny.END, tiny.TURN_END}
 
 
-def test_t4_prompt_and_reply_meet_in_token_space(job, tmp_path):
+def test_prompt_and_reply_meet_in_token_space(job, tmp_path):
     from support.builders import RECOMPUTED, changed
 
     import reinforge

@@ -1,4 +1,4 @@
-"""Given replies as token ids: pitfalls T4 and T7, and templates that rewrite."""
+"""Given replies as token ids: where prompt and reply meet, and templates that rewrite."""
 
 import pytest
 import transformers
@@ -29,7 +29,7 @@ def dialogue(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
-def test_t4_a_reply_never_merges_into_its_prompt(tmp_path):
+def test_a_reply_never_merges_into_its_prompt(tmp_path):
     tiny.save_model(tmp_path, template=None)
     vocabulary = {token: n for n, token in enumerate(["</s>", *": \nred", " r", "ed"])}
     core = Tokenizer(models.BPE(vocabulary, [(" ", "r"), ("e", "d")]))
@@ -44,7 +44,7 @@ def test_t4_a_reply_never_merges_into_its_prompt(tmp_path):
     assert chat.tokenizer.convert_ids_to_tokens(turn.path_ids) == [":", " ", "r", "ed", "</s>"]
 
 
-def test_t7_a_template_needs_no_markers(tiny_model):
+def test_a_template_needs_no_markers(tiny_model):
     chat, task = chat_of(tiny_model()), Task("", dialogue("q", "a", "r"))
     assert spelled(chat, demonstration(task, "b", chat, history=True)) == [
         "p[<s>u:q<|end|>a:]d[a<|end|>]e[u:r<|end|>a:]d[b<|end|>]"
@@ -54,7 +54,7 @@ def test_t7_a_template_needs_no_markers(tiny_model):
     ]
 
 
-def test_t7_a_template_that_leaves_the_reply_out_is_refused(tiny_model):
+def test_a_template_that_leaves_the_reply_out_is_refused(tiny_model):
     template = tiny.TEMPLATE.replace("in messages", "in messages if m.role == 'user'")
     with pytest.raises(UserError, match=r"line 3: .* leaves the assistant's reply out"):
         reply_ids(Task("", "q", origin="line 3"), "a", chat_of(tiny_model(template=template)))

@@ -68,19 +68,19 @@ FIT = {"objective__surrogate": "none", "objective__terms__fit": negative_likelih
 
 
 @pytest.mark.parametrize("split", [False, True])
-def test_l1_one_denominator_serves_the_whole_update(split):
+def test_one_denominator_serves_the_whole_update(split):
     data = table([0, 0], lengths=[1, 3], logprob=[[-4.0], [0.0] * 3])
     assert data.losses(builders.objective("dapo", **FIT), split)[0][0] == pytest.approx(1)
 
 
-def test_l1_each_update_has_its_own_denominator():
+def test_each_update_has_its_own_denominator():
     data = table([0], [0], lengths=[1, 3], logprob=[[-4.0], [-1.0] * 3])
     method = builders.objective("dapo", optim__updates_per_batch=2, **FIT)
     assert [loss for loss, _ in data.losses(method)] == pytest.approx([4, 1])
 
 
 @pytest.mark.parametrize("aggregate", ["token_mean", "sequence_mean", "group_token_mean"])
-def test_l2_what_leaves_the_sum_leaves_the_count(aggregate):
+def test_what_leaves_the_sum_leaves_the_count(aggregate):
     kept, cut = (
         builders.episode(CONTEXT, [6] * 2, 0),
         builders.episode(CONTEXT, [6] * 8, 0, finish=Finish.LENGTH),
@@ -92,7 +92,7 @@ def test_l2_what_leaves_the_sum_leaves_the_count(aggregate):
     assert data.losses(method)[0][0] == pytest.approx(1)
 
 
-def test_l3_an_empty_mask_gives_zero():
+def test_an_empty_mask_gives_zero():
     episodes = [builders.episode(CONTEXT, [6], reward, finish=Finish.LENGTH) for reward in (0, 1)]
     data = builders.Table(builders.batch(episodes), logprob=[[-1.0]] * 2)
     assert data.losses(builders.objective(objective__select__a="finished_only")) == [
@@ -101,27 +101,27 @@ def test_l3_an_empty_mask_gives_zero():
 
 
 @pytest.mark.parametrize("rewards", [[1], [1, 1, 1, 1.000001], [0.1] * 3, [1e12 + 0.1] * 3])
-def test_l4_no_real_spread_gives_no_advantage(rewards):
+def test_no_real_spread_gives_no_advantage(rewards):
     assert advantages("group_standardized", rewards) == [0] * len(rewards)
 
 
-def test_l5_groups_are_matched_by_identity_and_may_differ_in_size():
+def test_groups_are_matched_by_identity_and_may_differ_in_size():
     assert advantages("group_centered", [1, 1, 1], [0]) == [0, 0, 0, 0]
     assert advantages("leave_one_out", [3, 0, 0], [5], [1, 0]) == [3, -1.5, -1.5, 0, 1, -1]
     assert advantages("leave_one_out", [0, 1], [0, 3, 0], [5]) == [-1, 1, -1.5, 3, -1.5, 0]
 
 
-def test_l6_a_reply_without_tokens_does_not_move_the_baseline():
+def test_a_reply_without_tokens_does_not_move_the_baseline():
     assert advantages("group_centered", [9, 1, 0], lengths=[0, 1, 1]) == [None, 0.5, -0.5]
 
 
-def test_r1_an_ungraded_reply_is_in_neither_baseline_nor_loss():
+def test_an_ungraded_reply_is_in_neither_baseline_nor_loss():
     assert advantages("group_centered", [-1, -1, None]) == [0, 0, 0]
     ((_, gradient),) = table([1, 0, None]).losses(builders.objective("rloo"))
     assert gradient == [[-0.5], [0.5], [0]]
 
 
-def test_l7_the_kl_of_a_very_unlikely_token_has_a_finite_gradient():
+def test_the_kl_of_a_very_unlikely_token_has_a_finite_gradient():
     data = table([0], logprob=[[-101.0]], ref_logprob=[[-1.0]])
     ((loss, gradient),) = data.losses(builders.objective(objective__terms__kl__weight=1))
     assert torch.tensor([loss, *gradient[0]], dtype=torch.float32).isfinite().all()

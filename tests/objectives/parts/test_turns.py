@@ -29,7 +29,7 @@ def advantages(*episodes, **settings):
 
 @pytest.mark.parametrize("observation", [1, 2, 50])
 @pytest.mark.parametrize("part", ["turn_returns", "token_returns"])
-def test_m3_observations_neither_cut_nor_discount_nor_swallow_the_return(part, observation):
+def test_observations_neither_cut_nor_discount_nor_swallow_the_return(part, observation):
     split = episode([1, 1], [None, 1.0], observation=observation)
     assert advantages(split, advantage=part) == [[1, 1]]
     assert advantages(split, advantage={"name": part, "discount": 0.5}) == [[0.5, 1]]

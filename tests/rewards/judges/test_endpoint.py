@@ -43,14 +43,14 @@ def test_passing_faults_are_retried():
 
 
 @pytest.mark.parametrize(("status", "requests"), [(503, 3), (400, 1), (307, 1)])
-def test_r2_a_lasting_fault_is_ungraded(status, requests):
+def test_a_lasting_fault_is_ungraded(status, requests):
     with MockServer(lambda _: (status, {"Location": "/other"}, "no")) as server:
         (score,) = scores(server, "a", retries=2)
     assert (score.value, score.status, len(server.bodies)) == (None, Status.ERROR, requests)
     assert str(status) in score.detail
 
 
-def test_r2_a_silent_server_is_a_timeout():
+def test_a_silent_server_is_a_timeout():
     release = threading.Event()
     with MockServer(lambda _: release.wait() and None) as server:
         (score,) = scores(server, "a", timeout=0.1, retries=0)
@@ -240,7 +240,7 @@ def test_a_wrong_address_shows_before_training():
         asyncio.run(rewards(it=server.judge(url=server.url + "/wrong")).check([TASK]))
 
 
-def test_r2_an_outage_stops_the_run():
+def test_an_outage_stops_the_run():
     with (
         MockServer(lambda _: (500, {}, "down")) as server,
         rewards(it=server.judge(retries=0)) as grader,

@@ -43,7 +43,7 @@ def block(question, name):
         (completion("Score: 1", finish="length"), None),
     ],
 )
-def test_r2_a_verdict_is_read_or_the_reply_is_ungraded(answer, value):
+def test_a_verdict_is_read_or_the_reply_is_ungraded(answer, value):
     (episode,), _ = judged(lambda _: answer, "4")
     assert episode.reward == approx(value)
     assert episode.scores["it"].status is (Status.ERROR if value is None else Status.GRADED)

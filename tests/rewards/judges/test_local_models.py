@@ -39,7 +39,7 @@ def classifier(tmp_path):
     return make
 
 
-def test_g5_a_reward_model_reads_the_chat_whatever_its_neighbours(classifier):
+def test_a_reward_model_reads_the_chat_whatever_its_neighbours(classifier):
     spec, logits = classifier(["reward"])
     expected = [
         float(logits(f"<s>u:{TASK.prompt}<|end|>a:{r}<|end|>")) for r in ("4", "it is four")
@@ -85,7 +85,7 @@ def test_a_local_judge_writes_what_generate_does_and_leaves_the_global_generator
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_r2_a_local_judge_that_babbles_gives_no_score(tiny_model):
+def test_a_local_judge_that_babbles_gives_no_score(tiny_model):
     spec = {"name": "judge", "model": tiny_model(max_position_embeddings=2048), "max_tokens": 4}
     (episode,) = grade(rewards(it=spec), "4")
     assert (episode.reward, episode.scores["it"].status) == (None, Status.ERROR)

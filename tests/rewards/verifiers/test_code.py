@@ -56,7 +56,7 @@ def test_a_bare_body_continues_the_prompt_even_under_a_template(graded):
         "from unittest.mock import ANY\ndef add(a, b): return ANY",
     ],
 )
-def test_r9_exits_printed_claims_and_agreeable_objects_do_not_pass(row, reply):
+def test_exits_printed_claims_and_agreeable_objects_do_not_pass(row, reply):
     score = code(reply, **row)
     assert (score.value, score.status) == (0, Status.GRADED)
 
@@ -111,7 +111,7 @@ def test_input_and_output_pairs_in_each_layout(row):
     assert code("print(4)", **row).value == 0
 
 
-def test_r9_the_right_output_and_then_a_crash_is_a_crash():
+def test_the_right_output_and_then_a_crash_is_a_crash():
     score = code("print(sum(map(int, input().split())))\n1 / 0", **PAIRS)
     assert score == Score(0.0, detail="runtime error: ZeroDivisionError: division by zero (line 2)")
 
@@ -143,7 +143,7 @@ def test_setup_runs_after_the_program_and_challenges_on_request():
     assert code("add = pow", challenge=True, **row).value == 0
 
 
-def test_r10_an_endless_loop_is_penalised_as_a_timeout_and_leaves_nothing(graded):
+def test_an_endless_loop_is_penalised_as_a_timeout_and_leaves_nothing(graded):
     mark = uuid.uuid4().hex
     reply = f"""import subprocess, sys, time
 subprocess.Popen([sys.executable, "-c", "import time; time.sleep(30)", "{mark}"])
@@ -173,16 +173,16 @@ def add(a, b):
         {"inputs": ["1", "2"], "outputs": ["1"]},
     ],
 )
-def test_r5_tests_that_would_pass_anything_or_nothing_are_the_rows_fault(row):
+def test_tests_that_would_pass_anything_or_nothing_are_the_rows_fault(row):
     assert code("", **row).status is Status.ERROR
 
 
-def test_r5_a_reference_that_fails_its_tests_is_refused(graded):
+def test_a_reference_that_fails_its_tests_is_refused(graded):
     with pytest.raises(UserError, match="wrong result"):
         graded("code", [({**ASSERTS, "code": "add = pow"}, ADD)])
 
 
-def test_r2_a_missing_sandbox_is_no_verdict_on_the_program(monkeypatch, tmp_path):
+def test_a_missing_sandbox_is_no_verdict_on_the_program(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert (code(ADD, **ASSERTS).value, code(ADD, **ASSERTS).status) == (None, Status.ERROR)
     with pytest.raises(UserError, match="apt install bubblewrap"):

@@ -118,7 +118,7 @@ def test_arguments_may_be_json_text_with_blanks_and_floats(graded):
         ("length_constraints:number_words", {"relation": "most", "num_words": 1}, "'less than'"),
     ],
 )
-def test_r5_an_unreadable_instruction_is_refused(graded, kind, arguments, message):
+def test_an_unreadable_instruction_is_refused(graded, kind, arguments, message):
     with pytest.raises(UserError, match=message):
         graded("instructions", [({"instruction_id_list": [kind], "kwargs": [arguments]}, "a")])
 

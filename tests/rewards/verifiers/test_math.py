@@ -88,7 +88,7 @@ def math():
         ("3:00", "We meet at 3:00 pm"),
     ],
 )
-def test_r7_a_right_answer_is_accepted_however_it_is_written(math, reference, reply):
+def test_a_right_answer_is_accepted_however_it_is_written(math, reference, reply):
     assert score(math, reference, reply) == Score(1.0)
 
 
@@ -120,7 +120,7 @@ def test_r7_a_right_answer_is_accepted_however_it_is_written(math, reference, re
         ("east", "seat"),
     ],
 )
-def test_r6_different_mathematics_is_wrong_both_ways(math, reference, answer):
+def test_different_mathematics_is_wrong_both_ways(math, reference, answer):
     for wanted, given in ((reference, answer), (answer, reference)):
         assert score(math, wanted, rf"\boxed{{{given}}}") == Score(0.0)
         assert score(math, wanted, f"Answer: {given}") == Score(0.0)
@@ -366,13 +366,13 @@ def test_replies_that_are_compared_with_each_other_keep_their_units(math):
     assert [score(math, stated, reply).value for reply in ("5 kilometres", "5 cm")] == [1, 0]
 
 
-def test_r8_an_inequality_and_its_interval_match_both_ways(math):
+def test_an_inequality_and_its_interval_match_both_ways(math):
     assert score(math, "1<x<2", r"\boxed{(1,2)}") == Score(1.0)
     assert score(math, "(1,2)", r"\boxed{1<x<2}") == Score(1.0)
 
 
 @pytest.mark.parametrize("reply", ["", "I cannot tell you that.", r"41, so \boxed{4", r"\boxed{}"])
-def test_r7_no_answer_is_told_apart_from_a_wrong_one(math, reply):
+def test_no_answer_is_told_apart_from_a_wrong_one(math, reply):
     assert score(math, "41", reply) == Score(0.0, Status.NO_ANSWER)
 
 
@@ -381,7 +381,7 @@ def test_an_unclosed_reasoning_block_is_no_answer(math):
     assert score(rewards("exact"), "41", "41", answered=False) == Score(0.0, Status.NO_ANSWER)
 
 
-def test_r3_every_thread_gets_the_same_verdict(math):
+def test_every_thread_gets_the_same_verdict(math):
     def verdicts():
         return [score(math, "3", reply).value for reply in ("3", r"\sqrt{9}", r"\sqrt{8}")]
 
@@ -390,7 +390,7 @@ def test_r3_every_thread_gets_the_same_verdict(math):
         assert [verdicts(), *(other.result() for other in others)] == [[1, 1, 0]] * 3
 
 
-def test_r6_an_equation_is_not_answered_by_its_right_side(math):
+def test_an_equation_is_not_answered_by_its_right_side(math):
     assert score(math, "x+y=0", r"\boxed{0}") == Score(0.0)
     assert score(math, "x=0", r"\boxed{0}") == Score(1.0)
 
@@ -398,11 +398,11 @@ def test_r6_an_equation_is_not_answered_by_its_right_side(math):
 @pytest.mark.parametrize(
     "vast", ["9^{9^{9^{9}}}", "9**9**9**9", "(10^{9})!", "(" * 400 + "2" + ")" * 400], ids=range(4)
 )
-def test_r4_a_power_tower_is_wrong_without_being_computed(math, vast):
+def test_a_power_tower_is_wrong_without_being_computed(math, vast):
     assert score(math, "3", rf"\boxed{{{vast}}}") == Score(0.0)
 
 
-def test_r4_what_is_still_too_slow_times_out_and_the_next_answer_is_graded():
+def test_what_is_still_too_slow_times_out_and_the_next_answer_is_graded():
     with rewards("math", timeout=1.5) as grader:
         slow = score(grader, "3", r"\boxed{((9^{9999})^{9999})^{9999}}")
         assert (slow.value, slow.status) == (None, Status.TIMEOUT)
@@ -413,7 +413,7 @@ def test_r4_what_is_still_too_slow_times_out_and_the_next_answer_is_graded():
     "reference",
     ["", "?", "Sum them.\n#### ", r"\frac{1}{", float("nan"), [1], "See the back of it"],
 )
-def test_r5_an_unreadable_reference_is_refused_by_origin(math, reference):
+def test_an_unreadable_reference_is_refused_by_origin(math, reference):
     tasks = [Task("a", "p", "12", origin="line 1"), Task("b", "p", reference, origin="line 2")]
     with pytest.raises(UserError, match=r"1 of the 2 .*: line 2"):
         asyncio.run(math.check(tasks))

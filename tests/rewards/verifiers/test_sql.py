@@ -41,7 +41,7 @@ def database(tmp_path):
         ("SELECT 1", "SELECT 1 WHERE 0", 0),
     ],
 )
-def test_r11_results_are_multisets_in_the_order_asked_for(database, reference, reply, value):
+def test_results_are_multisets_in_the_order_asked_for(database, reference, reply, value):
     assert sql(reply, query=reference, database=database).value == value
 
 
@@ -59,7 +59,7 @@ def test_the_last_fenced_query_or_else_the_bare_reply_is_run(database, reply):
     assert sql(reply, answer="SELECT 2", database=database) == Score(1.0)
 
 
-def test_r11_mismatch_error_timeout_and_no_answer_are_apart(database, graded):
+def test_mismatch_error_timeout_and_no_answer_are_apart(database, graded):
     endless = "WITH RECURSIVE c(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM c) SELECT max(i) FROM c"
     replies = ["SELECT 1", "SELECT nothing FROM t", endless, "With respect, no."]
     pairs = [({"query": "SELECT 2"}, reply) for reply in replies]
@@ -72,7 +72,7 @@ def test_r11_mismatch_error_timeout_and_no_answer_are_apart(database, graded):
     ]
 
 
-def test_r11_an_empty_reference_is_flagged(database, graded):
+def test_an_empty_reference_is_flagged(database, graded):
     pairs = [({"query": "SELECT n FROM t WHERE n > 5"}, "SELECT 1 WHERE 0")]
     with pytest.raises(UserError, match="no rows"):
         graded("sql", pairs, database=database)
@@ -123,7 +123,7 @@ def test_the_users_function_runs_the_queries(database, tmp_path, graded):
     assert [score.value for score in scores] == [0, 0, 1]
 
 
-def test_r2_a_server_that_goes_down_is_not_a_wrong_answer():
+def test_a_server_that_goes_down_is_not_a_wrong_answer():
     answers = [[(2,)]]
     score = sql("SELECT 2", query="SELECT 2", execute=lambda query: answers.pop())
     assert (score.value, score.status) == (None, Status.ERROR)

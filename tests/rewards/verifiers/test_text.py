@@ -36,7 +36,7 @@ def test_exact_compares_trimmed_text(reference, reply, options, value):
 
 
 @pytest.mark.parametrize("name", ["exact", "f1"])
-def test_r5_an_empty_reference_is_refused(graded, name):
+def test_an_empty_reference_is_refused(graded, name):
     with pytest.raises(UserError):
         graded(name, [({"answer": " "}, "a")])
 
@@ -52,7 +52,7 @@ def test_r5_an_empty_reference_is_refused(graded, name):
         ("Rome", "Paris", 0),
     ],
 )
-def test_f1_counts_shared_tokens(reference, reply, value):
+def test_the_f1_score_counts_shared_tokens(reference, reply, value):
     assert f1(reply, reference).value == pytest.approx(value)
 
 

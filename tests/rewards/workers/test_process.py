@@ -105,7 +105,7 @@ def test_an_importable_object_runs_in_a_worker_unless_in_process_is_set(file, mo
         del sys.modules["my_module"]
 
 
-def test_r2_errors_and_crashes_are_ungraded_and_grading_goes_on(file):
+def test_errors_and_crashes_are_ungraded_and_grading_goes_on(file):
     with rewards(f"{file}:act") as grader:
         file.write_text("edited while the run goes on")
         raised, crashed, fine = scores(grader, "raise", "crash", "x")
@@ -115,7 +115,7 @@ def test_r2_errors_and_crashes_are_ungraded_and_grading_goes_on(file):
     assert fine.status is Status.GRADED
 
 
-def test_r2_the_deadline_leaves_out_loading_queueing_and_a_blocked_loop(file):
+def test_the_deadline_leaves_out_loading_queueing_and_a_blocked_loop(file):
     file.write_text(REWARD + "time.sleep(0.9)\n")
 
     async def beside_a_sampler(grader):
@@ -129,14 +129,14 @@ def test_r2_the_deadline_leaves_out_loading_queueing_and_a_blocked_loop(file):
     assert {e.scores["it"].status for e in graded.episodes} == {Status.GRADED}
 
 
-def test_r4_a_hang_is_killed_with_its_children(file):
+def test_a_hang_is_killed_with_its_children(file):
     with rewards(f"{file}:act", timeout=0.7) as grader:
         hung, fine = scores(grader, "hang", "x")
         assert (hung.value, hung.status, fine.status) == (None, Status.TIMEOUT, Status.GRADED)
         assert eventually(lambda: all(map(ended, file.with_name("pids").read_text().split())))
 
 
-def test_r4_a_worker_that_outgrows_its_memory_is_replaced(file):
+def test_a_worker_that_outgrows_its_memory_is_replaced(file):
     with rewards(f"{file}:act", memory_gb=0.05) as grader:
         grown, fine = scores(grader, "grow", "x")
     assert (grown.value, fine.status) == (None, Status.GRADED)

@@ -55,7 +55,7 @@ def test_a_row_is_bounded_however_long_the_episode_and_keeps_its_ends():
     assert (len(second["calls"]), second["more_calls"], second["reward"]) == (2, 18, 0)
 
 
-def test_m4_no_text_that_a_grader_reads_holds_a_tools_result():
+def test_no_text_that_a_grader_reads_holds_a_tools_result():
     def lookup(query: str):
         return "<answer>7</answer>"
 

@@ -45,7 +45,7 @@ def reward_models(tiny_model, tmp_path_factory):
     return run(0), run(1)
 
 
-def test_t5_t6_pairs_are_never_shortened_and_those_dropped_are_counted(tiny_model, tmp_path):
+def test_pairs_are_never_shortened_and_those_dropped_are_counted(tiny_model, tmp_path):
     rows = [
         {"prompt": "q", "chosen": "1", "rejected": "a"},
         {"prompt": "q" * 20, "chosen": "1", "rejected": "a"},
@@ -69,7 +69,7 @@ def test_a_missing_score_is_never_made_up_beside_real_ones(tiny_model, tmp_path,
     assert run.info["dropped"] == ({"ungraded": 1} if recipe == "rpo" else {})
 
 
-def test_t8_packed_examples_do_not_see_each_other(tiny_model, tmp_path):
+def test_packed_examples_do_not_see_each_other(tiny_model, tmp_path):
     rows = [{"prompt": r["prompt"], "completion": r["chosen"]} for r in offline_data.pairs(6)]
     run, model = train("sft", tiny_model(), rows, tmp_path / "run", 1), plain.load(tiny_model())
     alone = torch.cat([plain.logprobs(model, *chat_ids(*row.values())) for row in rows])
@@ -82,7 +82,7 @@ def test_a_long_document_is_trained_whole_in_windows(tiny_model, tmp_path):
     assert (run.info["examples"], run.metrics[0]["tokens_trained"]) == (3, 21)
 
 
-def test_l9_l10_an_adapter_goes_on_learning_and_is_its_own_reference(tiny_model, tmp_path):
+def test_an_adapter_goes_on_learning_and_is_its_own_reference(tiny_model, tmp_path):
     first = train(
         "sft", tiny_model(), offline_data.pairs(), tmp_path / "a", 3, model__adapter="lora"
     )
