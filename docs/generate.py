@@ -1,23 +1,48 @@
-"""Rewrites the parts of the docs that come from the source. Run it with `make docs`."""
+"""Rewrites the parts of the manual that come from the source. Run it with `make docs`.
 
+A page asks for a block with `<!-- generated: NAME ARGUMENT -->` and `<!-- end -->` on lines of
+their own. NAME is a key of `BLOCKS`, and the argument is optional.
+"""
+
+import importlib
 import inspect
 import json
 import re
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import typer
 from pydantic import BaseModel
 
 from reinforge import list_recipes
+from reinforge.cli.main import app
 from reinforge.config.recipes import Family
 from reinforge.config.resolve import setting_keys
 from reinforge.config.settings import PartSpec, Settings
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.slots import SLOTS
+from reinforge.control.replay.inputs import OFFERED
 from reinforge.objectives.frame import FACTS
 from reinforge.objectives.parts.signals.per_token import READERS
+from reinforge.rewards.reward import BUILT_IN
 
 DOCS = Path(__file__).parent
+LONGEST_DEFAULT = 60  # characters; a judge's prompt is longer
+
+
+def prose(text: str) -> str:
+    """Plain text with `code`, as Markdown in which a formula's signs stay as they are."""
+    return re.sub(r"(`[^`]*`)|[*<]|(?<=\])\(|(?<!\w)_", lambda m: m[1] or f"\\{m[0]}", text)
+
+
+def names(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(text for text in texts if text)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -27,57 +52,112 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join([line(header), "|" + "---|" * len(header), *map(line, rows)])
 
 
+def commands() -> str:
+    root = typer.main.get_command(app)
+    return paragraphs(_command_sections("reinforge", root))
+
+
+def _command_sections(name: str, command: Any) -> Iterator[str]:
+    for word, below in getattr(command, "commands", {}).items():
+        yield from (f"## `{name} {word}`", prose(below.help or ""))
+        if rows := [_parameter_row(parameter) for parameter in below.params]:
+            yield table(["Argument or flag", "Meaning"], rows)
+        yield from _command_sections(f"{name} {word}", below)
+
+
+def _parameter_row(parameter: Any) -> list[str]:
+    value, meaning = parameter.metavar or parameter.name.upper(), prose(parameter.help or "")
+    if parameter.param_type_name == "argument":
+        return [f"`{value}`" if parameter.required else f"`[{value}]`", meaning]
+    usage = " / ".join([*parameter.opts, *parameter.secondary_opts])
+    if parameter.required:
+        meaning += " Required."
+    elif not parameter.is_flag and parameter.default is not None:
+        meaning += f" Default: `{parameter.default}`."
+    return [f"`{usage}`" if parameter.is_flag else f"`{usage} {value}`", meaning]
+
+
+def python(package: str) -> str:
+    """Sphinx's directives for each public name, functions first. Sphinx reads the docstrings."""
+    module = importlib.import_module(package)
+    classes = [name for name in module.__all__ if inspect.isclass(getattr(module, name))]
+    lines = [f".. autofunction:: {package}.{n}" for n in module.__all__ if n not in classes]
+    lines += [f".. autoclass:: {package}.{name}" for name in classes]
+    return "\n".join(["```{eval-rst}", *lines, "```"])
+
+
 def settings(kind: type[BaseModel] = Settings) -> str:
-    rows = []
+    sections = defaultdict(list)
     for key, field in setting_keys(kind).items():
         default = field.default.name if isinstance(field.default, PartSpec) else field.default
         unset = field.is_required() or default in (None, {}, []) or isinstance(default, BaseModel)
         shown = "" if unset else f"`{json.dumps(default)}`"
-        rows.append([f"`{key}`", shown, field.description or ""])
-    return table(["Setting", "Default", "Meaning"], rows)
+        title = f"`[{key.partition('.')[0]}]`" if "." in key else "Top level"
+        sections[title].append([f"`{key}`", shown, prose(field.description or "")])
+    return paragraphs(
+        f"## {title}\n\n{table(['Setting', 'Default', 'Meaning'], rows)}"
+        for title, rows in sections.items()
+    )
 
 
 def methods(family: Family = "language") -> str:
-    rows = [
-        [f"`{r.name}`", f"{a.title}. {a.summary}", a.paper, f"**{a.fidelity}**. {a.notes}"]
-        for r in list_recipes(family)
-        for a in [r.about]
-    ]
-    return table(["Recipe", "Method", "Source", "Fidelity"], rows)
+    texts = []
+    for recipe in list_recipes(family):
+        about = recipe.about
+        paper = re.sub(r"arXiv:(\d+\.\d+)", r"[\g<0>](https://arxiv.org/abs/\1)", about.paper)
+        texts += [
+            f"## `{recipe.name}`",
+            f"**{prose(about.title)}**{f' ({paper})' if paper else ''}. {prose(about.summary)}",
+            f"Fidelity: *{about.fidelity}*. {prose(about.notes)}".strip(),
+        ]
+    return paragraphs(texts)
 
 
 def same_objective() -> str:
     sharing = defaultdict(list)
     for recipe in list_recipes():
         if objective := recipe.tables.get("objective"):
-            sharing[json.dumps(objective, sort_keys=True)].append(f"`{recipe.name}`")
-    return "\n".join(f"- {', '.join(names)}" for names in sharing.values() if names[1:])
+            sharing[json.dumps(objective, sort_keys=True)].append(recipe.name)
+    return "\n".join(f"- {names(recipes)}" for recipes in sharing.values() if recipes[1:])
 
 
-def described(functions: dict) -> str:
-    rows = [[f"`{name}`", inspect.getdoc(function) or ""] for name, function in functions.items()]
+def described(functions: Mapping[str, Any]) -> str:
+    rows = [[f"`{name}`", prose(inspect.getdoc(f) or "")] for name, f in functions.items()]
     return table(["Name", "Value"], rows)
 
 
-def parts() -> str:
-    sections = []
-    for slot, functions in ((key, slot.parts) for key, slot in SLOTS.items()):
-        if not slot.startswith(("objective", "strategy", "offline", "dense")):
-            continue
-        rows = []
-        for name, function in sorted(functions.items()):
-            parameters = inspect.signature(function).parameters.values()
-            own = [
-                f"`{p.name}`" if p.default is p.empty else f"`{p.name}={p.default}`"
-                for p in parameters
-                if p.kind is p.KEYWORD_ONLY
-            ]
-            rows.append([f"`{name}`", inspect.getdoc(function) or "", " ".join(own)])
-        sections.append(f"## `{slot}`\n\n{table(['Part', 'Formula', 'Settings'], rows)}")
-    return "\n\n".join(sections)
+def parts(key: str) -> str:
+    """The inputs that a slot offers, and a section for each of its built-in parts."""
+    slot = SLOTS.get(key)
+    texts = []
+    if slot and slot.inputs:
+        texts.append(f"Inputs of this slot: {names(slot.inputs)}.")
+    if slot and slot.reserved:
+        texts.append(f"Settings that every part here takes: {names(slot.reserved)}.")
+    for name, part in sorted((slot.parts if slot else BUILT_IN).items()):
+        function = getattr(part, "function", part)
+        parameters = inspect.signature(function).parameters.values()
+        inputs = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        options = [_setting(p) for p in parameters if p.kind is p.KEYWORD_ONLY and p.name[0] != "_"]
+        lists = {"Reads": inputs, "Settings": options}
+        texts += [
+            f"### `{name}`",
+            prose(inspect.getdoc(function) or ""),
+            "\n".join(f"- {title}: {names(words)}" for title, words in lists.items() if words),
+        ]
+    return paragraphs(texts)
 
 
-BLOCKS = {
+def _setting(parameter: inspect.Parameter) -> str:
+    if parameter.default is parameter.empty:
+        return parameter.name
+    default = repr(parameter.default)
+    return f"{parameter.name}={default if len(default) <= LONGEST_DEFAULT else '...'}"
+
+
+BLOCKS: dict[str, Callable[..., str]] = {
+    "commands": commands,
+    "python": python,
     "settings": settings,
     "methods": methods,
     "control-settings": lambda: settings(ControlSettings),
@@ -86,16 +166,17 @@ BLOCKS = {
     "facts": lambda: described(FACTS),
     "signals": lambda: described(READERS),
     "parts": parts,
+    "replay-inputs": lambda: f"{names(sorted(OFFERED))}.",
 }
 
 
 def regenerated(text: str) -> str:
     def fill(match: re.Match[str]) -> str:
-        return f"<!-- generated: {match[1]} -->\n{BLOCKS[match[1]]()}\n<!-- end -->"
+        opening, name, arguments = match.groups()
+        return f"{opening}\n{BLOCKS[name](*arguments.split())}\n<!-- end -->"
 
-    return re.sub(
-        rf"<!-- generated: ({'|'.join(BLOCKS)}) -->\n.*?<!-- end -->", fill, text, flags=re.S
-    )
+    block = rf"(<!-- generated: ({'|'.join(BLOCKS)})((?: \S+)?) -->)\n.*?<!-- end -->"
+    return re.sub(block, fill, text, flags=re.S)
 
 
 if __name__ == "__main__":
