@@ -116,7 +116,7 @@ def exactness(_: argparse.Namespace, draws: int = 20_000) -> None:
     from reinforge.core.records import Finish, Sampling
     from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler
     from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, RIGHT, standard_world
-    from reinforge.strategies.draw.drafts import Draft, Drafting
+    from reinforge.strategies.draw.drafts import Draft, DraftSampler
 
     world, ids, sampling = standard_world(), PROMPT_IDS[1], Sampling(MAX_TOKENS)
     before = ScriptedSampler(Outcomes(world))
@@ -126,7 +126,7 @@ def exactness(_: argparse.Namespace, draws: int = 20_000) -> None:
         for seed in range(draws):
             old = await before.sample(Request(ids, sampling, draws + seed))
             draft = Draft(hash(ids), old.ids, old.draw.logprobs, old.finish is Finish.STOP)
-            sampler = Drafting(now, str, [draft], lenience) if lenience else now
+            sampler = DraftSampler(now, str, [draft], lenience) if lenience else now
             found[(await sampler.sample(Request(ids, sampling, seed))).ids] += 1
         return found
 

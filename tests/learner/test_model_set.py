@@ -12,14 +12,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reinforge import Author, Episode, Segment, Task
 from reinforge.config.aux_models import AuxModelSpec
-from reinforge.config.settings.objective import HeadSettings, HeldModel
+from reinforge.config.settings.objective import AuxModelSettings, HeadSettings
 from reinforge.core.protocols import Signal
 from reinforge.learner.learner import LocalLearner
 from reinforge.learner.micro_batches import Budget, pack
 from reinforge.models.files.source import open_model
 from reinforge.models.memory import plan
 from reinforge.models.text.chat import Chat
-from reinforge.objectives.engine.views import Text
+from reinforge.objectives.engine.views import Tokenization
 
 NAMED = {
     "aligndistil": {"models.dpo": "a", "models.reverse_dpo": "b"},
@@ -67,7 +67,7 @@ def build(tiny_model):
     def make(recipe, budget=4096, kind="llama", teacher="qwen2", adapter=None, **settings):
         settings = {f"objective.{k}": v for k, v in (NAMED.get(recipe, {}) | settings).items()}
         method = builders.objective(recipe, **settings)
-        method.text = Text(chat, tiny.tokenizer())
+        method.text = Tokenization(chat, tiny.tokenizer())
         folders = {"a": tiny_model(teacher, seed=1), "b": tiny_model("gpt2", seed=2)}
         aux_spec = method.aux_spec
         loaded = {k: network(folders[m.name]) for k, m in aux_spec.models.items() if m.name}
@@ -277,8 +277,8 @@ def test_a_detached_head_learns_at_its_own_rate_and_leaves_its_model_alone(build
 
 def test_followers_trail_their_leaders_and_share_a_frozen_base(tiny_model):
     models = {
-        "slow": HeldModel(follows="policy", rate=0.25),
-        "late": HeldModel(follows="policy", every=2),
+        "slow": AuxModelSettings(follows="policy", rate=0.25),
+        "late": AuxModelSettings(follows="policy", every=2),
     }
     network = tiny.network(tiny_model(), adapter={})
     learner = LocalLearner(network, builders.settings().optim, 4096, AuxModelSpec(models))

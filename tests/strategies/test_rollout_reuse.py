@@ -18,7 +18,7 @@ from reinforge.models.text.chat import Chat
 from reinforge.sampling.sampler import LocalSampler
 from reinforge.strategies import serialization
 from reinforge.strategies.batch.replay import cache_solutions, recompose_by_length, replay
-from reinforge.strategies.draw.drafts import Draft, Drafting, from_drafts
+from reinforge.strategies.draw.drafts import Draft, DraftSampler, from_drafts
 from reinforge.strategies.draw.partial_rollouts import first_to_finish
 from reinforge.strategies.draw.together import RolloutRequest, all_together
 from reinforge.strategies.explore.independent import independent_replies
@@ -176,7 +176,9 @@ def test_drafts_depart_from_exact_sampling_as_the_acceptance_rule_says(lenience)
     async def reply(seed):
         old = await before.sample(Request(ids, sampling, -seed - 1 - draws))
         draft = Draft(hash(ids), old.ids, old.draw.logprobs, old.ids[-1] != THINK)
-        return await Drafting(after, str, [draft], lenience).sample(Request(ids, sampling, seed))
+        return await DraftSampler(after, str, [draft], lenience).sample(
+            Request(ids, sampling, seed)
+        )
 
     async def counts():
         return Counter([(await reply(seed)).ids for seed in range(draws)])

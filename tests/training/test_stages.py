@@ -152,13 +152,13 @@ def test_flags_beat_every_stage_but_the_model_only_starts_the_first(config):
     ids=str,
 )
 def test_the_examples_name_real_settings_and_parts(file):
-    from reinforge.training.plan import vetted_method
+    from reinforge.training.plan import checked_method
     from reinforge.training.planning.inputs import load_rewards
 
     stages = planned(file)
     for settings in stages.values():
         with load_rewards(settings) as rewards:
-            vetted_method(settings, rewards)
+            checked_method(settings, rewards)
     assert len(stages) > 1
 
 

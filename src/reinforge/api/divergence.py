@@ -63,11 +63,11 @@ def _turns(group: Row) -> list[tuple[Row, list[tuple[Segment, int]]]]:
         contexts.append(Segment(tuple(row["ids"]), Author.PROMPT, parent))
 
     def trained(index: int) -> Segment:
-        own = contexts[index]
-        sampling = Sampling(len(own.ids), rows[index].get("temperature", 1.0))
+        segment = contexts[index]
+        sampling = Sampling(len(segment.ids), rows[index].get("temperature", 1.0))
         varied = tuple(rows[index].get("temperatures", ())) or None
         draw = Draw(sampling, (), (), (), temperatures=varied)
-        return Segment(own.ids, Author.POLICY, own.parent, draw)
+        return Segment(segment.ids, Author.POLICY, segment.parent, draw)
 
     return [
         (reply, [(trained(turn["segment"]), turn["tokens"]) for turn in reply["turns"]])

@@ -161,9 +161,9 @@ class _Grading:
         checks: list[dict[str, Score]] = [{} for _ in tasks]
         for reward in self._rewards.rewards:
             if (references := self.references.get(reward.label)) is not None:
-                own = [i for i, task in enumerate(tasks) if reward.applies_to(task.source)]
-                scores = await references.score([tasks[index] for index in own])
-                for index, score in zip(own, scores, strict=True):
+                indices = [i for i, task in enumerate(tasks) if reward.applies_to(task.source)]
+                scores = await references.score([tasks[index] for index in indices])
+                for index, score in zip(indices, scores, strict=True):
                     checks[index][reward.label] = score
         return checks
 
@@ -254,9 +254,9 @@ def _summed_up(
 
 
 def _as_json(score: Score) -> dict[str, Any]:
-    own: dict[str, Any] = {"value": score.value, "status": score.status}
+    fields: dict[str, Any] = {"value": score.value, "status": score.status}
     if score.components:
-        own["components"] = dict(score.components)
+        fields["components"] = dict(score.components)
     if score.placed:
-        own["placed"] = [{"value": part.value, **vars(part.place)} for part in score.placed]
-    return own
+        fields["placed"] = [{"value": part.value, **vars(part.place)} for part in score.placed]
+    return fields

@@ -24,7 +24,7 @@ from reinforge.training.arguments import requested_settings, settings_from
 from reinforge.training.backends.connect import open_backend, require_ray, restarting
 from reinforge.training.planning.inputs import load_rewards, load_task_sets, tasks_to_grade
 from reinforge.training.planning.unused_columns import name_unused_columns
-from reinforge.training.stages import train_stages, vet_stages
+from reinforge.training.stages import check_stages, train_stages
 
 if TYPE_CHECKING:
     from reinforge.api.check import Check
@@ -67,7 +67,7 @@ def train(
         if isinstance(settings, Settings):
             _train(settings, run, on_step)
         else:
-            train_stages(settings, run, functools.partial(_train, on_step=on_step), _vet)
+            train_stages(settings, run, functools.partial(_train, on_step=on_step), _check_stage)
     return run
 
 
@@ -87,7 +87,7 @@ def check(
     settings = requested_settings(config, flags, set, start_from)
     if not isinstance(settings, Settings):
         planned = stages_of(settings, Path("stages").resolve())
-        vet_stages(planned, _vet)
+        check_stages(planned, _check_stage)
         (first, values), names = planned[0], ", ".join(stage.name for stage, _ in planned)
         show(f"The settings of the stages are sound: {names}. This is {first.name}.\n")
         settings = settings_from(first.filled(values))
@@ -112,7 +112,7 @@ def _train(
     restarting(attempt, run)
 
 
-def _vet(settings: Settings) -> None:
+def _check_stage(settings: Settings) -> None:
     """Refuse what can be refused of a stage without any model, or any earlier stage's files."""
     require_ray(settings)
     sources = [settings.eval.data, *(source.source for source in settings.data.sources().values())]
@@ -121,9 +121,9 @@ def _vet(settings: Settings) -> None:
     with load_rewards(settings) as rewards, EnvFactory(settings):
         for task in () if is_to_come else tasks_to_grade(settings, load_task_sets(settings)):
             rewards.check_inputs(task)
-        from reinforge.training.plan import vetted_method  # imports torch, which takes seconds
+        from reinforge.training.plan import checked_method  # imports torch, which takes seconds
 
-        vetted_method(settings, rewards)
+        checked_method(settings, rewards)
 
 
 @contextlib.contextmanager

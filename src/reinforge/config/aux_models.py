@@ -4,7 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from reinforge.config.settings.objective import Following, HeadSettings, HeldModel
+from reinforge.config.settings.objective import (
+    AuxModelSettings,
+    HeadSettings,
+    MovingAverageSettings,
+)
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.protocols import POLICY, REFERENCE
 
@@ -13,7 +17,7 @@ _PREFIXES = ("old", "ref", "has", "sampler", "drawn", "proximal")  # and starts 
 _OF_FOLLOWERS = dict.fromkeys(("rate", "every", "debias"), "follows")
 
 
-class Snapshot(HeldModel):
+class Snapshot(AuxModelSettings):
     """The policy at the last version that left the remainder `turn` when divided by `every`."""
 
     follows: str | None = POLICY
@@ -39,7 +43,7 @@ def snapshot_of(version: int, max_staleness: int) -> str:
 class AuxModelSpec:
     """Each model has weights of its own: those of `name`, or else a copy. Leaders come first."""
 
-    models: Mapping[str, HeldModel] = field(default_factory=dict)
+    models: Mapping[str, AuxModelSettings] = field(default_factory=dict)
     heads: Mapping[str, HeadSettings] = field(default_factory=dict)
     seed: int = 0
 
@@ -51,7 +55,7 @@ class AuxModelSpec:
 class DeclaredModels:
     """`objective.models` and `objective.heads`, checked against each other."""
 
-    models: Mapping[str, HeldModel]
+    models: Mapping[str, AuxModelSettings]
     heads: Mapping[str, HeadSettings]
 
     def __post_init__(self) -> None:
@@ -78,14 +82,14 @@ class DeclaredModels:
 
     def aux_spec(self, labels: Collection[str], heads: Collection[str], seed: int) -> AuxModelSpec:
         """All that it takes to read these models and heads."""
-        models: dict[str, HeldModel] = {}
+        models: dict[str, AuxModelSettings] = {}
         held: dict[str, HeadSettings] = {}
 
         def add_model(label: str) -> str:
             owner = self.owner(label)
             if owner == POLICY:
                 return owner
-            model = self.models.get(owner, HeldModel())
+            model = self.models.get(owner, AuxModelSettings())
             if owner != REFERENCE and not _sources(model):
                 raise UserError(
                     f"The objective needs a model called {owner}. Give its name or folder with "
@@ -93,7 +97,7 @@ class DeclaredModels:
                 )
             if model.routes:
                 models.update(
-                    {routed(owner, k): HeldModel(name=n) for k, n in model.routes.items()}
+                    {routed(owner, k): AuxModelSettings(name=n) for k, n in model.routes.items()}
                 )
             else:
                 leader = model.follows and add_model(model.follows)
@@ -130,8 +134,8 @@ class DeclaredModels:
         _refuse_idle(key, model, needs | _OF_FOLLOWERS)
         seen = [label]
         while seen[-1] in self.models:
-            own = self.models[seen[-1]]
-            if not (other := own.same_as or own.follows):
+            last = self.models[seen[-1]]
+            if not (other := last.same_as or last.follows):
                 return
             self._require_model(f"objective.models.{seen[-1]}", other)
             if other in seen:
@@ -144,7 +148,7 @@ class DeclaredModels:
         key, head = f"objective.heads.{label}", self.heads[label]
         _check_label(key, label, (POLICY, REFERENCE, *self.models))
         self._require_model(f"{key}.model", head.model)
-        if self.models.get(self.owner(head.model), HeldModel()).routes:
+        if self.models.get(self.owner(head.model), AuxModelSettings()).routes:
             raise UserError(f"{key}.model = {head.model}, which has routes. Name one model.")
         _refuse_idle(key, head, _OF_FOLLOWERS)
         if head.follows:
@@ -167,7 +171,7 @@ def routed(label: str, route: str) -> str:
     return f"{label}.routes.{route}"
 
 
-def _sources(model: HeldModel) -> list[str]:
+def _sources(model: AuxModelSettings) -> list[str]:
     return [
         key for key in ("name", "routes", "same_as", "follows", "trained") if getattr(model, key)
     ]
@@ -180,7 +184,7 @@ def _check_label(key: str, label: str, taken: Collection[str]) -> None:
         raise UserError(f"{key}: that name is taken. Choose another.")
 
 
-def _refuse_idle(key: str, table: Following, needs: Mapping[str, str]) -> None:
+def _refuse_idle(key: str, table: MovingAverageSettings, needs: Mapping[str, str]) -> None:
     for name, needed in needs.items():
         is_set = getattr(table, name) != type(table).model_fields[name].default
         if is_set and not getattr(table, needed):

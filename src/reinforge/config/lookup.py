@@ -36,9 +36,11 @@ def find(name: Any, builtins: Mapping[str, Any], where: str) -> Any:
         )
     module = _import(source, where)
     if not callable(found := getattr(module, attribute, None)):
-        own = [k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
+        names = [
+            k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__
+        ]
         raise UserError(
-            f"{where}: {source} has no function {attribute!r}. {suggest(attribute, own)}"
+            f"{where}: {source} has no function {attribute!r}. {suggest(attribute, names)}"
         )
     return found
 

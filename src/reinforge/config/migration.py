@@ -30,7 +30,7 @@ def format_1_defaults(tables: Tables, hardware: Sequence[Mapping[str, Any]] = ()
     adapter = tables["model"].get("adapter")
     has_env = "env.name" in given or "agent.name" in given
     has_return = has_env and given.get("reward.env.name", "env") == "env"
-    used = {(own.get("device", "")[:4], own.get("precision")) for own in hardware}
+    used = {(entry.get("device", "")[:4], entry.get("precision")) for entry in hardware}
     values = {
         "data.version": 1,
         "eval.greedy": False,

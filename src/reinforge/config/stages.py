@@ -50,8 +50,8 @@ def staged_tables(files: Sequence[Tables], flags: Sequence[Tables]) -> Tables | 
         tables = {}
     for index, layer in enumerate(layers):
         layer = {k: v for k, v in layer.items() if not (is_recipe and k == "recipe")}
-        own = layer.pop("stages", {})
-        if not isinstance(own, dict):
+        staged = layer.pop("stages", {})
+        if not isinstance(staged, dict):
             raise UserError("stages must be tables, as in [stages.sft] and [stages.rl].")
         stages = dict(tables.get("stages", {}))
         if index >= len(files):
@@ -59,7 +59,7 @@ def staged_tables(files: Sequence[Tables], flags: Sequence[Tables]) -> Tables | 
             keys = [key for key, _ in leaves(layer) if key.partition(".")[0] not in spared]
             keys += [_DISPLACED[key] for key in keys if key in _DISPLACED]
             stages = {name: functools.reduce(_without, keys, t) for name, t in stages.items()}
-        for name, table in own.items():
+        for name, table in staged.items():
             if table is None:
                 stages.pop(name, None)
             else:
@@ -69,7 +69,7 @@ def staged_tables(files: Sequence[Tables], flags: Sequence[Tables]) -> Tables | 
         raise UserError("There are no stages. Add one, as in [stages.sft], or remove `stages`.")
     for key in ("data", "reward", "model") if flags else ():
         users = list(tables["stages"].values())[: 1 if key == "model" else None]
-        if key in flags[0] and all(_brings(key, own) for own in users):
+        if key in flags[0] and all(_brings(key, staged) for staged in users):
             raise UserError(
                 f"--{key} would do nothing, as the stages name their own. Change one with "
                 f"--set stages.NAME.{key}=VALUE."
@@ -85,18 +85,18 @@ def stages_of(tables: Tables, folder: Path) -> list[tuple[Stage, dict[str, Any]]
     if start := _model_name(first if _brings("model", first) else common):
         values[f"stage:{START}"] = start
     stages, policy, reward_model = [], None, None
-    for name, own in tables["stages"].items():
+    for name, table in tables["stages"].items():
         inherited: Tables = {}
-        if policy and _model_name(own) != f"stage:{START}":
+        if policy and _model_name(table) != f"stage:{START}":
             inherited = {"model": {"name": policy, "revision": None, "checkpoint": None}}
-        own = own | {
-            f"only_{kind}s": list(own[kind] or ())
+        table = table | {
+            f"only_{kind}s": list(table[kind] or ())
             for kind in ("reward", "tool")
-            if kind in own
-            and not (own[kind] and own[kind].keys() <= (common.get(kind) or {}).keys())
+            if kind in table
+            and not (table[kind] and table[kind].keys() <= (common.get(kind) or {}).keys())
         }
         try:
-            stage = Stage(name, [common, inherited, own])
+            stage = Stage(name, [common, inherited, table])
             if reward_model and _takes_reward_model(stage, values):
                 learned = {"name": "reward_model", "model": reward_model}
                 inherited |= {"reward": {"reward_model": learned}, "only_rewards": []}
@@ -114,8 +114,8 @@ def stages_of(tables: Tables, folder: Path) -> list[tuple[Stage, dict[str, Any]]
 
 def _takes_reward_model(stage: Stage, values: Mapping[str, Any]) -> bool:
     """Whether it can use a reward, and names none of its own, or just `reward_model`."""
-    own = stage.layers[-1]
-    if (named := own.get("reward", False)) is not False:
+    table = stage.layers[-1]
+    if (named := table.get("reward", False)) is not False:
         return "reward_model" in (named or {}) and "model" not in (named["reward_model"] or {})
     settings = stage.settings(values)
     offline, led = settings.offline, settings.env or settings.agent
@@ -160,11 +160,11 @@ def _without(tables: Tables, key: str) -> Tables:
     return tables | {head: left} if left else _without(tables, head)
 
 
-def _brings(key: str, own: Tables) -> bool:
-    table = own.get(key) or {}
+def _brings(key: str, stage: Tables) -> bool:
+    table = stage.get(key) or {}
     if key == "model":
-        return _model_name(own) not in (None, f"stage:{START}")
-    return bool(table.keys() & {"source", "mix"} if key == "data" else key in own)
+        return _model_name(stage) not in (None, f"stage:{START}")
+    return bool(table.keys() & {"source", "mix"} if key == "data" else key in stage)
 
 
 def _model_name(tables: Tables) -> str | None:

@@ -59,13 +59,13 @@ def with_neighbours(file: Path, module: str = "") -> dict[str, Path]:
         name, file = waiting.pop()
         if (key := file.relative_to(folder).as_posix()) not in found and (source := _read(file)):
             found[key] = file
-            for imported in filter(_may_be_own, _imports(name, source)):
+            for imported in filter(_may_be_user_module, _imports(name, source)):
                 waiting += _files_in([folder], imported)
     return found
 
 
 def _loaded_from(name: str) -> Path | None:
-    if not _may_be_own(name):
+    if not _may_be_user_module(name):
         return None
     attributes = getattr(sys.modules.get(name), "__dict__", {})  # a lazy module must stay so
     file = attributes.get("__file__")
@@ -76,7 +76,7 @@ def _loaded_from(name: str) -> Path | None:
 
 def _files_on_the_way(name: str, folders: list[Path]) -> Iterator[tuple[str, Path]]:
     """Of `a`, `a.b` and `a.b.c`, those that are the user's modules. Nothing is imported."""
-    if not _may_be_own(name):
+    if not _may_be_user_module(name):
         return
     with contextlib.suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(name.partition(".")[0]):
@@ -109,7 +109,7 @@ def _imports(name: str, source: SourceFile) -> Iterator[str]:
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-def _may_be_own(name: str) -> bool:
+def _may_be_user_module(name: str) -> bool:
     top = name.partition(".")[0]
     return top not in _EVERYWHERE and top not in sys.stdlib_module_names
 

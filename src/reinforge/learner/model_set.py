@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from reinforge.config.aux_models import AuxModelSpec
-from reinforge.config.settings.objective import Following, HeadSettings
+from reinforge.config.settings.objective import HeadSettings, MovingAverageSettings
 from reinforge.core.protocols import POLICY
 from reinforge.core.seeds import derive_seed
 from reinforge.learner.ranks import SingleRank
@@ -25,7 +25,7 @@ class ModelEntry:
 
     parameters: dict[str, nn.Parameter]
     trained: bool
-    following: Following = Following()  # noqa: RUF009 (it is frozen)
+    following: MovingAverageSettings = MovingAverageSettings()  # noqa: RUF009 (it is frozen)
 
 
 class ModelSet:
@@ -98,7 +98,7 @@ class ModelSet:
         return files
 
     def _add(
-        self, label: str, own: dict[str, nn.Parameter], trained: bool, rule: Following
+        self, label: str, own: dict[str, nn.Parameter], trained: bool, rule: MovingAverageSettings
     ) -> None:
         for parameter in own.values():
             parameter.requires_grad_(trained)

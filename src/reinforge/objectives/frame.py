@@ -159,8 +159,8 @@ def _by_turn(frame: Frame, read: Callable[[Episode], Iterable[float]]) -> Tensor
     for row, episode in zip(table, frame.episodes, strict=True):
         start = 0
         # An update leaves out turns at the end that have no weight.
-        for own, value in zip(episode.turns, read(episode), strict=False):
-            row[start : (start := start + len(own.ids))] = value
+        for segment, value in zip(episode.turns, read(episode), strict=False):
+            row[start : (start := start + len(segment.ids))] = value
     return table
 
 
@@ -211,7 +211,7 @@ def staleness(frame: Frame) -> Tensor:
     def ages(turn: Segment) -> list[int]:
         if version is None or turn.draw is None:
             return [0] * len(turn.ids)
-        return [version - own for own in turn.draw.versions]
+        return [version - drawn for drawn in turn.draw.versions]
 
     return frame.per_token(ages, torch.float64)
 

@@ -91,7 +91,7 @@ def above_prompt_value(
     advantages = [e.shaped or 0 for episodes in kept for e in episodes]
     if priority and advantages:
         usual = fmean(advantages)
-        kept = [[replace(e, shaped=(e.shaped or 0) ** 2 / usual) for e in own] for own in kept]
+        kept = [[replace(e, shaped=(e.shaped or 0) ** 2 / usual) for e in row] for row in kept]
     return [Group(tuple(episodes)) for episodes in kept]
 
 
@@ -134,10 +134,10 @@ def with_mismatched_replies(groups: list[Group]) -> list[Group]:
     """Each prompt also gets a reply to the prompt before it, as a baseline. arXiv:2402.01306"""
     mismatched = []
     for index, group in enumerate(groups):
-        own, others = group.episodes[0], groups[index - 1].episodes
+        first, others = group.episodes[0], groups[index - 1].episodes
         other = others[index % len(others)]
-        turn = replace(other.turns[0], parent=own.turns[0].parent, draw=None)
-        baseline = replace(other, task=own.task, paths=(turn,), role=Role.BASELINE)
+        turn = replace(other.turns[0], parent=first.turns[0].parent, draw=None)
+        baseline = replace(other, task=first.task, paths=(turn,), role=Role.BASELINE)
         mismatched.append(Group((*group.episodes, baseline)))
     return mismatched
 

@@ -45,8 +45,8 @@ def pool_of(tasks: Sequence[Task]) -> Pool:
 def task_to_json(task: Task, pool: Pool) -> Any:
     """A task of the data is read from there again. One that a strategy made is kept whole."""
     known = pool.get(task.id) is task
-    own = vars(replace(task, columns={} if known else dict(task.columns)))
-    return {"known": known, "fields": json.loads(json.dumps(own, default=str))}
+    values = vars(replace(task, columns={} if known else dict(task.columns)))
+    return {"known": known, "fields": json.loads(json.dumps(values, default=str))}
 
 
 def task_from_json(value: Any, pool: Pool) -> Task:
@@ -131,11 +131,14 @@ def _draw_to_json(draw: Draw) -> Any:
 
 
 def _draw_from_json(value: Any) -> Draw:
-    own = value["sampling"]
-    stops = {"stop_ids": frozenset(own["stop_ids"]), "stop_strings": tuple(own["stop_strings"])}
+    options = value["sampling"]
+    stops = {
+        "stop_ids": frozenset(options["stop_ids"]),
+        "stop_strings": tuple(options["stop_strings"]),
+    }
     support = tuple(np.array(unpacked(ids), dtype=np.int32) for ids in value["support"] or ())
     return Draw(
-        Sampling(**own | stops),
+        Sampling(**options | stops),
         **{name: unpacked(text, _COLUMNS[name]) for name, text in value["columns"].items()},
         support=support or None,
         context=value["context"],

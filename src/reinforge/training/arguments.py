@@ -96,8 +96,8 @@ def settings_from(
         weights = weights_layer(Run(start_from))
         layers = [run_layer(Run(start_from)), weights]
         if is_format_1(read_toml(Run(start_from).config)):
-            own = dict(leaves(layers[0]))
-            layers.append(expand({key: None for key in _CORRECTED if key in own}))
+            stored = dict(leaves(layers[0]))
+            layers.append(expand({key: None for key in _CORRECTED if key in stored}))
         source, named = layers[0]["data"].get("source"), [g.get("data") or {} for g in given]
         if any(_names_other(data, source) for data in named):
             layers.append({"data": dict.fromkeys(("version", "revision", "files"))})  # of that data
@@ -111,5 +111,5 @@ def settings_from(
 
 
 def _names_other(data: Tables, source: str | None) -> bool:
-    own = data.get("source", source)
-    return "mix" in data or not isinstance(own, str | None) or own != source
+    named = data.get("source", source)
+    return "mix" in data or not isinstance(named, str | None) or named != source

@@ -49,7 +49,7 @@ class TrainingJob:
 
     @property
     def savable(self) -> bool:
-        return self._loop.at_rest and self.engines.is_whole
+        return self._loop.at_rest and self.engines.can_save
 
     async def step(self, step: int) -> Outcome:
         with _naming_the_setting(_SMALLER_STEP):
@@ -74,8 +74,8 @@ class TrainingJob:
 
     async def measure(self) -> tuple[Measurement, tuple[Group, ...]]:
         """The objective on the held-out examples, or else on replies to the held-out tasks."""
-        objective = self._plan.inputs.method.objective
-        groups = tuple(self._plan.source.held_out_groups) or (await self._sample_held_out()).groups
+        objective, groups = self._plan.inputs.method.objective, self._plan.source.held_out_groups
+        groups = (await self._sample_held_out()).groups if self._on_policy else tuple(groups)
         with _naming_the_setting("fewer held-out examples, or a lower learner.micro_batch_tokens"):
             # At the end of every schedule, so that all evaluations are of one loss.
             metrics = objective.evaluate(Batch(groups), sys.maxsize, self.learner.signals)

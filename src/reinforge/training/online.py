@@ -35,7 +35,7 @@ class OnlinePlan:
     details: ClassVar[dict[str, Any]] = {}
 
     @staticmethod
-    def vet(settings: Settings, method: Method, rewards: Rewards) -> None:
+    def check_settings(settings: Settings, method: Method, rewards: Rewards) -> None:
         rollout, explore = settings.rollout, method.strategy.explore
         if method.objective.needs_reward:
             rewards.require()

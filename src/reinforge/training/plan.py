@@ -9,13 +9,13 @@ from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.evaluation.overlap import warn_of_overlap
-from reinforge.objectives.engine.views import Text
+from reinforge.objectives.engine.views import Tokenization
 from reinforge.rewards.grader import Rewards
 from reinforge.training.offline.plan import OfflinePlan
 from reinforge.training.online import OnlinePlan
 from reinforge.training.planning.aux_models import check_routes
 from reinforge.training.planning.backend import Backend, Placement
-from reinforge.training.planning.inputs import TaskSets, has_own_measure
+from reinforge.training.planning.inputs import TaskSets, has_loss_metric
 from reinforge.training.planning.learning_rate import default_lr
 from reinforge.training.planning.method import Method, load_method, name_idle_parts
 from reinforge.training.planning.requirements import refuse_sampler_gaps, refuse_unmet_needs
@@ -58,8 +58,8 @@ class RunPlan:
 def plan_run(
     settings: Settings, tasks: TaskSets, rewards: Rewards, env_factory: EnvFactory, backend: Backend
 ) -> RunPlan:
-    method = vetted_method(settings, rewards)
-    if tasks.held_out and not has_own_measure(settings):
+    method = checked_method(settings, rewards)
+    if tasks.held_out and not has_loss_metric(settings):
         rewards.require()
     refuse_unmet_needs(
         [*method.parts, *rewards.parts],
@@ -74,7 +74,9 @@ def plan_run(
     policy, tasks = source.policy, source.tasks
     rewards.check_vocabulary(settings.model.name, policy.source.tokenizer.get_vocab())
     for objective in method.objectives.values():
-        objective.text = Text(policy.chat, policy.source.tokenizer, policy.aux_models.context)
+        objective.text = Tokenization(
+            policy.chat, policy.source.tokenizer, policy.aux_models.context
+        )
         check_routes(objective.stages.names.declared, [*tasks.train, *tasks.held_out])
     warn_of_overlap(tasks.train, tasks.held_out)
     name_idle_parts(method, settings.recipe)
@@ -84,7 +86,7 @@ def plan_run(
     return plan
 
 
-def vetted_method(settings: Settings, rewards: Rewards) -> Method:
+def checked_method(settings: Settings, rewards: Rewards) -> Method:
     """The method, checked against the other settings. It needs neither the model nor the data."""
     method, updates = load_method(settings), settings.optim.updates_per_batch
     if searching := [key for key in ("search", "shift") if getattr(settings.eval, key)]:
@@ -97,7 +99,7 @@ def vetted_method(settings: Settings, rewards: Rewards) -> Method:
             f"optim.updates_per_batch = {updates} needs a group for each update, and "
             f"rollout.prompts = {settings.rollout.prompts}. Lower one or raise the other."
         )
-    _source_type(settings).vet(settings, method, rewards)
+    _source_type(settings).check_settings(settings, method, rewards)
     return method
 
 

@@ -34,9 +34,9 @@ def train_stages(
     tables: Tables,
     run: Run,
     train: Callable[[Settings, Run], None],
-    vet: Callable[[Settings], None],
+    check: Callable[[Settings], None],
 ) -> None:
-    """`train` runs one stage. `vet` refuses what can be refused of one before any has begun."""
+    """`train` runs one stage. `check` refuses bad settings in any of them, before one begins."""
     if run.exists and not run.stages and (run.metrics or run.checkpoints.steps()):
         raise UserError(f"{run.path} is a run without stages. Choose another --out.")
     refuse_credentials(written := as_written(tables))
@@ -48,10 +48,10 @@ def train_stages(
         if stage.name in done:
             settings = resolve(stage.filled(values), _defaults(run, stage))
             _refuse_changed_inputs(stage, settings, run)
-    vet_stages([pair for pair in planned if pair[0].name not in done], vet)
+    check_stages([pair for pair in planned if pair[0].name not in done], check)
     before = run.own_info.get("stages", {}) if run.exists else {}
     # A stage that has begun keeps its record until it has accepted any change.
-    records = asked | {name: before[name] for name, own in run.stages.items() if own.exists}
+    records = asked | {name: before[name] for name, each in run.stages.items() if each.exists}
     folder.mkdir(exist_ok=True)
     info = {"format_version": FORMAT_VERSION, "status": "running", "stages": records}
     info["first_format_version"] = _first_format(run)
@@ -67,9 +67,9 @@ def train_stages(
                 "Stage %d of %d, %s%s", number, len(planned), stage.name, ", is done." * is_done
             )
             if not is_done:
-                with claim(folder / stage.name, resume=True, quiet=True) as own:
+                with claim(folder / stage.name, resume=True, quiet=True) as stage_run:
                     anew = functools.partial(settings_from, defaults=_defaults(run, stage))
-                    _naming(stage, lambda: train(anew(stage.filled(values)), own))  # noqa: B023
+                    _naming(stage, lambda: train(anew(stage.filled(values)), stage_run))  # noqa: B023
                 records[stage.name], progressed = asked[stage.name], True
                 write_json(run.path / "run.json", info)
                 gc.collect()
@@ -80,7 +80,9 @@ def train_stages(
             f"reinforge train --out {run.path} --resume"
         ) from None
     except Exception as error:
-        if not any(own.exists for own in run.stages.values()):  # so leave nothing behind
+        if not any(
+            stage_run.exists for stage_run in run.stages.values()
+        ):  # so leave nothing behind
             for file in (run.path / "run.json", config):
                 file.unlink()
             shutil.rmtree(folder)
@@ -109,13 +111,13 @@ def _defaults(run: Run, stage: Stage) -> Defaults | None:
         return kept
     if _first_format(run) > 1:
         return None
-    hardware = [own.info["hardware"] for own in run.stages.values() if own.exists]
+    hardware = [each.info["hardware"] for each in run.stages.values() if each.exists]
     return functools.partial(format_1_defaults, hardware=hardware)
 
 
-def vet_stages(planned: Planned, vet: Callable[[Settings], None]) -> None:
+def check_stages(planned: Planned, check: Callable[[Settings], None]) -> None:
     for stage, values in planned:
-        _naming(stage, lambda: vet(stage.settings(values)))  # noqa: B023
+        _naming(stage, lambda: check(stage.settings(values)))  # noqa: B023
 
 
 def _naming(stage: Stage, work: Callable[[], None]) -> None:
@@ -138,7 +140,7 @@ def _asked(stage: Stage, tables: Tables) -> dict[str, str]:
 
 def _finished(run: Run, asked: dict[str, dict[str, str]]) -> set[str]:
     """The stages to leave as they are. Only the latest one that has begun may be changed."""
-    begun = {name: own for name, own in run.stages.items() if own.exists}
+    begun = {name: stage_run for name, stage_run in run.stages.items() if stage_run.exists}
     if list(asked)[: len(begun)] != list(begun):
         raise UserError(
             f"{run.path} has begun the stages {', '.join(begun)}, so they must come first. Put "
@@ -146,7 +148,7 @@ def _finished(run: Run, asked: dict[str, dict[str, str]]) -> set[str]:
         )
     done, free = set(), [key for key in FREE_ON_RESUME if not key.startswith(("model.", "data."))]
     free = [key for key in free if key not in ("steps", "epochs")] + ["model.device"]
-    for name, own in begun.items():
+    for name, stage_run in begun.items():
         changes = changed_settings(run.own_info["stages"][name], asked[name], free)
         if changes and name != list(begun)[-1]:
             raise UserError(
@@ -154,20 +156,20 @@ def _finished(run: Run, asked: dict[str, dict[str, str]]) -> set[str]:
                 f"it, and this has changed: {'; '.join(changes)}. Change a later stage alone, with "
                 "--set stages.NAME.KEY=VALUE, or choose another --out."
             )
-        if own.status == "finished" and not changes:
+        if stage_run.status == "finished" and not changes:
             done.add(name)
     return done
 
 
 def _refuse_changed_inputs(stage: Stage, settings: Settings, run: Run) -> None:
     """Of a finished stage. Files that are gone are no longer needed."""
-    own = run.stages[stage.name]
-    changes = [f"the code in {file}" for file in changed_code(own)]
+    stage_run = run.stages[stage.name]
+    changes = [f"the code in {file}" for file in changed_code(stage_run)]
     # With `drop`, the fingerprint is of the prompts that fit, which takes the model to tell.
     if settings.offline.examples or settings.data.overlong != "drop":
         with contextlib.suppress(UserError):
             trained = load_task_sets(settings).train
-            if fingerprint(trained) != own.info["data_fingerprint"]:
+            if fingerprint(trained) != stage_run.info["data_fingerprint"]:
                 changes.append("the training data")
     if changes:
         raise UserError(

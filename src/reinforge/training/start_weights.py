@@ -15,15 +15,15 @@ def weights_layer(run: Run, which: str | int = "last") -> Tables:
     _refuse_a_changed_base(run)
     tables = file_layer(run.config)
     model, is_policy = tables["model"], not tables.get("offline", {}).get("reward_head")
-    own = {"revision": None, "checkpoint": None, "adapter": None}
+    unset = {"revision": None, "checkpoint": None, "adapter": None}
     # A reward model's folder holds a classifier, and only its checkpoints can be trained on.
     if is_policy and which == "last" and run.status == "finished" and run.model.is_dir():
-        return {"model": model | own | {"name": str(run.model.resolve())}}
+        return {"model": model | unset | {"name": str(run.model.resolve())}}
     checkpoint = str(run.checkpoint(which).resolve())
     if Path(model["name"]).is_absolute() and not Path(model["name"]).exists():
         if not (is_policy and run.model.is_dir()):
             raise UserError(f"{run.path} began from {model['name']}, which is gone. Restore it.")
-        model |= own | {"name": str(run.model.resolve())}  # only its architecture is used
+        model |= unset | {"name": str(run.model.resolve())}  # only its architecture is used
     return {"model": model | {"checkpoint": checkpoint}}
 
 

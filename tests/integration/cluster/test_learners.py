@@ -40,7 +40,7 @@ from reinforge.learner.learner import LocalLearner
 from reinforge.learner.ranks import SingleRank
 from reinforge.models.loading.load import load_published
 from reinforge.objectives.engine.objective import Objective
-from reinforge.objectives.engine.views import Text
+from reinforge.objectives.engine.views import Tokenization
 from reinforge.objectives.parts.signals.per_token import SIGNALS
 from reinforge.training.backends.learner_plan import LearnerPlan
 from reinforge.training.backends.local import LocalBackend
@@ -96,7 +96,7 @@ def planned(model, recipe="grpo", settings=None):
     chosen = builders.settings(recipe, **usual | (settings or {}))
     method = Objective(chosen.objective, chosen.optim, chosen.rollout.max_tokens)
     policy, _ = plan_policy(chosen, [[]], aux_spec=method.aux_spec)
-    method.text = Text(policy.chat, policy.source.tokenizer)
+    method.text = Tokenization(policy.chat, policy.source.tokenizer)
     plan = LearnerPlan.of(LocalBackend(chosen).place(policy, policy.workload), chosen)
     return plan, method
 

@@ -11,7 +11,7 @@ from support import builders, tiny
 
 from reinforge import Author, Episode, Segment, Task, UserError
 from reinforge.core.records import Draw, Sampling
-from reinforge.objectives.engine.views import Text
+from reinforge.objectives.engine.views import Tokenization
 from reinforge.objectives.math.gae import gae
 from reinforge.objectives.parts import contexts
 from reinforge.objectives.parts.signals import divergences, verdicts
@@ -148,7 +148,7 @@ def test_with_correct_peer_never_shows_a_reply_to_itself():
 
 def test_right_means_the_same_for_the_peer_that_is_shown_and_for_the_credit():
     method = builders.objective("rlrt", objective__correct_at=0.5)
-    method.text = Text(SimpleNamespace(encode=lambda task: (1, 2)))
+    method.text = Tokenization(SimpleNamespace(encode=lambda task: (1, 2)))
     peers = [builders.episode(builders.prompt([5]), [6], reward) for reward in (0.2, 0.8, 0.8)]
     (signal,) = method.signals_on(builders.batch(peers).groups, 1, "teacher_logprob").values()
     assert list(signal.context) == peers
@@ -163,7 +163,7 @@ def test_with_question_after_keeps_the_trained_tokens():
 
 def shown_to_the_teacher(context, episodes, limit=None):
     method = builders.objective("self_distill", objective__models__teacher__context=context)
-    method.text = Text(limit=limit)
+    method.text = Tokenization(limit=limit)
     (update,) = method.updates(builders.batch(episodes), 1, zeros)
     return update.signals["divergence"].beside[0].context, update.units
 

@@ -10,7 +10,7 @@ import torch
 from support import builders
 
 from reinforge.core.records import Role
-from reinforge.objectives.engine.views import Text
+from reinforge.objectives.engine.views import Tokenization
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.parts.contexts import asked_to_rewrite
 from reinforge.objectives.parts.statistics import offline
@@ -102,7 +102,7 @@ def sides(roles, outputs=None):
 
 def assert_agrees(table, method, expected, by="logprob"):
     """Over the whole batch at once, and one unit at a time."""
-    method.text = Text(SimpleNamespace(encode=lambda task: (1, len(task.prompt) % 40)))
+    method.text = Tokenization(SimpleNamespace(encode=lambda task: (1, len(task.prompt) % 40)))
     leaves = list(table.columns[by].values())
     slopes = torch.autograd.grad(expected, leaves, materialize_grads=True)
     (update,) = method.updates(table.data, 1, table.measure)

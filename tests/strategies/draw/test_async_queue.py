@@ -13,7 +13,7 @@ from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.sources.batch_plan import BatchPlan
 from reinforge.strategies.sources.rollout_source import RolloutSource
 from reinforge.strategies.strategy import load_strategy
-from reinforge.training.plan import vetted_method
+from reinforge.training.plan import checked_method
 from reinforge.training.planning.inputs import load_rewards
 
 TASKS = [scripted_policy.task(f"t{index}") for index in range(60)]
@@ -224,6 +224,6 @@ def test_an_explorer_that_asks_the_learner_is_named():
 def test_what_cannot_run_ahead_is_refused_by_name(recipe, named):
     settings = builders.settings(recipe, cluster__max_staleness=1)
     with pytest.raises(UserError, match=f"{named}.*cluster.max_staleness=0"):
-        vetted_method(settings, load_rewards(settings))
+        checked_method(settings, load_rewards(settings))
     settings = builders.settings(recipe, cluster__max_staleness=0, reward="exact")
-    vetted_method(settings, load_rewards(settings))
+    checked_method(settings, load_rewards(settings))

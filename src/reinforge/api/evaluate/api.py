@@ -31,7 +31,7 @@ from reinforge.training.planning.inputs import (
     load_data,
     load_rewards,
     load_task_sets,
-    own_measure,
+    loss_metric,
 )
 from reinforge.training.start_weights import weights_layer
 
@@ -88,11 +88,11 @@ def evaluate(
             raise UserError(f"{key} is a setting of training, and does nothing in eval. Remove it.")
     export = None if unsolved is None else _new_file(Path(unsolved).expanduser())
     run = Run(model)
-    if run.exists and _is_measured(run, own := resolve([run_layer(run), *given]), given):
-        if export or (samples and own.offline.examples):
+    if run.exists and _is_measured(run, stored := resolve([run_layer(run), *given]), given):
+        if export or (samples and stored.offline.examples):
             flag = "--unsolved" if export else "--samples"
             raise UserError(f"{flag} is for replies that a reward scores. Pass --reward.")
-        tasks = _tasks(own, given, run)
+        tasks = _tasks(stored, given, run)
         _check_overlap(run, tasks)
         return measure_run(run, "last" if checkpoint is None else checkpoint, given, tasks, against)
     if run.exists:
@@ -132,7 +132,7 @@ def _is_measured(run: Run, settings: Settings, given: list[Tables]) -> bool:
             )
         return False
     was = bool(run.evals) and "measure" in run.evals[-1]
-    return was or own_measure(settings) is not None
+    return was or loss_metric(settings) is not None
 
 
 def _score(
@@ -176,8 +176,8 @@ def _other_model(against: PathLike, run: Run) -> list[Tables]:
         model = weights_layer(Run(against))["model"]
     else:
         model = flag_layers({"model": against}, None)[0]["model"]
-    own = {key: model[key] for key in ("name", *_WEIGHTS) if key in model}
-    return [{"model": dict.fromkeys(_WEIGHTS)}, {"model": own}]
+    weights = {key: model[key] for key in ("name", *_WEIGHTS) if key in model}
+    return [{"model": dict.fromkeys(_WEIGHTS)}, {"model": weights}]
 
 
 def _tasks(settings: Settings, given: list[Tables], run: Run) -> list[Task]:

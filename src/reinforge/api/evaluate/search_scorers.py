@@ -30,7 +30,7 @@ from reinforge.training.planning.backend import Placement
 
 Scorer = Callable[[Placement, Network], Scoring]  # once the policy has loaded
 # The scorers that are not rewards, with their settings.
-_OWN = {"likelihood": (), "oracle": (), "self_verdict": (), "value": ("head",)}
+_BUILT_IN = {"likelihood": (), "oracle": (), "self_verdict": (), "value": ("head",)}
 _CURE = "Use another scorer. For the best that a search could do, set eval.scorer=oracle."
 log = logging.getLogger("reinforge")
 
@@ -41,8 +41,8 @@ def open_scorer(
 ) -> Iterator[Scorer]:
     spec = settings.eval.scorer
     assert spec is not None
-    for key in spec.options.keys() - set(_OWN.get(spec.name, spec.options)):
-        raise UserError(f"Unknown setting eval.scorer.{key}. {suggest(key, _OWN[spec.name])}")
+    for key in spec.options.keys() - set(_BUILT_IN.get(spec.name, spec.options)):
+        raise UserError(f"Unknown setting eval.scorer.{key}. {suggest(key, _BUILT_IN[spec.name])}")
     if spec.name == "likelihood":
         yield lambda *_: _likelihoods
     elif spec.name == "value":
@@ -56,9 +56,9 @@ def open_scorer(
         _refuse_the_grader(spec, settings)
         keys, limit = {"scorer": "eval.scorer"}, settings.rollout.max_tokens
         with Rewards({"scorer": spec}, {}, settings.grading, limit, keys=keys) as rewards:
-            blind = [_blind(task) for task in tasks]
+            prompts = [_prompt_only(task) for task in tasks]
             try:
-                for task in blind:
+                for task in prompts:
                     rewards.check_inputs(task)
             except UserError as error:
                 for task in tasks:
@@ -66,20 +66,20 @@ def open_scorer(
                 raise UserError(
                     f"eval.scorer needs the answer or a column, and sees only the prompt. {_CURE}"
                 ) from error
-            run_to_end(rewards.check(blind))
-            yield lambda *_: _rewards(rewards, _blind)
+            run_to_end(rewards.check(prompts))
+            yield lambda *_: _rewards(rewards, _prompt_only)
 
 
 def _refuse_the_grader(spec: PartSpec, settings: Settings) -> None:
-    def identity(own: PartSpec) -> object:
-        return own.name, own.options.get("model")
+    def identity(reward: PartSpec) -> object:
+        return reward.name, reward.options.get("model")
 
-    sources = (own for source in settings.data.mix.values() for own in source.reward.values())
+    sources = (reward for source in settings.data.mix.values() for reward in source.reward.values())
     if identity(spec) in map(identity, [*settings.reward.values(), *sources]):
         raise UserError(f"eval.scorer is a reward that the replies are graded by. {_CURE}")
 
 
-def _blind(task: Task) -> Task:
+def _prompt_only(task: Task) -> Task:
     """Any column might give the answer away."""
     return replace(task, answer=None, columns={})
 
@@ -99,12 +99,12 @@ def _rewards(rewards: Rewards, shown: Callable[[Task], Task]) -> Scoring:
             for e in episodes
         ]
         group = Group(tuple(replace(e, task=shown(e.task)) for e in texts))
-        return [_last_word(e) for e in (await rewards.grade(group, shape=False)).episodes]
+        return [_final_score(e) for e in (await rewards.grade(group, shape=False)).episodes]
 
     return score
 
 
-def _last_word(episode: Episode) -> float | None:
+def _final_score(episode: Episode) -> float | None:
     (first, *others) = episode.scores.values()
     return first.placed[-1].value if first.placed and not others else episode.reward
 
@@ -150,9 +150,11 @@ def _values(settings: Settings, run: Run, label: str) -> Scorer:
 def _critic(placed: Placement, run: Run, folder: Path, label: str) -> Network:
     began = resolve([run_layer(run)])
     held = began.objective.models[label]
-    own = {"name": held.name, "revision": held.revision, "checkpoint": None} if held.name else {}
-    own |= {"adapter": None, "bits": None} if held.name and not held.trained else {}
-    source = open_model(began.model.model_copy(update=own))
+    changes = (
+        {"name": held.name, "revision": held.revision, "checkpoint": None} if held.name else {}
+    )
+    changes |= {"adapter": None, "bits": None} if held.name and not held.trained else {}
+    source = open_model(began.model.model_copy(update=changes))
     network = load_network(
         source, placed.policy.hardware, placed.policy.seed, placed.memory.longest, trains=False
     )

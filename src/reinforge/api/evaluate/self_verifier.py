@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from reinforge.config.aux_models import AuxModelSpec
 from reinforge.config.resolve import resolve
-from reinforge.config.settings.objective import HeldModel
+from reinforge.config.settings.objective import AuxModelSettings
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import REFERENCE
 from reinforge.core.records import Episode, Group
@@ -13,7 +13,7 @@ from reinforge.models.files.source import open_model
 from reinforge.models.loading.load import load_network
 from reinforge.models.networks.network import Network
 from reinforge.objectives.engine.objective import Objective
-from reinforge.objectives.engine.views import Text
+from reinforge.objectives.engine.views import Tokenization
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
 from reinforge.training.planning.backend import Placement
@@ -32,12 +32,12 @@ def self_verdicts(run: Run) -> Callable[[Placement, Network], Scoring]:
         raise refusal
     began = resolve([run_layer(run)])
     objective = Objective(began.objective, began.optim, began.rollout.max_tokens)
-    names = next((own for own in (_VERDICT, _SCORES) if {*own} <= objective.stages.inputs), None)
+    names = next((each for each in (_VERDICT, _SCORES) if {*each} <= objective.stages.inputs), None)
     if names is None:
         raise refusal
 
     def load(placed: Placement, network: Network) -> Scoring:
-        objective.text = Text(
+        objective.text = Tokenization(
             placed.policy.chat, placed.policy.source.tokenizer, placed.policy.source.context
         )
         loaded = {}
@@ -46,7 +46,9 @@ def self_verdicts(run: Run) -> Callable[[Placement, Network], Scoring]:
             loaded[REFERENCE] = load_network(
                 start, placed.policy.hardware, began.seed, placed.memory.longest, trains=False
             )
-        aux_spec = AuxModelSpec({label: HeldModel(name=began.model.name) for label in loaded})
+        aux_spec = AuxModelSpec(
+            {label: AuxModelSettings(name=began.model.name) for label in loaded}
+        )
         learner = LocalLearner(
             network, began.optim, placed.memory.micro_batch_tokens, aux_spec, loaded
         )

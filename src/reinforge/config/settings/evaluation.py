@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from reinforge.config.settings.base import Count, PartSpec, Table
 
 
-class Shift(Table):
+class ShiftSettings(Table):
     tuned: str
     """A small model or run. What training changed in its logits is added to the scored model's."""
     base: str | None = None
@@ -39,7 +39,7 @@ class EvalSettings(Table):
     """In `eval`, finds each reply by search: `best_of_n`, `weighted_vote`, `beam` or `tree`."""
     scorer: PartSpec | None = None
     """Guides the search: a reward other than the grader, `value`, `likelihood` or `oracle`."""
-    shift: Shift | None = None
+    shift: ShiftSettings | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

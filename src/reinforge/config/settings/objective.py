@@ -7,7 +7,7 @@ from pydantic import Field
 from reinforge.config.settings.base import Count, PartSpec, Positive, Rate, Table
 
 
-class Following(Table):
+class MovingAverageSettings(Table):
     follows: str | None = None
     """The label of the one whose weights it trails."""
     rate: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -26,14 +26,14 @@ class Following(Table):
         return self.rate / (1 - (1 - self.rate) ** (moves + 1)) if self.debias else self.rate
 
 
-class Mask(Table):
+class MaskSettings(Table):
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The likeliest tokens that hold this mass, at temperature 1."""
     least: Count = 100
     """The fewest tokens."""
 
 
-class HeldModel(Following):
+class AuxModelSettings(MovingAverageSettings):
     name: str | None = None
     """A Hugging Face model's name, or a folder. It must have the policy's vocabulary."""
     revision: str | None = None
@@ -50,11 +50,11 @@ class HeldModel(Following):
     """Its learning rate, or a schedule. Default: `optim.lr`."""
     context: PartSpec | None = None
     """A part that gives the prompt under which this model reads each episode."""
-    mask: Mask | None = None
+    mask: MaskSettings | None = None
     """The policy is sampled and scored only among the tokens that this model finds likely."""
 
 
-class HeadSettings(Following):
+class HeadSettings(MovingAverageSettings):
     model: str = "policy"
     """The model whose last hidden state it reads."""
     at: Literal["before", "after", "prompt", "end"] = "before"
@@ -74,7 +74,7 @@ class HeadSettings(Following):
 
 
 class ObjectiveSettings(Table):
-    models: dict[str, HeldModel] = {}
+    models: dict[str, AuxModelSettings] = {}
     """Further models: teachers, critics, or the policy under another prompt."""
     heads: dict[str, HeadSettings] = {}
     """Small networks on a model's hidden state, which other parts name by their label."""

@@ -36,7 +36,7 @@ class VllmSettings(Table):
 
     @field_validator("args")
     @classmethod
-    def _without_our_own(cls, args: list[str]) -> list[str]:
+    def _without_reserved(cls, args: list[str]) -> list[str]:
         for word in args:
             if (option := word.partition("=")[0].replace("_", "-")) in _NOT_ARGUMENTS:
                 raise ValueError(f"leave out {option}: {_NOT_ARGUMENTS[option]}")

@@ -16,7 +16,7 @@ from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
 from reinforge.data.tasks import fingerprint
 from reinforge.evaluation.task_results import reported_ks
-from reinforge.training.planning.inputs import load_rewards, load_task_sets, own_measure
+from reinforge.training.planning.inputs import load_rewards, load_task_sets, loss_metric
 
 
 class Runs(Protocol):
@@ -63,7 +63,7 @@ class LanguageRuns(Runs):
                 "eval.data."
             )
         with load_rewards(settings) as rewards:
-            if measure := own_measure(settings):
+            if measure := loss_metric(settings):
                 return [measure, "negative_loss"]
             rewards.require()
         mix = settings.data.mix

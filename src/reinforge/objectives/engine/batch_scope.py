@@ -6,7 +6,7 @@ from torch import Tensor
 from reinforge.config.schedules import value_at
 from reinforge.core.errors import UserError
 from reinforge.objectives.engine.part_caller import PartCaller
-from reinforge.objectives.engine.stages import Placement, Stages
+from reinforge.objectives.engine.stages import Stages, TermPlacement
 from reinforge.objectives.frame import Frame
 from reinforge.objectives.math import masked
 
@@ -17,7 +17,7 @@ def per_batch(stages: Stages, frame: Frame, call: PartCaller) -> Frame:
     is_read = bool(stages.inputs & {"token_reward", "dense_reward"})
     placed = scope["token_reward"] * (not is_read)  # never to be lost
 
-    def penalty(placement: Placement) -> Tensor:
+    def penalty(placement: TermPlacement) -> Tensor:
         total = torch.zeros_like(scope["mask"], dtype=torch.float64)
         for term in (term for term in stages.penalties if term.placement == placement):
             value = call(term.part, scope)

@@ -12,7 +12,7 @@ from reinforge.config.slots import SLOTS, slot_of
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.protocols import REFERENCE, Moment
 from reinforge.objectives.engine.signal_names import SignalNames
-from reinforge.objectives.engine.stages import Placement, Stages, Term
+from reinforge.objectives.engine.stages import Stages, Term, TermPlacement
 from reinforge.objectives.frame import DERIVED, FACTS
 
 _TAKEN = {*FACTS, *DERIVED, "state", "noise", "step", "max_tokens", "correct_at"}
@@ -64,7 +64,7 @@ class _Loader:
     def term(self, label: str, spec: PartSpec, aggregate: Part, values: Collection[str]) -> Term:
         key, options = f"objective.terms.{label}", spec.options
         weight = checked(f"{key}.weight", options.get("weight", 1.0), float)
-        placement = checked(f"{key}.placement", options.get("placement", "loss"), Placement)
+        placement = checked(f"{key}.placement", options.get("placement", "loss"), TermPlacement)
         if placement != "loss" and (extra := options.keys() & {"where", "scale", "aggregate"}):
             raise UserError(f"{key}.{min(extra)} applies only to a term in the loss. Unset it.")
         for name in ("where", "scale"):
@@ -74,8 +74,8 @@ class _Loader:
                     f"{suggest(str(options[name]), values)}"
                 )
         if table := options.get("aggregate"):
-            own = validate(PartSpec, table, (key, "aggregate"))
-            aggregate = self.one(f"terms.{label}.aggregate", own, "weight")
+            named = validate(PartSpec, table, (key, "aggregate"))
+            aggregate = self.one(f"terms.{label}.aggregate", named, "weight")
         part = self.one(f"terms.{label}", spec)
         if both := part.settings.keys() & options.keys() & {*SLOTS["objective.terms"].reserved}:
             raise UserError(f"{part} has a setting `{min(both)}`, as every term has. Rename it.")
@@ -104,7 +104,7 @@ def load_stages(settings: ObjectiveSettings) -> Stages:
     credit_parts = load.several("credit", settings.credit)
     order = load.one("order", settings.order) if settings.order else None
     load.offered.add("selected")
-    own_statistics = load.labelled("statistics", settings.statistics, "advantage")
+    statistics = load.labelled("statistics", settings.statistics, "advantage")
     select = load.several("select", settings.select)
     factors = load.several("weights", settings.weights)
     aggregate = load.one("aggregate", settings.aggregate, "weight")
@@ -114,7 +114,7 @@ def load_stages(settings: ObjectiveSettings) -> Stages:
             correction = load.one("correction", settings.correction)
         if "ratio" in surrogate.inputs:
             ratio = load.one("ratio", settings.ratio)
-    values = {*targets, *own_statistics, *load.offered & {"advantage"}}
+    values = {*targets, *statistics, *load.offered & {"advantage"}}
     values |= {f"has_{label}" for label in settings.models}
     losses = [
         load.term(k, s, aggregate, values) for k, s in settings.terms.items() if k not in placed
@@ -127,7 +127,7 @@ def load_stages(settings: ObjectiveSettings) -> Stages:
         advantage=advantage,
         credit=credit_parts,
         order=order,
-        statistics=own_statistics,
+        statistics=statistics,
         select=select,
         weights=factors,
         ratio=ratio,

@@ -28,7 +28,7 @@ from reinforge.objectives.engine.part_caller import PartCaller
 from reinforge.objectives.engine.stages import Stages, inputs_of
 from reinforge.objectives.engine.staleness import needs_snapshots, with_snapshots, with_staleness
 from reinforge.objectives.engine.update import Update, has_gain
-from reinforge.objectives.engine.views import Text, view_of
+from reinforge.objectives.engine.views import Tokenization, view_of
 from reinforge.objectives.frame import Frame
 
 _RECORDED = {"old_logprob": "sampler_logprob", "old_entropy": "sampler_entropy"}
@@ -46,12 +46,12 @@ class Objective:
         self.stages = with_staleness(load_stages(settings), settings, max_staleness)
         self._corrected = with_default_correction(self.stages, settings)
         self._versions_kept = max_staleness * needs_snapshots(self.stages)  # besides the newest
-        self._has_own_cap = settings.max_staleness_weight != type(settings)().max_staleness_weight
+        self._cap_is_set = settings.max_staleness_weight != type(settings)().max_staleness_weight
         self.states: dict[str, Any] = {}  # of the parts with memory
         self._optim, self._seed = optim, seed
         self._constants = {"max_tokens": max_tokens, "correct_at": settings.correct_at}
         self._inputs = self.stages.inputs
-        self.text = Text()  # set once the policy's tokenizer is known
+        self.text = Tokenization()  # set once the policy's tokenizer is known
         self._is_single = optim.updates_per_batch * optim.epochs == 1 and not self.stages.order
 
     @property
@@ -86,16 +86,20 @@ class Objective:
         A clip that only came with the recipe, and so is not `is_chosen`, is passed over.
         """
         sentences = [f"{part} is idle, as no part names it." for part in self.stages.unread]
-        sentences += [f"objective.{key} is idle, as no part names it." for key in self._unheld()]
+        sentences += [
+            f"objective.{key} is idle, as no part names it." for key in self._unused_models()
+        ]
         named = inputs_of(self.stages.parts)
         if self._constants["correct_at"] is not None and not named & {"correct", "correct_at"}:
             sentences.append("objective.correct_at is idle, as no part names `correct`.")
-        if self._has_own_cap and not self.stages.staleness:
+        if self._cap_is_set and not self.stages.staleness:
             sentences.append("objective.max_staleness_weight is idle, as no token is so weighted.")
         gain = [part for part in (self.stages.ratio, self.stages.surrogate) if part]
-        awake = gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []  # these differ
+        active = (
+            gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []
+        )  # these differ
         marked = [part for part in self.stages.parts if part.info.off_policy]
-        idle = [str(part) for part in marked if part not in awake and is_chosen(part)]
+        idle = [str(part) for part in marked if part not in active and is_chosen(part)]
         lags = self.stages.proximal != "old" and (self.stages.staleness or self._versions_kept)
         if idle and self._is_single and not lags:
             sentences.append(
@@ -104,7 +108,7 @@ class Objective:
             )
         return sentences
 
-    def _unheld(self) -> list[str]:
+    def _unused_models(self) -> list[str]:
         names, aux_spec = self.stages.names, self.aux_spec
         held = {*names.models(self._inputs), *aux_spec.models}
         held |= {names.declared.owner(label) for label in held}
@@ -114,14 +118,14 @@ class Objective:
     @torch.no_grad()
     def evaluate(self, batch: Batch, step: int, measure: Measure) -> Metrics:
         """The loss and its metrics, as one update on the whole batch would find them."""
-        stages, frame, meter = self._start(batch, step, measure)
+        stages, frame, reader = self._start(batch, step, measure)
         if not frame.episodes:
             return {"loss": None}
         call = PartCaller(step, (self._seed, step), copy.deepcopy(self.states))
-        frame = self._with_early_signals(stages, frame, meter, batch.on_policy)
+        frame = self._with_early_signals(stages, frame, reader, batch.on_policy)
         frame = per_batch(stages, frame, call)
         frame = at_draw(frame.having(weight=frame["mask"].double()))
-        update = Update(stages, frame, call, meter.signal, fresh=True)
+        update = Update(stages, frame, call, reader.signal, fresh=True)
         loss, sums = update(range(len(frame.episodes)), measure(update.episodes, update.signals))
         del update.metrics["episodes_trained"]
         return (
@@ -130,26 +134,26 @@ class Objective:
 
     def updates(self, batch: Batch, step: int, measure: Measure) -> Iterator[Update]:
         """Take the optimiser step for each before asking for the next."""
-        stages, frame, meter = self._start(batch, step, measure)
+        stages, frame, reader = self._start(batch, step, measure)
         call = PartCaller(step, (self._seed, step), self.states)
         passes = _minibatches(frame.group_ids, self._optim.updates_per_batch) * self._optim.epochs
         phases = [torch.ones_like(frame["mask"], dtype=torch.float64)]
         if frame.episodes:
-            frame = self._with_early_signals(stages, frame, meter, batch.on_policy)
+            frame = self._with_early_signals(stages, frame, reader, batch.on_policy)
             frame = per_batch(self.stages, frame, call)
             if stages.order:
                 phase = call(stages.order, at_draw(frame))
                 phases = [(phase == value).double() for value in phase[frame["mask"]].unique()]
             later = (passes * len(phases))[1:]
             frame = self._with_old_signals(
-                stages, frame, meter, [row for rows in later for row in rows], step
+                stages, frame, reader, [row for rows in later for row in rows], step
             )
         current = set(filter(stages.names.is_current, stages.signals_of(stages.per_update)))
         for index, (weight, rows) in enumerate((w, rows) for w in phases for rows in passes):
-            own = frame.having(weight=weight).take(rows)
-            own = meter(own, current) if index else at_draw(own)
+            minibatch = frame.having(weight=weight).take(rows)
+            minibatch = reader(minibatch, current) if index else at_draw(minibatch)
             caller = PartCaller(step, (self._seed, step, index), self.states, dict(call.metrics))
-            yield Update(stages, own, caller, meter.signal, fresh=index == 0)
+            yield Update(stages, minibatch, caller, reader.signal, fresh=index == 0)
 
     def signals_on(self, groups: Sequence[Group], step: int, *names: str) -> dict[str, Signal]:
         """What to ask a learner for, to read these groups as the parts would by these names."""
@@ -192,8 +196,8 @@ class Objective:
         if "correct" in self._inputs and self._constants["correct_at"] is None:
             self._refuse_unless_binary({episode.reward for episode in episodes})
         width = max((episode.length for episode in episodes), default=0)
-        own = {"version": batch.version, "proximal": self.stages.proximal}
-        return Frame(episodes, group_ids, width, self._constants | own)
+        values = {"version": batch.version, "proximal": self.stages.proximal}
+        return Frame(episodes, group_ids, width, self._constants | values)
 
     def _refuse_unless_binary(self, rewards: set[Any]) -> None:
         if not (rewards <= {0, 1} or rewards <= {-1, 1}):
@@ -205,7 +209,7 @@ class Objective:
             )
 
     def _with_early_signals(
-        self, stages: Stages, frame: Frame, meter: BatchSignals, on_policy: bool
+        self, stages: Stages, frame: Frame, reader: BatchSignals, on_policy: bool
     ) -> Frame:
         """What the scopes without gradients need, and the signals of models that do not learn."""
         is_current = stages.names.is_current
@@ -218,7 +222,7 @@ class Objective:
         if stages.proximal in stages.names.declared.models:
             names.add(f"{stages.proximal}_logprob")
         if self._versions_kept:
-            frame = with_snapshots(frame, meter.measure, self._versions_kept)
+            frame = with_snapshots(frame, reader.measure, self._versions_kept)
         heads = {f"old_{label}" for label in stages.names.declared.heads}  # these need no logits
         old = {name for name in names - heads if name.startswith("old_")}
         compares = inputs_of(early) & set(_RECORDED.values())
@@ -226,10 +230,10 @@ class Objective:
             # The sampler has just computed these, with the same weights.
             frame = frame.having(**{name: frame[_RECORDED[name]] for name in old})
             names -= old
-        return meter(frame, names)
+        return reader(frame, names)
 
     def _with_old_signals(
-        self, stages: Stages, frame: Frame, meter: BatchSignals, rows: list[int], step: int
+        self, stages: Stages, frame: Frame, reader: BatchSignals, rows: list[int], step: int
     ) -> Frame:
         """The first update is its own old policy, so only the later ones' rows need a pass."""
         names = {n for n in stages.signals_of(stages.per_micro_batch) if n.startswith("old_")}
@@ -241,7 +245,7 @@ class Objective:
             stages.terms or stages.statistics or inputs_of(stages.gain) & {"group", "selected"}
         ):
             needed &= has_gain(stages, frame, step)
-        return meter(frame, names, needed)
+        return reader(frame, names, needed)
 
 
 def _minibatches(group_ids: Sequence[int], count: int) -> list[list[int]]:

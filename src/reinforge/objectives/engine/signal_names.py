@@ -10,11 +10,11 @@ from reinforge.config.aux_models import DeclaredModels
 from reinforge.config.part_info import info_of
 from reinforge.config.parts import Part
 from reinforge.core.protocols import POLICY, REFERENCE, Moment, Signal, View
-from reinforge.objectives.engine.views import Text
+from reinforge.objectives.engine.views import Tokenization
 from reinforge.objectives.parts.signals.per_token import READERS
 
 
-class Meaning(NamedTuple):
+class SignalSource(NamedTuple):
     model: str  # a label
     source: str  # a reader's name, or a head's label
     current: bool  # of trained weights as they are now; any other is fixed for the batch
@@ -27,13 +27,13 @@ class SignalNames:
     moments: Mapping[str, Moment] = field(default_factory=dict)  # where each of those reads
 
     @cached_property
-    def meanings(self) -> dict[str, Meaning]:
+    def meanings(self) -> dict[str, SignalSource]:
         declared, meanings = self.declared, {}
 
         def add(name: str, model: str, source: str, learns: bool) -> None:
-            meanings[name] = Meaning(model, source, learns)
+            meanings[name] = SignalSource(model, source, learns)
             if learns:
-                meanings[f"old_{name}"] = Meaning(model, source, False)
+                meanings[f"old_{name}"] = SignalSource(model, source, False)
 
         prefixes = {"": POLICY, "ref_": REFERENCE} | {f"{k}_": k for k in declared.models}
         for prefix, model in prefixes.items():
@@ -52,20 +52,20 @@ class SignalNames:
 
     def models(self, names: Collection[str]) -> set[str]:
         """The labels of the models that these names read."""
-        own = {self.meanings[name].model for name in names if name in self.meanings}
+        named = {self.meanings[name].model for name in names if name in self.meanings}
         beside = {label for source in self.sources(names) for label in self._beside(source)}
-        return own | beside | {k for k in self.declared.models if f"has_{k}" in names}
+        return named | beside | {k for k in self.declared.models if f"has_{k}" in names}
 
-    def signal(self, name: str, step: int, views: Mapping[str, View], text: Text) -> Signal:
+    def signal(self, name: str, step: int, views: Mapping[str, View], text: Tokenization) -> Signal:
         """`views` holds those of a batch; a label that it lacks sees episodes as they are."""
 
         def view(label: str) -> View:
             return views.get(label) or View(self.declared.owner(label))
 
         model, source, _ = self.meanings[name]
-        own = view(model)
+        shown = view(model)
         if head := self.declared.heads.get(source):
-            return Signal(head=source, at=head.at, context=own.context)
+            return Signal(head=source, at=head.at, context=shown.context)
         function = read = READERS.get(source) or self.readers[source].function
         if part := self.readers.get(source):
             given = {"tokenizer": text.tokenizer} if "tokenizer" in part.inputs else {}
@@ -73,10 +73,10 @@ class SignalNames:
             read = functools.update_wrapper(bound, function)
         return Signal(
             read,
-            own.model,
+            shown.model,
             info_of(function).attention,
             at=self.moments.get(source, "before"),
-            context=own.context,
+            context=shown.context,
             beside=tuple(map(view, self._beside(source))),
         )
 

@@ -8,7 +8,7 @@ from reinforge.config.parts import Part
 from reinforge.objectives.engine.signal_names import SignalNames
 from reinforge.objectives.frame import DERIVED
 
-Placement = Literal["loss", "reward", "advantage"]
+TermPlacement = Literal["loss", "reward", "advantage"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Term:
     label: str
     part: Part
     weight: Any  # a number or a schedule
-    placement: Placement
+    placement: TermPlacement
     where: str | None  # a statistic; where it is 0, tokens leave the term's sum and count
     scale: str | None  # a statistic that multiplies the term, and leaves the count as it is
     aggregate: Part

@@ -35,11 +35,11 @@ def with_staleness(stages: Stages, settings: ObjectiveSettings, max_staleness: i
     if proximal != "old":
         _check_proximal(stages, proximal, ratio)
     correction = _inputs([stages.correction])
-    has_own = bool(ratio & {"sampler_logprob", "drawn_logprob"})
-    has_own |= "sampler_logprob" in correction and "drawn_logprob" not in correction
+    has_weight = bool(ratio & {"sampler_logprob", "drawn_logprob"})
+    has_weight |= "sampler_logprob" in correction and "drawn_logprob" not in correction
     is_one = proximal == "drawn" or (proximal == "old" and not max_staleness)
     weight = None
-    if stages.surrogate and not has_own and not is_one:
+    if stages.surrogate and not has_weight and not is_one:
         inputs, most = ("proximal_logprob", "drawn_logprob"), settings.max_staleness_weight
         weight = Part(
             "objective.staleness", staleness_weight, staleness_weight, inputs, {"most": most}
@@ -54,14 +54,14 @@ def needs_snapshots(stages: Stages) -> bool:
 
 def with_snapshots(frame: Frame, measure: Measure, max_staleness: int) -> Frame:
     """Each stale token is read by the learner's copy of the version that drew it."""
-    meter, staleness = (
+    reader, staleness = (
         BatchSignals(measure, lambda label: Signal(per_token.logprob, label)),
         frame["staleness"],
     )
     found = torch.zeros_like(staleness)
     for age in staleness[staleness > 0].unique().long().tolist():
-        label, own = snapshot_of(frame["version"] - age, max_staleness), staleness == age
-        found = meter(frame, [label], own.any(1))[label].where(own, found)
+        label, of_age = snapshot_of(frame["version"] - age, max_staleness), staleness == age
+        found = reader(frame, [label], of_age.any(1))[label].where(of_age, found)
     return frame.having(**{FROM_SNAPSHOTS: found})
 
 

@@ -14,7 +14,7 @@ from reinforge.core.records import Episode, Group, Segment, Task
 
 
 @dataclass(frozen=True)
-class Text:
+class Tokenization:
     """The policy's way from text to ids, for the parts that need one."""
 
     chat: Any = None
@@ -28,7 +28,7 @@ def view_of(
     part: Part | None,
     groups: Sequence[Group],
     given: Mapping[str, Any],
-    text: Text,
+    text: Tokenization,
 ) -> View:
     """`given` holds the inputs of `part` that are the same for every episode."""
     owner = declared.owner(label)
@@ -44,15 +44,15 @@ def route_of(task: Task, column: str | None) -> str:
 
 
 def _contexts(
-    part: Part, groups: Sequence[Group], given: Mapping[str, Any], text: Text
+    part: Part, groups: Sequence[Group], given: Mapping[str, Any], text: Tokenization
 ) -> dict[Episode, Episode]:
     """An episode that would be too long for the model is left out, like one that gets None."""
-    shown, moved = {}, _Moved()
+    shown, moved = {}, _PromptReplacer()
     inputs = {"chat": text.chat, "tokenizer": text.tokenizer, **given}
     for group in groups:
         for episode in group.episodes:
-            own = inputs | {"episode": episode, "task": episode.task, "peers": group.episodes}
-            if (value := part(own.__getitem__, given["step"]).value) is None:
+            values = inputs | {"episode": episode, "task": episode.task, "peers": group.episodes}
+            if (value := part(values.__getitem__, given["step"]).value) is None:
                 continue
             if isinstance(value, str | list):
                 ids = text.chat.encode(replace(episode.task, prompt=value))
@@ -85,7 +85,7 @@ def _trained_ids(episode: Episode) -> list[tuple[int, ...]]:
     return [turn.ids for turn in episode.turns]
 
 
-class _Moved:
+class _PromptReplacer:
     """Puts episodes under other prompts. Segments that were shared stay shared."""
 
     def __init__(self) -> None:

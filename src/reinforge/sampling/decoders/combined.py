@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reinforge.config.settings.objective import Mask
+from reinforge.config.settings.objective import MaskSettings
 from reinforge.models.networks.network import Network
 from reinforge.sampling.decoders.choice import Capacity, make_decoder
 from reinforge.sampling.decoders.interface import Decoder
@@ -77,7 +77,7 @@ class Masker:
     """
 
     network: Network
-    mask: Mask
+    mask: MaskSettings
     longest: int
 
     def __call__(self, policy: Network, capacity: Capacity) -> Decoder:

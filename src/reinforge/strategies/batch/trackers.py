@@ -53,9 +53,9 @@ def track_pass_rate(
     It counts all that was drawn without guidance, whatever a filter has dropped.
     """
     for group in drawn:
-        own = [e for e in group.episodes if not e.guidance and e.role is not Role.BASELINE]
-        rate = mean(e.reward >= pass_mark for e in own if e.reward is not None)
-        if rate is not None and COMPOSED not in (task := own[0].task).columns:
+        unguided = [e for e in group.episodes if not e.guidance and e.role is not Role.BASELINE]
+        rate = mean(e.reward >= pass_mark for e in unguided if e.reward is not None)
+        if rate is not None and COMPOSED not in (task := unguided[0].task).columns:
             memory[task.id] = decay * memory.get(task.id, rate) + (1 - decay) * rate
     guided = sum(bool(g.episodes) and all(e.guidance for e in g.episodes) for g in drawn)
     return Result(groups, {"groups_all_guided": guided})

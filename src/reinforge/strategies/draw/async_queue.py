@@ -55,20 +55,16 @@ class RolloutQueue:
         """The tasks alone: after a resume, they are rolled out again."""
         if not self.entries:
             return None
-        requests = (entry.request for entry in self.entries)
-        jobs = [
-            [serialization.task_to_json(r.task, self._pool), r.replies, r.key] for r in requests
-        ]
+        jobs = [entry.request.to_json(self._pool) for entry in self.entries]
         return {"jobs": jobs, "chosen": list(self.chosen.items())}
 
     def restore(self, state: Any) -> None:
         """Whatever is under way is cancelled."""
         for entry in self.entries:
             entry.cancel()
-        self.entries, self.chosen = [], Counter(dict(state["chosen"] if state else ()))
-        for stored, replies, key in state["jobs"] if state else ():
-            task = serialization.task_from_json(stored, self._pool)
-            self.entries.append(_Entry(RolloutRequest(task, replies, tuple(key))))
+        jobs, chosen = (state["jobs"], state["chosen"]) if state else ((), ())
+        self.entries = [_Entry(RolloutRequest.from_json(job, self._pool)) for job in jobs]
+        self.chosen = Counter(dict(chosen))
 
 
 async def async_queue(

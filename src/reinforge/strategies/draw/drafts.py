@@ -29,7 +29,7 @@ class Draft(NamedTuple):
 
 
 @dataclass
-class Drafting:
+class DraftSampler:
     """A `Sampler` that keeps what it can of a draft for the same context. Each serves once."""
 
     sampler: Sampler
@@ -94,21 +94,21 @@ async def from_drafts(
 
     Drafts hold at most `capacity` tokens. Tasks whose replies do not fit are counted.
     """
-    jobs, held, refused = await choose(count), state or 0, 0
+    requests, held, refused = await choose(count), state or 0, 0
     samplers, served = [], set[str]()
-    for job in jobs:
-        entry = memory.get(job.task.id)
+    for request in requests:
+        entry = memory.get(request.task.id)
         # A task that comes twice in a step would get the same replies twice.
-        usable = entry and entry["step"] < step and job.task.id not in served
-        served.add(job.task.id)
+        usable = entry and entry["step"] < step and request.task.id not in served
+        served.add(request.task.id)
         drafts = _drafts_of(entry) if usable else []
-        samplers.append(Drafting(rollouts.sampler, rollouts.chat.decode, drafts, lenience))
-    own = [replace(rollouts, sampler=sampler) for sampler in samplers]
-    groups = await side_by_side(explore, zip(jobs, own, strict=True))
-    for job, sampler in zip(jobs, samplers, strict=True):
-        held -= memory.pop(job.task.id, {"tokens": 0})["tokens"]
+        samplers.append(DraftSampler(rollouts.sampler, rollouts.chat.decode, drafts, lenience))
+    drafting = [replace(rollouts, sampler=sampler) for sampler in samplers]
+    groups = await side_by_side(explore, zip(requests, drafting, strict=True))
+    for request, sampler in zip(requests, samplers, strict=True):
+        held -= memory.pop(request.task.id, {"tokens": 0})["tokens"]
         if held + (entry := _entry_of(sampler.made, step))["tokens"] <= capacity:
-            memory[job.task.id], held = entry, held + entry["tokens"]
+            memory[request.task.id], held = entry, held + entry["tokens"]
         else:
             refused += 1
     offered, reused = sum(s.offered for s in samplers), sum(s.reused for s in samplers)

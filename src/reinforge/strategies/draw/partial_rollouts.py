@@ -17,7 +17,7 @@ from reinforge.core.protocols import Reply, Request, Sampler
 from reinforge.core.records import Group, Task
 from reinforge.objectives.ranges import AboveOne, Count
 from reinforge.strategies import serialization
-from reinforge.strategies.draw.together import Choose, Explore, RolloutRequest, Rounds
+from reinforge.strategies.draw.together import Choose, Explore, GradingBarrier, RolloutRequest
 from reinforge.strategies.memory import Memory
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.splicing import Decode, joined, remainder, start_of
@@ -26,7 +26,7 @@ __all__ = ["first_to_finish"]
 
 
 @dataclass(eq=False)
-class Journal:
+class ResumableSampler:
     """A `Sampler` that keeps every reply, finished or not, and never draws a token twice."""
 
     sampler: Sampler
@@ -62,71 +62,71 @@ class Journal:
 
 
 @dataclass(eq=False)
-class _Entrant:
-    job: RolloutRequest
+class _PartialGroup:
+    request: RolloutRequest
     since: int  # the step in which it began
-    journal: Journal
+    sampler: ResumableSampler
 
     def to_json(self, pool: serialization.Pool) -> Any:
         replies = {
-            key: serialization.reply_to_json(reply) for key, reply in self.journal.replies.items()
+            key: serialization.reply_to_json(reply) for key, reply in self.sampler.replies.items()
         }
-        job = [serialization.task_to_json(self.job.task, pool), self.job.replies, self.job.key]
-        return {"job": job, "since": self.since, "replies": replies}
+        request = self.request.to_json(pool)
+        return {"job": request, "since": self.since, "replies": replies}
 
 
-class _Race:
-    """The first to ask for a grade get the places. So the grader's speed plays no part."""
+class _FirstToFinish:
+    """Keeps the first groups that ask for a grade, so that the speed of grading plays no part."""
 
-    def __init__(self, places: int, assured: Sequence[_Entrant]) -> None:
-        self.placed: list[_Entrant] = []
+    def __init__(self, places: int, assured: Sequence[_PartialGroup]) -> None:
+        self.placed: list[_PartialGroup] = []
         self.over = asyncio.get_running_loop().create_future()
         self._places, self._assured = places, set(assured)
 
-    async def arrive(self, entrant: _Entrant) -> None:
-        if entrant in self.placed:
+    async def arrive(self, partial: _PartialGroup) -> None:
+        if partial in self.placed:
             return
-        if len({*self.placed, *self._assured, entrant}) > self._places:
+        if len({*self.placed, *self._assured, partial}) > self._places:
             await asyncio.Future()  # until it is cancelled
-        self.placed.append(entrant)
+        self.placed.append(partial)
         if len(self.placed) == self._places:
             self.over.set_result(None)
 
     async def run(
-        self, entrants: Sequence[_Entrant], explore: Explore, rollouts: Rollouts
+        self, partials: Sequence[_PartialGroup], explore: Explore, rollouts: Rollouts
     ) -> list[Group]:
-        rounds = Rounds()
+        barrier = GradingBarrier()
         runs = {
-            e: asyncio.ensure_future(self._start(e, explore, rollouts, rounds)) for e in entrants
+            e: asyncio.ensure_future(self._start(e, explore, rollouts, barrier)) for e in partials
         }
         try:
             while not self.over.done():
                 live = [self.over, *(run for run in runs.values() if not run.done())]
                 for ended in (await asyncio.wait(live, return_when=asyncio.FIRST_COMPLETED))[0]:
                     ended.result()  # an explorer's error
-            late = [entrant for entrant in entrants if entrant not in self.placed]
-            await gather(entrant.journal.suspend() for entrant in late)
-            for entrant in late:
-                runs[entrant].cancel()
-            return await gather(runs[entrant] for entrant in entrants if entrant in self.placed)
+            late = [partial for partial in partials if partial not in self.placed]
+            await gather(partial.sampler.suspend() for partial in late)
+            for partial in late:
+                runs[partial].cancel()
+            return await gather(runs[partial] for partial in partials if partial in self.placed)
         finally:
             for run in runs.values():
                 run.cancel()
             await asyncio.gather(*runs.values(), return_exceptions=True)
 
     def _start(
-        self, entrant: _Entrant, explore: Explore, rollouts: Rollouts, rounds: Rounds
+        self, partial: _PartialGroup, explore: Explore, rollouts: Rollouts, barrier: GradingBarrier
     ) -> Any:
         async def grade(group: Group) -> Group:
-            await self.arrive(entrant)
+            await self.arrive(partial)
             return await rollouts.grader(group)
 
-        async def explored(own: Rollouts) -> Group:
-            group = await explore(entrant.job, own)
-            await self.arrive(entrant)  # it may have graded nothing
+        async def explored(resuming: Rollouts) -> Group:
+            group = await explore(partial.request, resuming)
+            await self.arrive(partial)  # it may have graded nothing
             return group
 
-        return rounds.run(explored, replace(rollouts, sampler=entrant.journal, grader=grade))
+        return barrier.run(explored, replace(rollouts, sampler=partial.sampler, grader=grade))
 
 
 @needs(warns={"partial_overdue": "waited for a group that had reached its `max_age`."})
@@ -149,36 +149,36 @@ async def first_to_finish(
     """
     pool, size = serialization.pool_of(tasks), math.ceil(launch * count)
 
-    def entrant(job: RolloutRequest, since: int, replies: dict[str, Reply]) -> _Entrant:
-        return _Entrant(job, since, Journal(rollouts.sampler, rollouts.chat.decode, replies))
+    def partial(request: RolloutRequest, since: int, replies: dict[str, Reply]) -> _PartialGroup:
+        sampler = ResumableSampler(rollouts.sampler, rollouts.chat.decode, replies)
+        return _PartialGroup(request, since, sampler)
 
-    entrants = []
+    partials = []
     for key in sorted(memory)[:size]:
-        own = memory.pop(key)
-        task, number, path = own["job"]
-        job = RolloutRequest(serialization.task_from_json(task, pool), number, tuple(path))
+        stored = memory.pop(key)
+        request = RolloutRequest.from_json(stored["job"], pool)
         replies = {
-            name: serialization.reply_from_json(reply) for name, reply in own["replies"].items()
+            name: serialization.reply_from_json(reply) for name, reply in stored["replies"].items()
         }
-        entrants.append(entrant(job, own["since"], replies))
-    if len(entrants) < size:
-        entrants += [entrant(job, step, {}) for job in await choose(size - len(entrants))]
-    if not entrants:
+        partials.append(partial(request, stored["since"], replies))
+    if len(partials) < size:
+        partials += [partial(request, step, {}) for request in await choose(size - len(partials))]
+    if not partials:
         return Result([])
-    overdue = [e for e in entrants if step - e.since >= max_age][:count]
-    race = _Race(min(count, len(entrants)), overdue)
-    groups = await race.run(entrants, explore, rollouts)
-    late = [entrant for entrant in entrants if entrant not in race.placed]
+    overdue = [e for e in partials if step - e.since >= max_age][:count]
+    finishers = _FirstToFinish(min(count, len(partials)), overdue)
+    groups = await finishers.run(partials, explore, rollouts)
+    late = [partial for partial in partials if partial not in finishers.placed]
     for e in late:
-        memory[" ".join(f"{word:>10}" for word in e.job.key)] = e.to_json(pool)
+        memory[" ".join(f"{word:>10}" for word in e.request.key)] = e.to_json(pool)
     versions = [
         {version for turn in episode.turns if turn.draw for version in turn.draw.versions}
         for group in groups
         for episode in group.episodes
     ]
     metrics = {
-        "partial_tokens": sum(len(r.ids) for e in late for r in e.journal.replies.values()),
-        "partial_mixed": sum(len(own) > 1 for own in versions) / max(len(versions), 1),
+        "partial_tokens": sum(len(r.ids) for e in late for r in e.sampler.replies.values()),
+        "partial_mixed": sum(len(seen) > 1 for seen in versions) / max(len(versions), 1),
         "partial_overdue": len(overdue),
     }
     return Result(groups, metrics)

@@ -26,7 +26,7 @@ async def with_demonstration(
     """
     prompt, shown = rollouts.prompt(task), solution_in(task, column, rollouts)
     given = [shown] if shown else []
-    own = await gather(rollouts.episode(task, prompt, i) for i in range(replies - len(given)))
-    episodes = (await rollouts.grade([*own, *given])).episodes
+    sampled = await gather(rollouts.episode(task, prompt, i) for i in range(replies - len(given)))
+    episodes = (await rollouts.grade([*sampled, *given])).episodes
     reward = episodes[-1].reward if shown else None
     return reported(episodes, demonstration_reward=reward, demonstrations_too_long=not shown)

@@ -27,8 +27,8 @@ async def extend(
     before, whole, decode = written(tip), rollouts.sampling, rollouts.chat.decode
     left = whole.max_tokens - len(before)
     stops = (*whole.stop_strings, until) if until else whole.stop_strings
-    own = rollouts.using(max_tokens=min(tokens or left, left), stop_strings=stops)
-    segment, finish = await own.turn(tip, key)
+    limited = rollouts.using(max_tokens=min(tokens or left, left), stop_strings=stops)
+    segment, finish = await limited.turn(tip, key)
     if end := stop_across(decode, before, segment.ids, whole.stop_strings):
         return segment.start(end), Finish.STOP
     paused = until and until in decode(segment.ids) and segment.ids[-1] not in whole.stop_ids

@@ -135,8 +135,8 @@ async def with_graded_checklists(
 
     async def reply(index: int) -> Episode:
         count = int(len(lines) * strength * (1 - index / max(replies - 1, 1)) + 0.5)
-        chance = random.Random(derive_seed(*rollouts.path, "criteria", index))
-        seen = [lines[line] for line in sorted(chance.sample(range(len(lines)), count))]
+        rng = random.Random(derive_seed(*rollouts.path, "criteria", index))
+        seen = [lines[line] for line in sorted(rng.sample(range(len(lines)), count))]
         shown, keys = _with_lines(task, seen, template), range(index, index + 1)
         return (await _draw(task, shown, rollouts, keys, count / len(lines), train_with_hint))[0]
 

@@ -75,9 +75,9 @@ async def _prefixed(
     chance: float,
     train_prefix: bool,
 ) -> Result:
-    dice = random.Random(derive_seed(*rollouts.path, "prefix"))
-    wanted = int(len(solution) * strength * (1 - jitter * dice.random()) + 0.5)
-    wanted *= dice.random() < chance
+    rng = random.Random(derive_seed(*rollouts.path, "prefix"))
+    wanted = int(len(solution) * strength * (1 - jitter * rng.random()) + 0.5)
+    wanted *= rng.random() < chance
     length, count = min(wanted, _longest(solution, rollouts)), math.ceil(share * replies)
     lengths = {index: length * (index < count) for index in range(replies)}
     episodes = await _continuations(task, solution, lengths, rollouts, train_prefix)

@@ -51,9 +51,9 @@ async def critique_and_revise(
         return await rollouts.under(*key).episode(asked, rollouts.prompt(asked), 0)
 
     async def revised(index: int) -> Episode:
-        reply, chance = await ask(task, index), random.Random(derive_seed(*rollouts.path, index))
+        reply, rng = await ask(task, index), random.Random(derive_seed(*rollouts.path, index))
         for number in range(rounds):
-            texts = reply.completion, chance.choice(principles)
+            texts = reply.completion, rng.choice(principles)
             critique = await ask(_asking(task, _CRITIQUE, *texts), index, number, "critique")
             revision = await ask(_asking(task, _REVISE, *texts, critique.completion), index, number)
             reply = revision if revision.completion.strip() else reply

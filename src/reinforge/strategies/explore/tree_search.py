@@ -90,8 +90,8 @@ async def search_the_frontier(
         return promise + doubt * _doubt(node.segment) + deepening * math.sqrt(node.depth / depth)
 
     while True:
-        own, expansions = rollouts.under(expansions), expansions + 1
-        grown = await gather(extend(own, node.segment, key, tokens) for key in range(width))
+        keyed, expansions = rollouts.under(expansions), expansions + 1
+        grown = await gather(extend(keyed, node.segment, key, tokens) for key in range(width))
         children = [_Node(s, node, node.depth + 1) for s, finish in grown if finish is None]
         if len(children) == width:
             node, *others = children  # UCT is a tie between nodes that are all new

@@ -56,8 +56,8 @@ async def fork_at_uncertain_tokens(
                 if at not in branch.cuts
             ]
             chosen = sorted(places, key=doubt, reverse=True)[:forks] * branches
-            own = rollouts.under(index, turn)
-            tree += await gather(fork(own, *place, key) for key, place in enumerate(chosen))
+            keyed = rollouts.under(index, turn)
+            tree += await gather(fork(keyed, *place, key) for key, place in enumerate(chosen))
         return tree
 
     trees = await gather(map(grow, range(replies)))
@@ -79,12 +79,12 @@ async def branch_at_segment_ends(
     """
     tokens = math.ceil(segment * rollouts.sampling.max_tokens)
 
-    async def grow(own: Rollouts, tip: Segment, level: int) -> list[Episode]:
+    async def grow(keyed: Rollouts, tip: Segment, level: int) -> list[Episode]:
         async def child(index: int) -> list[Episode]:
-            node, finish = await extend(own, tip, index, tokens if level < depth else None)
+            node, finish = await extend(keyed, tip, index, tokens if level < depth else None)
             if finish:
                 return [rollouts.read(task, node, finish)]
-            return await grow(own.under(index), node, level + 1)
+            return await grow(keyed.under(index), node, level + 1)
 
         children = await gather(map(child, range(replies if level == 1 else branches)))
         return [leaf for leaves in children for leaf in leaves]
@@ -150,6 +150,8 @@ async def probe_prefixes(
     return await rollouts.grade(episodes_of(rollouts, task, [b for tree in trees for b in tree]))
 
 
-async def _with_probes(own: Rollouts, trunk: Branch, ends: list[int], probes: int) -> list[Branch]:
+async def _with_probes(
+    keyed: Rollouts, trunk: Branch, ends: list[int], probes: int
+) -> list[Branch]:
     places = enumerate(ends * probes)
-    return [trunk, *await gather(fork(own, trunk, at, key, Role.BASELINE) for key, at in places)]
+    return [trunk, *await gather(fork(keyed, trunk, at, key, Role.BASELINE) for key, at in places)]

@@ -55,8 +55,8 @@ def _turn(turn: Segment, count: int, segments: dict[Segment, dict[str, Any]]) ->
     if turn.draw:
         segments[turn]["temperature"] = turn.draw.sampling.temperature
         if varied := turn.draw.temperatures:
-            own = varied[: len(segments[turn]["ids"])]
-            segments[turn]["temperatures"] = [round(value, 4) for value in own]
+            shown = varied[: len(segments[turn]["ids"])]
+            segments[turn]["temperatures"] = [round(value, 4) for value in shown]
         if count == len(turn.ids) and turn.ids[-1] in turn.draw.sampling.stop_ids:
             row["ended"] = True
     return row
@@ -71,9 +71,9 @@ def _columns(episode: Episode, traced: Mapping[str, Sequence[float]]) -> dict[st
         ]
 
     known = all(turn.draw.knows_entropies for turn in episode.turns if turn.draw)
-    own = {"logprob": drawn("logprobs"), "entropy": drawn("entropies") if known else []}
+    recorded = {"logprob": drawn("logprobs"), "entropy": drawn("entropies") if known else []}
     traced = {k: [*v, *[math.nan] * (episode.length - len(v))] for k, v in traced.items()}
-    return {**own, "token_reward": episode.token_rewards or (), **traced}
+    return {**recorded, "token_reward": episode.token_rewards or (), **traced}
 
 
 def compact(column: Sequence[float]) -> Any:

@@ -14,7 +14,7 @@ _CURE = "Set cluster.max_staleness=0"
 
 
 @dataclass(eq=False)
-class _Counting:
+class _CountingSampler:
     sampler: Sampler
     tokens_generated: int = 0
 
@@ -29,7 +29,7 @@ class _Counting:
 
 def counting(rollouts: Rollouts) -> Rollouts:
     """With a sampler that counts only their own tokens, as others sample at the same time."""
-    return replace(rollouts, sampler=cast(Sampler, _Counting(rollouts.sampler)))
+    return replace(rollouts, sampler=cast(Sampler, _CountingSampler(rollouts.sampler)))
 
 
 def staleness_metrics(batch: Batch, version: int, bound: int, strategy: Strategy) -> Metrics:

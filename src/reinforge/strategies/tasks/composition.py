@@ -55,7 +55,7 @@ def composed_when_solved(
     as it is. `pass_rate` is the memory of a `track_pass_rate` part with that label.
     """
     offer = in_epochs(tasks, count, group_size, seed, shuffle, weights, step, state)
-    dice = random.Random(derive_seed(seed, "compose", step, str(state)))
+    rng = random.Random(derive_seed(seed, "compose", step, str(state)))
 
     def is_solved(task: Task) -> bool:
         return pass_rate.get(task.id, 0) >= solved_at
@@ -65,7 +65,7 @@ def composed_when_solved(
         for _ in range(max_tries):
             if len(chain) == depth or not (numbers := list(_NUMBER.finditer(texts[0]))):
                 break
-            other, number = dice.choice(tasks), dice.choice(numbers)
+            other, number = rng.choice(tasks), rng.choice(numbers)
             if other in chain or not is_solved(other) or (value := _value(other)) is None:
                 continue
             # Variables count from the last problem, so that those already placed keep their names.

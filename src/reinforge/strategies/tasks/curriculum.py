@@ -61,8 +61,8 @@ def hardest_tasks(
 
     def order(number: int) -> list[int]:
         size = max(round(len(tasks) * keep**number), fewest, count)
-        chance = np.random.default_rng(derive_seed(seed, "hardest", number))
-        indices = chance.permutation(len(tasks)).tolist() if shuffle else list(range(len(tasks)))
+        rng = np.random.default_rng(derive_seed(seed, "hardest", number))
+        indices = rng.permutation(len(tasks)).tolist() if shuffle else list(range(len(tasks)))
         hardest = set(heapq.nsmallest(size, indices, key=lambda i: pass_rate.get(tasks[i].id, 0)))
         return [index for index in indices if index in hardest]
 

@@ -18,7 +18,7 @@ from reinforge.core.seeds import derive_seed
 from reinforge.objectives.ranges import Count, Margin, Share
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.tasks.epochs import in_epochs
-from reinforge.strategies.tasks.similarity import by_similarity, gist
+from reinforge.strategies.tasks.similarity import by_similarity, prompt_tail
 
 __all__ = ["by_pass_rate", "by_predicted_pass_rate"]
 
@@ -76,7 +76,7 @@ def by_pass_rate(
     rates = np.array([pass_rate.get(task.id, guessed.get(task.id, target)) for task in pool])
     taken = _nearest(rates, count, target, softness, key)
     chosen = [pool[index] for index in taken]
-    texts = [*recent.items(), *((task.id, gist(task)) for task in chosen)]
+    texts = [*recent.items(), *((task.id, prompt_tail(task)) for task in chosen)]
     recent = dict(texts[max(len(texts) - references, 0) :])
     metrics = {"expected_pass_rate": float(rates[taken].mean()) if chosen else None}
     if retire_at is not None:

@@ -15,7 +15,7 @@ _CHARACTERS = 2000  # that are kept of a prompt
 _SHARPNESS = 10.0
 
 
-def gist(task: Task) -> str:
+def prompt_tail(task: Task) -> str:
     """The end of its prompt, where a shared preamble is least likely to be."""
     prompt = task.prompt
     return (prompt if isinstance(prompt, str) else str(prompt[-1].get("content")))[-_CHARACTERS:]
@@ -32,7 +32,7 @@ def by_similarity(
         return [default] * len(tasks)
     texts, values = zip(*known, strict=True)
     keys = np.stack([_features(text) for text in texts])
-    queries = np.stack([_features(gist(task)) for task in tasks])
+    queries = np.stack([_features(prompt_tail(task)) for task in tasks])
     holders = (keys > 0).sum(0)  # a term that no known text has tells nothing
     rarity = np.log((1 + len(keys)) / (1 + holders)) * (holders > 0)
     keys, queries = (_unit(counts * rarity) for counts in (keys, queries))

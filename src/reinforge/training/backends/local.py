@@ -46,7 +46,7 @@ class LocalBackend:
 
 
 class LocalEngines:
-    is_whole = True
+    can_save = True
 
     def __init__(self, placement: Placement, plan: LearnerPlan) -> None:
         self._plan = plan

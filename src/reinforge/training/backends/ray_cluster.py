@@ -140,7 +140,7 @@ class RayEngines:
             results(sleeping, cluster.settings.timeout, "free its memory")
 
     @property
-    def is_whole(self) -> bool:
+    def can_save(self) -> bool:
         return self.learner.failure is None
 
     async def share_weights(self) -> None:

@@ -41,7 +41,7 @@ class Encoder:
         kept = [tuple(filter(self._fits, group.episodes)) for group in groups]
         replies = [e for group in groups for e in group.episodes if e.role is not Role.BASELINE]
         self._drop("too long", sum(not self._fits(episode) for episode in replies))
-        return [Group(own) for own in kept if any(e.role is not Role.BASELINE for e in own)]
+        return [Group(each) for each in kept if any(e.role is not Role.BASELINE for e in each)]
 
     def _groups(self, example: Example) -> Iterator[Group]:
         chat, kind, replies = self.chat, self.settings.examples, example.replies
@@ -186,8 +186,8 @@ def restored(rows: Sequence[Row], prompt: Segment | None) -> tuple[Segment, ...]
     segments: list[Segment] = []
     for row in rows:
         parent = None if row["parent"] is None else segments[row["parent"]]
-        own = Segment(tuple(row["ids"] or ()), Author(row["author"]), parent)
-        segments.append(prompt if prompt and row["ids"] is None else own)
+        made = Segment(tuple(row["ids"] or ()), Author(row["author"]), parent)
+        segments.append(prompt if prompt and row["ids"] is None else made)
     return tuple(segment for segment, row in zip(segments, rows, strict=True) if row["leaf"])
 
 

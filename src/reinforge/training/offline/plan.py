@@ -58,7 +58,7 @@ class OfflinePlan:
     uncollected: int = 0  # examples that `for_one_batch` has left out
 
     @staticmethod
-    def vet(settings: Settings, method: Method, rewards: Rewards) -> None:
+    def check_settings(settings: Settings, method: Method, rewards: Rewards) -> None:
         refuse_method(settings, method.objective)
 
     @classmethod

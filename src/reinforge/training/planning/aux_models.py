@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reinforge.config.aux_models import AuxModelSpec, DeclaredModels
 from reinforge.config.settings import OptimSettings
-from reinforge.config.settings.objective import HeldModel
+from reinforge.config.settings.objective import AuxModelSettings
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import POLICY
 from reinforge.core.records import Task
@@ -55,8 +55,8 @@ class AuxModelPlan:
         loaded = {
             label: self._load(label, network.hardware, memory, ranks) for label in self.sources
         }
-        for own in loaded.values():  # its distribution is taken over the policy's tokens
-            own.vocabulary = min(own.vocabulary, network.vocabulary)
+        for other in loaded.values():  # its distribution is taken over the policy's tokens
+            other.vocabulary = min(other.vocabulary, network.vocabulary)
         optim = optim.model_copy(update={"state_bits": memory.optimizer_bits})
         learner = LocalLearner(
             network, optim, memory.micro_batch_tokens, self.aux_spec, loaded, ranks
@@ -95,7 +95,7 @@ class AuxModelPlan:
         for label, settings in self.aux_spec.heads.items():
             head, source = members.heads[label], self.sources.get(settings.model)
             folder = Path(source.settings.name) if source else start
-            saved = {k: own for k, own in read_heads(folder).items() if own.sizes == head.sizes}
+            saved = {k: h for k, h in read_heads(folder).items() if h.sizes == head.sizes}
             if settings.follows:
                 members.move(label, settings.follows)
             elif label in saved or (source and len(saved) == 1):
@@ -112,13 +112,13 @@ def plan_aux_models(
         if model.name:
             sources[label] = source = _open(label, model, policy)
             rounded = quantized(source, model.trained)
-            shapes[label] = own = measure_shape(skeleton(source), hardware, rounded)
-            weights = own.weights - 4 * own.trained_count
+            shapes[label] = aux_shape = measure_shape(skeleton(source), hardware, rounded)
+            weights = aux_shape.weights - 4 * aux_shape.trained_count
             per_parameter = _TRAINED if model.trained else hardware.dtype.itemsize
         else:
-            shapes[label] = own = shapes[model.follows or POLICY]
+            shapes[label] = aux_shape = shapes[model.follows or POLICY]
             weights, per_parameter = 0, _TRAINED if model.trained else 4
-        memory[label] = weights + per_parameter * own.trained_count
+        memory[label] = weights + per_parameter * aux_shape.trained_count
     for label, head in aux_spec.heads.items():
         inputs = shapes[head.model].width_count + 1
         count = (inputs + head.outputs) * head.hidden if head.hidden else inputs * head.outputs
@@ -149,12 +149,12 @@ def copy_aux_models(start: Path, folder: Path) -> None:
         shutil.copytree(start / HEADS_FOLDER, folder / HEADS_FOLDER)
 
 
-def _open(label: str, model: HeldModel, policy: ModelSource) -> ModelSource:
+def _open(label: str, model: AuxModelSettings, policy: ModelSource) -> ModelSource:
     """A trained model is held as the policy is, with any adapter; a frozen one as it comes."""
-    own: dict[str, object] = {"name": model.name, "revision": model.revision}
-    own |= {"checkpoint": None, "routing_replay": False}
-    own |= {} if model.trained else {"adapter": None, "bits": None}
-    source = open_model(policy.settings.model_copy(update=own))
+    changes: dict[str, object] = {"name": model.name, "revision": model.revision}
+    changes |= {"checkpoint": None, "routing_replay": False}
+    changes |= {} if model.trained else {"adapter": None, "bits": None}
+    source = open_model(policy.settings.model_copy(update=changes))
     if source.config.is_encoder_decoder != policy.config.is_encoder_decoder:
         raise UserError(
             f"Of objective.models.{label} ({model.name}) and the policy, only one is an "

@@ -53,7 +53,7 @@ class Engines(Protocol):
     def sampler(self) -> Sampler: ...
 
     @property
-    def is_whole(self) -> bool:
+    def can_save(self) -> bool:
         """False once an error has ended the learner, so that nothing can be saved."""
 
     async def share_weights(self) -> None:

@@ -75,7 +75,7 @@ def load_rewards(settings: Settings) -> Rewards:
     return Rewards(specs, shaping, settings.grading, settings.policy_tokens, keys, dense)
 
 
-def has_own_measure(settings: Settings) -> bool:
+def has_loss_metric(settings: Settings) -> bool:
     """Whether the objective's loss says how well the run does: it has replies or a teacher."""
     return bool(settings.offline.examples or settings.objective.models)
 
@@ -88,9 +88,9 @@ def is_scored_by_reward(settings: Settings, held_out: Sequence[Task]) -> bool:
     return bool(held_out and has_reward and not settings.offline.reward_head and not is_text)
 
 
-def own_measure(settings: Settings) -> str | None:
+def loss_metric(settings: Settings) -> str | None:
     """What ranks the run's evaluations, if no reward does."""
-    if not has_own_measure(settings) or _is_for_sampling(settings):
+    if not has_loss_metric(settings) or _is_for_sampling(settings):
         return None
     return "accuracy" if settings.offline.examples == "pairs" else "negative_loss"
 
@@ -187,18 +187,18 @@ def template_offers(settings: Settings | ReadingSettings) -> Iterator[Offers]:
 
         @functools.cache
         def rewards_of(source: str) -> Rewards | None:
-            own = settings.data.mix[source].reward if source else {}
+            mixed = settings.data.mix[source].reward if source else {}
             specs = {
                 label: spec
                 for label, spec in settings.reward.items()
                 if not source or source in spec.options.get("sources", [source])
             }
-            if not (specs or own):
+            if not (specs or mixed):
                 return None
             from reinforge.rewards.grader import Rewards
 
-            keys = {f"{source}_{label}": f"data.mix.{source}.reward.{label}" for label in own}
-            specs |= {f"{source}_{label}": spec for label, spec in own.items()}
+            keys = {f"{source}_{label}": f"data.mix.{source}.reward.{label}" for label in mixed}
+            specs |= {f"{source}_{label}": spec for label, spec in mixed.items()}
             return stack.enter_context(Rewards(specs, {}, GradingSettings(), 1, keys=keys))
 
         def offers(source: str, row: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -211,8 +211,8 @@ def template_offers(settings: Settings | ReadingSettings) -> Iterator[Offers]:
 def name_unused_settings(data: DataSettings, held_out: Any = None) -> None:
     """Warn of a setting for a kind of source that is not there."""
     tables: dict[str, tuple[SourceSettings, list[Any]]] = {
-        "data": (data, [*(own.source for own in data.sources().values()), held_out]),
-        **{f"data.mix.{name}": (own, [own.source]) for name, own in data.mix.items()},
+        "data": (data, [*(each.source for each in data.sources().values()), held_out]),
+        **{f"data.mix.{name}": (each, [each.source]) for name, each in data.mix.items()},
     }
     for prefix, (table, sources) in tables.items():
         used = {key for source in sources for key in _settings_for(source)}

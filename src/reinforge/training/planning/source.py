@@ -43,7 +43,7 @@ class SourceSize:
 
 class SourcePlan(Protocol):
     @staticmethod
-    def vet(settings: Settings, method: Method, rewards: Rewards) -> None:
+    def check_settings(settings: Settings, method: Method, rewards: Rewards) -> None:
         """Refuse what needs neither the model nor the data to be refused."""
 
     @classmethod
@@ -71,7 +71,7 @@ class SourcePlan(Protocol):
 
     @property
     def held_out_groups(self) -> Sequence[Group]:
-        """The replies to measure the loss on. Without any, the policy writes some."""
+        """The fixed replies to measure the loss on."""
 
     @property
     def identity(self) -> Mapping[str, str]:

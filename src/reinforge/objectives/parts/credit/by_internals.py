@@ -43,8 +43,8 @@ def hidden_influence(
         # The double sum is e' M h, for one matrix M = the sum of e h' / T over the right replies.
         total, on_itself = hidden.new_zeros(len(known), hidden.shape[-1]), {}
         for row in right:
-            own = _outer_mean(*parts[row], len(known))
-            total, on_itself[row] = total + own, _influence(*parts[row], own)
+            outer = _outer_mean(*parts[row], len(known))
+            total, on_itself[row] = total + outer, _influence(*parts[row], outer)
         scores = {row: _influence(*parts[row], total) for row in rows}
         tau = sum((scores[row] - on_itself[row]).mean() for row in right) / len(right)
         for row, score in scores.items():
@@ -90,13 +90,13 @@ def discriminative(
     for _ in range(refinements + 1):
         shares = [(advantage.abs() * score)[side] for side in sides]
         means = [w @ v / w.sum().clamp(min=1e-8) for w, v in zip(shares, vectors, strict=True)]
-        for own, other in ((0, 1), (1, 0)):
-            if sides[own].any():
-                middle, toward = (means[own] + means[other]) / 2, means[own] - means[other]
-                margin = 2 * (vectors[own] @ toward - middle @ toward)
+        for this, other in ((0, 1), (1, 0)):
+            if sides[this].any():
+                middle, toward = (means[this] + means[other]) / 2, means[this] - means[other]
+                margin = 2 * (vectors[this] @ toward - middle @ toward)
                 scale = margin.std(correction=0).clamp(min=1e-4)
-                score[sides[own]] = torch.sigmoid(margin / scales.get(own, scale))
-                scales[own] = scale
+                score[sides[this]] = torch.sigmoid(margin / scales.get(this, scale))
+                scales[this] = scale
     weight = low + (high - low) * score
     return advantage * weight / masked.mean(weight, mask)
 

@@ -96,16 +96,16 @@ def shared_segments(
     for rows in map(Tensor.tolist, group.rows()):
         texts = {row: _searchable(tokens[row][mask[row]]) for row in rows}
         for row in rows:
-            own = [texts[r] for r in rows if correct[r] == correct[row]]
+            alike = [texts[r] for r in rows if correct[r] == correct[row]]
             others = [texts[r] for r in rows if correct[r] != correct[row]]
             for run in _runs(low[row]):
                 segment = _searchable(tokens[row, run])
                 if run.stop - run.start < shortest:
-                    factor[row, run] = 1 / len(own)
+                    factor[row, run] = 1 / len(alike)
                 elif any(segment in text for text in others):
                     factor[row, run] = 0
                 else:
-                    factor[row, run] = sum(segment in text for text in own) / len(own)
+                    factor[row, run] = sum(segment in text for text in alike) / len(alike)
     return factor * advantage
 
 

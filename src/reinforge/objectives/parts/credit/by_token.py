@@ -66,8 +66,8 @@ def entropy_in_flat_groups(
 
     arXiv:2509.21880
     """
-    own = torch.where(reward > 0, entropy, entropy - masked.row_max(entropy, mask))
-    return torch.where(group.std(reward) > SPREAD_FLOOR, advantage, scale * own)
+    shaped = torch.where(reward > 0, entropy, entropy - masked.row_max(entropy, mask))
+    return torch.where(group.std(reward) > SPREAD_FLOOR, advantage, scale * shaped)
 
 
 def favour_low_perplexity(

@@ -21,8 +21,8 @@ def whiten_turns(advantage: Tensor, turns: Turns) -> Tensor:
 
 def leave_one_out_by_turn(advantage: Tensor, turns: Turns, group: Groups) -> Tensor:
     """A - its mean in the turn of that number, over the group's other episodes that have one."""
-    own, reached = turns.table(turns.mean(advantage) * turns.start), turns.table(turns.start)
-    others = (group.sum(own) - own) / (group.sum(reached) - reached).clamp(min=1)
+    by_turn, reached = turns.table(turns.mean(advantage) * turns.start), turns.table(turns.start)
+    others = (group.sum(by_turn) - by_turn) / (group.sum(reached) - reached).clamp(min=1)
     return advantage - turns.at_tokens(others)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from reinforge.config.part_info import needs
+from reinforge.config.part_info import info_of, needs
 from reinforge.core.protocols import Chunk, Signal
 from reinforge.objectives.ranges import Positive, Share
 
@@ -109,6 +109,5 @@ READERS: dict[str, Reader] = {
     )
 }  # fmt: skip
 SIGNALS = {  # the policy's, to ask of a learner directly
-    name: Signal(read, attention=getattr(read, "reads_attention", False))
-    for name, read in READERS.items()
+    name: Signal(read, attention=info_of(read).attention) for name, read in READERS.items()
 }

@@ -59,9 +59,9 @@ def span_returns(
     decay: Share = 0.95,
 ) -> Result:
     """V + GAE with a step for each span, which earns what its tokens do. arXiv:2410.02743"""
-    own = Turns(spans.long(), mask)
-    table = _returns(own.table(dense_reward), own.table(span_value * own.start), discount, decay)
-    returns = own.at_tokens(table)
+    span = Turns(spans.long(), mask)
+    table = _returns(span.table(dense_reward), span.table(span_value * span.start), discount, decay)
+    returns = span.at_tokens(table)
     return Result(returns, _fit(returns, span_value, mask))
 
 
@@ -73,10 +73,10 @@ def pooled_value(
     pooling: Literal["mean", "first", "last"] = "mean",
 ) -> Tensor:
     """A span's value: the mean of its tokens' values, or the first or the last of them."""
-    own = Turns(spans.long(), mask)
+    span = Turns(spans.long(), mask)
     if pooling == "mean":
-        return own.mean(old_value)
-    return own.sum(old_value * (own.start if pooling == "first" else own.end))
+        return span.mean(old_value)
+    return span.sum(old_value * (span.start if pooling == "first" else span.end))
 
 
 def fixed_spans(turns: Turns, *, size: Count = 5) -> Tensor:

@@ -83,4 +83,6 @@ def verdict_loss(verifier_verdict: Tensor, correct: Tensor) -> Result:
 def _accuracy(said: Tensor, correct: Tensor) -> dict[str, tuple[float, float]]:
     """For right and wrong replies apart, since one kind is often rare."""
     kinds = {"right_accepted": correct, "wrong_rejected": ~correct}
-    return {k: (int(((said == correct) & own).sum()), int(own.sum())) for k, own in kinds.items()}
+    return {
+        k: (int(((said == correct) & rows).sum()), int(rows.sum())) for k, rows in kinds.items()
+    }
