@@ -1,10 +1,8 @@
 """How Sphinx builds the manual. `make docs` writes the site to build/site."""
 
-import inspect
-import pkgutil
-import re
-
 from pygments.lexers.special import TextLexer
+from sphinx.highlighting import lexers
+from sphinx.pycode import ModuleAnalyzer
 
 import reinforge
 
@@ -25,17 +23,10 @@ autodoc_preserve_defaults = True
 autodoc_typehints = "none"
 toc_object_entries_show_parents = "hide"
 
+lexers["csv"] = TextLexer()
 reinforge.needs.__name__ = "needs"  # or autodoc would show only "alias of PartInfo"
 
-
-def describe_field(app, kind, name, value, options, lines):
-    """A record's field is described by the comment at the end of its line."""
-    if kind == "attribute" and not any(lines):
-        record, _, field = name.rpartition(".")
-        source = inspect.getsource(pkgutil.resolve_name(record))
-        lines[:] = re.findall(rf"(?m)^    {field}\b.*?  # (.*)", source)
-
-
-def setup(app):
-    app.add_lexer("csv", TextLexer)
-    app.connect("autodoc-process-docstring", describe_field)
+# The records describe their fields in plain comments, and autodoc reads only those marked "#:".
+for record in (reinforge.Episode, reinforge.Score):
+    analyzer = ModuleAnalyzer.for_module(record.__module__)
+    analyzer.code = analyzer.code.replace("  # ", "  #: ")

@@ -142,10 +142,18 @@ def parts(key: str) -> str:
         lists = {"Reads": inputs, "Settings": options}
         texts += [
             f"### `{name}`",
-            prose(inspect.getdoc(function) or ""),
+            prose(_docstring(function)),
             "\n".join(f"- {title}: {names(words)}" for title, words in lists.items() if words),
         ]
     return paragraphs(texts)
+
+
+def _docstring(function: Any) -> str:
+    """A dataclass with no docstring is given its signature as one. Its module's says more."""
+    text = inspect.getdoc(function) or ""
+    if inspect.isclass(function) and text.startswith(f"{function.__name__}("):
+        return inspect.getdoc(inspect.getmodule(function)) or ""
+    return text
 
 
 def _setting(parameter: inspect.Parameter) -> str:
