@@ -18,11 +18,9 @@ from reinforge.config.slots import SLOTS
 from reinforge.data import puzzles
 from reinforge.objectives.frame import FACTS
 from reinforge.objectives.parts.signals.per_token import READERS
-from reinforge.rewards import reward
 
 PARTS = {
     **{"control " * s.package.startswith("control.") + key: s.parts for key, s in SLOTS.items()},
-    "reward": reward.BUILT_IN,
     "generated": {name: getattr(puzzles, name) for name in puzzles.__all__},
 }
 

@@ -43,5 +43,5 @@ def test_queries_vote_by_their_results(tmp_path):
 
 
 def test_a_verifier_that_cannot_compare_replies_is_refused():
-    with pytest.raises(UserError, match="Choose from: math"):
+    with pytest.raises(UserError, match="Choose from: choice, exact, math, sql"):
         votes("a", verifier="instructions")

@@ -28,7 +28,7 @@ from reinforge.config import resolve
 from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import merge
-from reinforge.rewards.judges.local_model import LocalJudge
+from reinforge.rewards.judges.backends.local_model import LocalJudge
 from reinforge.rewards.judges.questions import Answer
 from support import offline_data
 from support.grading import MockServer

@@ -13,7 +13,7 @@ import reinforge
 from reinforge import Run, UserError
 from reinforge.config.resolve import file_layer, flag_layers
 from reinforge.config.stages import staged_tables, stages_of
-from reinforge.rewards.judges.local_model import LocalJudge
+from reinforge.rewards.judges.backends.local_model import LocalJudge
 from reinforge.rewards.judges.questions import Answer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -25,6 +25,7 @@ from reinforge.rewards.grader import Rewards
 from reinforge.rewards.references import References, falls_short
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import show_messages
+from reinforge.training.planning.inputs import ReadingSettings, with_private_columns_hidden
 
 _AT_ONCE = 512  # rows
 log = logging.getLogger("reinforge")
@@ -103,7 +104,8 @@ def score(
     with Rewards(settings.reward, {}, settings.grading, max_tokens=1) as rewards:
         rewards.require()
         by_prompt = any(each.scorer.compares for each in rewards.rewards)
-        source = next(open_sources(settings.data, need_prompt=by_prompt))
+        reading = ReadingSettings(data=settings.data, reward=settings.reward)
+        source = next(open_sources(with_private_columns_hidden(reading), need_prompt=by_prompt))
         names = source.columns.names
         found = find_column(column or "completion", names)
         grading = _Grading(rewards, found, settings.model.reasoning_tags)

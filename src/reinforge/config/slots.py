@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 from reinforge.config.parts import Part, load_part
@@ -17,18 +18,24 @@ class Slot:
     package: str  # or one module; the parts are the names in each module's `__all__`
     inputs: tuple[str, ...] = ()  # the arguments that a part may name in any run
     reserved: tuple[str, ...] = ()  # settings of the slot, which the part is not given
+    only_in: tuple[str, ...] = ()  # the modules and packages within it that hold parts, if not all
 
     @cached_property
     def parts(self) -> dict[str, Any]:
-        modules = [home := importlib.import_module(f"reinforge.{self.package}")]
-        if not hasattr(home, "__all__"):
-            names = (found.name for found in pkgutil.iter_modules(home.__path__))
-            modules = [importlib.import_module(f"{home.__name__}.{name}") for name in names]
+        homes = [f"{self.package}.{name}" for name in self.only_in] or [self.package]
+        modules = (module for home in homes for module in _modules(f"reinforge.{home}"))
         return {name: getattr(m, name) for m in modules for name in getattr(m, "__all__", ())}
 
     def load(self, spec: PartSpec, key: str | None = None, more: Collection[str] = ()) -> Part:
         """`key` is the part's own, if the slot holds several. `more` are this run's inputs."""
         return load_part(key or self.key, spec, self.parts, {*self.inputs, *more}, self.reserved)
+
+
+def _modules(name: str) -> list[ModuleType]:
+    if hasattr(home := importlib.import_module(name), "__all__"):
+        return [home]
+    found = pkgutil.iter_modules(home.__path__, f"{name}.")
+    return [importlib.import_module(module.name) for module in found]
 
 
 _STRATEGY = ("step", "seed", "memory", "rollouts", "tasks", "group_size")
@@ -42,6 +49,7 @@ _SHAPING = (
 _CONTEXT = ("episode", "task", "peers", "chat", "tokenizer", "step", "correct_at")
 _ONCE = ("state", "noise")  # not for parts with gradients: a micro-batch must not remember, or draw
 _TERM = ("weight", "placement", "where", "scale", "aggregate")
+_REWARDS = ("verifiers", "judges", "reward_models", "returns", "voting", "reasoning_gym")
 _SETUP = ("task", "seed", "step")
 _ACTING = ("observation", "policy", "uniform_action", "generator", "state")
 
@@ -54,6 +62,7 @@ _LANGUAGE = (
     Slot("offline.prepare", "strategies.prepare", ("groups", "chat")),
     Slot("tool", "envs.tools", _SETUP),
     Slot("env", "envs.builtin", _SETUP),
+    Slot("reward", "rewards", reserved=("weight", "sources", "only_if"), only_in=_REWARDS),
     Slot("dense_reward", "rewards.dense", ("score", "prefix_scores", "attention")),
     Slot("shaping", "rewards.shapers", _SHAPING, ("outcome",)),
     Slot("objective.contexts", "objectives.parts.contexts", _CONTEXT),

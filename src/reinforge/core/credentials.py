@@ -1,5 +1,6 @@
 """Recognising keys and passwords, so that they stay out of run folders and messages."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -31,25 +32,29 @@ _KEYS = re.compile(
 )
 _OPTIONS = re.compile(rf"(?<![\w.-])(?P<name>--{_NAME}[= ]|{_NAME}=)[^\s&'\"]+", re.IGNORECASE)
 _LITERALS = re.compile(r"""(?<![\w-])([\w-]+)(["']?(?:: *str)? *[:=] *["'])([^\s"']+)(?=["'])""")
+_KEY_ENDINGS = ("KEY", "TOKEN", "SECRET", "PASSWORD")  # of the names of environment variables
+_LONG_WORD = re.compile(r"[^\s/]\S{11,}")  # a shorter value may be an ordinary word
 _COMMAND_LINES = ("command", "args")
 
 
 def key_masker() -> Callable[[str], str]:
-    """For any text. It masks what has a key's shape, and the keys that the environment holds."""
-    own = (
-        value
-        for name, value in os.environ.items()
-        if re.fullmatch(r"\w*(KEY|TOKEN|SECRET|PASSWORD)", name, re.IGNORECASE)
-        and re.fullmatch(r"[^\s/]\S{11,}", value)  # a shorter one may be an ordinary word
-    )
-    values = sorted(own, key=len, reverse=True)
+    """For any text. It masks what has a key's shape, and the keys that the environment holds.
+
+    The environment is read once, at the first text with a word long enough to be one of its keys.
+    """
+    secrets = functools.cache(_keys_in_environment)
 
     def mask(text: str) -> str:
-        for value in values:
-            text = text.replace(value, "***")
+        for secret in secrets() if _LONG_WORD.search(text) else ():
+            text = text.replace(secret, "***")
         return _KEYS.sub(_stars, text)
 
     return mask
+
+
+def _keys_in_environment() -> list[str]:
+    values = (os.environ[name] for name in os.environ if name.upper().endswith(_KEY_ENDINGS))
+    return sorted(filter(_LONG_WORD.fullmatch, values), key=len, reverse=True)
 
 
 def masked(message: str) -> str:
@@ -90,9 +95,8 @@ def is_credential(key: str, value: Any) -> bool:
         return False
     if re.fullmatch(_NAME, name, re.IGNORECASE):
         return True
-    if re.fullmatch(r"token|(\w+_)?secret", name, re.IGNORECASE) and re.fullmatch(
-        r"\w{12,}", value
-    ):
+    is_token = re.fullmatch(r"token|(\w+_)?secret", name, re.IGNORECASE)
+    if is_token and re.fullmatch(r"\w{12,}", value):
         return True
     if re.fullmatch(_LOOSE_NAME, name, re.IGNORECASE) and _is_opaque(value):
         return True

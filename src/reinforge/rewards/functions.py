@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from reinforge.config.parts import checked
 from reinforge.config.settings import PartSpec
+from reinforge.config.slots import SLOTS
 from reinforge.core.cells import structured
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, suggest
@@ -16,17 +17,17 @@ from reinforge.core.tracebacks import locate
 from reinforge.rewards.places import text_of
 from reinforge.rewards.scorer import Moment, Scorer
 from reinforge.rewards.signature import parameters_of, read_signature
-from reinforge.rewards.verifiers import VERIFIERS, Verifier
+from reinforge.rewards.verifiers import Verifier, verifier_of
+from reinforge.rewards.verifiers.cells import BadRow
 from reinforge.rewards.workers.calls import LOGGERS, Call, as_score, failure
 from reinforge.rewards.workers.dispatch import Callee, Workers
 
-RESERVED = ("weight", "sources", "only_if")  # keys of any reward
 _NO_REFERENCE = Score(None, Status.NOT_APPLICABLE, "the row is sound, and has no reference reply")
 
 
 class FunctionScorer(Scorer):
     inputs: ClassVar[tuple[str, ...]]  # besides the columns
-    reserved: ClassVar[tuple[str, ...]] = RESERVED
+    reserved: ClassVar[tuple[str, ...]] = SLOTS["reward"].reserved
 
     def __init__(
         self, key: str, spec: PartSpec, function: Callable[..., Any], workers: Workers
@@ -34,7 +35,7 @@ class FunctionScorer(Scorer):
         self._signature = read_signature(key, spec, function, self.inputs, self.reserved)
         self.part = self._signature.part
         self._timeout = workers.settings.timeout
-        self._call = Callee(self.part, workers, _verifier_of(function))
+        self._call = Callee(self.part, workers, verifier_of(function))
 
     @property
     def takes_whole_row(self) -> bool:
@@ -102,7 +103,10 @@ class Verifying(PerReply):
 
     async def score_reference(self, task: Task) -> Score:
         """Of the task's own reference. Without one, an empty reply shows if the row is sound."""
-        reply = self.verifier.ideal_reply(task)
+        try:
+            reply = self.verifier.ideal_reply(task)
+        except BadRow:
+            reply = None
         score = await self.score_one(Episode(task, (), completion=reply or ""), Moment())
         return _NO_REFERENCE if reply is None and not score.failed else score
 
@@ -132,7 +136,7 @@ class Batched(FunctionScorer):
 
     triggers = ("completions", "completion_ids", "prompts", "solution_strs", "episodes")
     inputs = (*triggers, "trainer_state", *LOGGERS, "answer", *(f"{n}s" for n in VerlStyle.inputs))
-    reserved = (*RESERVED, "as_messages")
+    reserved = (*FunctionScorer.reserved, "as_messages")
 
     def __init__(
         self, key: str, spec: PartSpec, function: Callable[..., Any], workers: Workers
@@ -188,7 +192,7 @@ def load_function(
     key: str, spec: PartSpec, function: Callable[..., Any], workers: Workers
 ) -> FunctionScorer:
     """The names of a function's parameters say which convention it follows."""
-    if (verifier := _verifier_of(function)) is not None:
+    if (verifier := verifier_of(function)) is not None:
         return Verifying(key, spec, verifier, workers)
     names = parameters_of(key, function).keys()
     if names & {"completion", "full_reply", "episode"}:
@@ -201,13 +205,13 @@ def load_function(
 
 def load_verifier(key: str, name: str, options: Mapping[str, Any], workers: Workers) -> Verifying:
     """A built-in verifier, for a reward that is built on one."""
-    if name not in VERIFIERS:
-        raise UserError(f"{key}: there is no verifier named {name!r}. {suggest(name, VERIFIERS)}")
-    return Verifying(key, PartSpec(**{**options, "name": name}), VERIFIERS[name], workers)
+    if name not in (known := built_in_verifiers()):
+        raise UserError(f"{key}: there is no verifier named {name!r}. {suggest(name, known)}")
+    return Verifying(key, PartSpec(**{**options, "name": name}), known[name], workers)
 
 
-def _verifier_of(function: Callable[..., Any]) -> Verifier | None:
-    return next((v for v in VERIFIERS.values() if v.function is function), None)
+def built_in_verifiers() -> dict[str, Verifier]:
+    return {name: v for name, part in SLOTS["reward"].parts.items() if (v := verifier_of(part))}
 
 
 def _ground_truth(task: Task) -> Any:

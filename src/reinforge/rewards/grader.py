@@ -21,7 +21,7 @@ from reinforge.rewards.places import Misplaced, on_tokens
 from reinforge.rewards.references import falls_short, refuse_bad_references
 from reinforge.rewards.returns import EpisodeReturn
 from reinforge.rewards.reward import Reward, load_reward
-from reinforge.rewards.reward_models.reward_model import RewardModel
+from reinforge.rewards.reward_models import RewardModel
 from reinforge.rewards.scorer import Moment
 from reinforge.rewards.shaping import Shaping
 from reinforge.rewards.workers.calls import failure

@@ -7,6 +7,8 @@ from typing import Any
 
 from reinforge.core.scores import Score, Status
 
+__all__ = ["reasoning_gym"]
+
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
 

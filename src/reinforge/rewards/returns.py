@@ -7,6 +7,8 @@ from reinforge.core.records import Episode, Finish, Group
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.scorer import BuiltInScorer, Moment
 
+__all__ = ["env"]
+
 # A component, given when no episode at all finished or earned anything. Such a 0 says nothing.
 NONE_FINISHED = "none_finished"
 
@@ -81,3 +83,6 @@ def _total(episode: Episode) -> Score:
     if episode.finish is not Finish.STOP:  # left out, only winners would be compared
         return Score(0.0, Status.NO_ANSWER, "it hit a limit before any reward")
     return Score(None, Status.NOT_APPLICABLE, "no reward was given")
+
+
+env = EpisodeReturn

@@ -6,29 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from reinforge.config.lookup import find
-from reinforge.config.parts import Part, checked, load_part
+from reinforge.config.parts import Part, checked
 from reinforge.config.schedules import Schedule
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.base import Strings
+from reinforge.config.slots import SLOTS
 from reinforge.core.errors import UserError, suggest
-from reinforge.rewards.functions import RESERVED, load_function
-from reinforge.rewards.judges import JUDGES
-from reinforge.rewards.reasoning_gym import reasoning_gym
-from reinforge.rewards.returns import EpisodeReturn
-from reinforge.rewards.reward_models.reward_model import RewardModel
+from reinforge.rewards.functions import load_function
 from reinforge.rewards.scorer import BuiltInScorer, Scorer
-from reinforge.rewards.verifiers import VERIFIERS
-from reinforge.rewards.voting import MajorityVote
 from reinforge.rewards.workers.dispatch import Workers
-
-BUILT_IN: Mapping[str, Any] = {
-    **{name: verifier.function for name, verifier in VERIFIERS.items()},
-    **JUDGES,
-    "env": EpisodeReturn,
-    "majority_vote": MajorityVote,
-    "reasoning_gym": reasoning_gym,
-    "reward_model": RewardModel,
-}
 
 
 @dataclass(frozen=True)
@@ -49,10 +35,10 @@ def load_reward(
 ) -> Reward:
     """`earlier` holds the label of each reward before this one, by its setting."""
     options = spec.options
-    found = find(spec.name, BUILT_IN, key)
+    found = find(spec.name, SLOTS["reward"].parts, key)
     scorer: Scorer
     if isinstance(found, type) and issubclass(found, BuiltInScorer):
-        part = load_part(key, spec, BUILT_IN, (), RESERVED)
+        part = SLOTS["reward"].load(spec, key)
         for name, value in part.settings.items():
             if isinstance(value, Schedule):
                 raise UserError(f"{key}.{name} cannot be a schedule. Give it one value.")

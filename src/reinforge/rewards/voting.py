@@ -9,12 +9,13 @@ from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.functions import load_verifier
+from reinforge.rewards.functions import built_in_verifiers, load_verifier
 from reinforge.rewards.places import text_of
 from reinforge.rewards.references import passes
 from reinforge.rewards.scorer import BuiltInScorer, Moment
-from reinforge.rewards.verifiers import VERIFIERS
 from reinforge.rewards.workers.dispatch import Workers
+
+__all__ = ["majority_vote"]
 
 
 @dataclass(kw_only=True)
@@ -33,10 +34,10 @@ class MajorityVote(BuiltInScorer):
         super().attach(key, workers)
         self._same = load_verifier(f"{key}.options", self.verifier, self.options or {}, workers)
         if (stated := self._same.verifier.stated_answer) is None:
-            able = ", ".join(name for name, v in VERIFIERS.items() if v.stated_answer)
+            able = sorted(name for name, v in built_in_verifiers().items() if v.stated_answer)
             raise UserError(
                 f"{key}.verifier = {self.verifier!r} cannot compare two replies. "
-                f"Choose from: {able}."
+                f"Choose from: {', '.join(able)}."
             )
         self._stated = stated
 
@@ -86,3 +87,6 @@ class MajorityVote(BuiltInScorer):
             camps |= {first: first} | {a: first for a, ok in zip(rest, agree, strict=True) if ok}
             left = [answer for answer in rest if answer not in camps]
         return camps
+
+
+majority_vote = MajorityVote

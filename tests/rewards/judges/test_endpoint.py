@@ -14,7 +14,7 @@ from support.grading import TASK, MockServer, completion, grade, rewards
 
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.scores import Status
-from reinforge.rewards.judges import endpoint
+from reinforge.rewards.judges.backends import endpoint
 
 GOOD = "Score: 10"
 SECRET = "sk-made-up-for-this-test"

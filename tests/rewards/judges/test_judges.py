@@ -9,6 +9,7 @@ import pytest
 from pytest import approx
 from support.grading import TASK, MockServer, completion, grade, rewards
 
+import reinforge
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Status
 from reinforge.rewards.metrics import score_metrics
@@ -191,3 +192,12 @@ def test_a_group_is_ranked_or_sorted_by_strategy_in_one_request():
 def test_a_mistake_in_a_judges_settings_is_refused_at_the_start(settings, message):
     with MockServer(lambda _: "Yes") as server, pytest.raises(UserError, match=re.escape(message)):
         asyncio.run(rewards(it=server.judge(**settings)).check([TASK]))
+
+
+def test_score_keeps_a_reference_that_is_named_like_a_passage_out_of_the_task():
+    rows = [{"question": "Who?", "context": "Ann did it.", "completion": "Ann"}]
+    with MockServer(lambda _: "Score: 10") as server:
+        judge = {f"reward.it.{k}": v for k, v in server.judge(reference="context").items()}
+        assert reinforge.score(rows, set=judge).mean == 1
+    question = server.questions[-1]
+    assert [block(question, name) for name in ("task", "reference")] == ["Who?", "Ann did it."]

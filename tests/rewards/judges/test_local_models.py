@@ -11,7 +11,7 @@ from support.grading import TASK, grade, rewards
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Exchange, Task
 from reinforge.core.scores import Status
-from reinforge.rewards.judges.local_model import LocalJudge
+from reinforge.rewards.judges.backends.local_model import LocalJudge
 from reinforge.rewards.judges.questions import Question
 
 

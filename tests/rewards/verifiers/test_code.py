@@ -6,7 +6,6 @@ import pytest
 
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.verifiers import VERIFIERS
 from reinforge.rewards.verifiers.code.verifier import code
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -186,12 +185,12 @@ def test_a_missing_sandbox_is_no_verdict_on_the_program(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert (code(ADD, **ASSERTS).value, code(ADD, **ASSERTS).status) == (None, Status.ERROR)
     with pytest.raises(UserError, match="apt install bubblewrap"):
-        VERIFIERS["code"].ready(sandbox="bubblewrap")
+        code.verifier.ready(sandbox="bubblewrap")
     assert code(ADD, sandbox="off", **ASSERTS) == Score(1.0)
 
 
 def test_the_template_is_offered_a_test():
-    assert VERIFIERS["code"].columns(ASSERTS) == {"example_test": "assert add(0, 0) == 0"}
+    assert code.verifier.columns(ASSERTS) == {"example_test": "assert add(0, 0) == 0"}
 
 
 @pytest.mark.parametrize("step", [40, pytest.param(1, marks=pytest.mark.evidence)])

@@ -9,7 +9,6 @@ import zlib
 import pytest
 
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.verifiers import VERIFIERS
 from reinforge.rewards.verifiers.code.verifier import code
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -62,7 +61,7 @@ def test_a_function_is_called_with_the_rows_arguments(row):
     assert code(method, **row) == code("def add(a, b): return a + b", **row) == Score(1.0)
     assert code("def add(a, b): return a * b", credit="fraction", **row).value == 0.5
     assert code("print(4)", **row).value == 0
-    assert VERIFIERS["code"].columns(row) == {"example_test": "add(2, 2) == 4"}
+    assert code.verifier.columns(row) == {"example_test": "add(2, 2) == 4"}
 
 
 def test_results_are_compared_as_json_stored_them():

@@ -7,8 +7,8 @@ from reinforge.config.settings import GradingSettings, PartSpec
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Group, Task
 from reinforge.core.scores import Score, Status
+from reinforge.rewards.functions import built_in_verifiers
 from reinforge.rewards.grader import Rewards
-from reinforge.rewards.verifiers import VERIFIERS
 
 
 def rewards(name, timeout=30.0, **options):
@@ -362,7 +362,7 @@ def test_units_checks_and_harmless_words_leave_a_right_answer_right(math, refere
 
 
 def test_replies_that_are_compared_with_each_other_keep_their_units(math):
-    stated = VERIFIERS["math"].stated_answer("It is 5 km away.")
+    stated = built_in_verifiers()["math"].stated_answer("It is 5 km away.")
     assert [score(math, stated, reply).value for reply in ("5 kilometres", "5 cm")] == [1, 0]
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from reinforge.core.scores import Score
 from reinforge.rewards.verifiers.choice import choice
-from reinforge.rewards.verifiers.math.verifier import MATH, math
+from reinforge.rewards.verifiers.math.verifier import math
 from reinforge.rewards.verifiers.text import exact, f1
 
 # In a phrasing, @ is the right answer and ~ is a wrong one.
@@ -275,7 +275,7 @@ def test_no_jumble_of_these_phrases_makes_a_verifier_raise():
         assert VERIFIERS["choice"][1](reply, "B").value in (0, 1)
         assert exact(reply, "7", extract=True).value in (0, 1)
         assert math(reply, "2024-01-02").value == 0
-        assert isinstance(MATH.quick(reply, reference), Score | None)
+        assert isinstance(math.verifier.quick(reply, reference), Score | None)
 
 
 @pytest.mark.parametrize(

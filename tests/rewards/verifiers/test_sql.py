@@ -5,7 +5,6 @@ import pytest
 
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.verifiers import VERIFIERS
 from reinforge.rewards.verifiers.sql.verifier import sql
 
 TABLE = "CREATE TABLE t (n INTEGER, name TEXT)"
@@ -107,7 +106,7 @@ def test_columns_may_come_in_any_order_on_request(database):
 def test_a_template_finds_the_database_and_its_schema(database, tmp_path):
     template, row = f"{tmp_path}/{{db_id}}.sqlite", {"db_id": "a shop?", "SQL": "SELECT 2"}
     assert sql("SELECT max(n) FROM t", database=template, **row).value == 1
-    assert VERIFIERS["sql"].columns(row, database=template) == {"schema": f"{TABLE};"}
+    assert sql.verifier.columns(row, database=template) == {"schema": f"{TABLE};"}
     missing = sql("SELECT 2", database=template, db_id="other", query="SELECT 2")
     assert missing.status is Status.ERROR and "other.sqlite" in missing.detail
 

@@ -2,7 +2,7 @@ import pytest
 
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.verifiers import NO_ANSWER, VERIFIERS
+from reinforge.rewards.verifiers import NO_ANSWER
 from reinforge.rewards.verifiers.choice import choice
 from reinforge.rewards.verifiers.text import exact, f1, keywords
 
@@ -184,7 +184,7 @@ def test_choice_refuses_a_number_that_is_both_an_index_and_another_option():
 
 
 def test_the_template_is_offered_the_lettered_options():
-    offered = VERIFIERS["choice"].columns({"choices": CITIES[:2]})
+    offered = choice.verifier.columns({"choices": CITIES[:2]})
     assert offered == {"lettered_choices": "A. Rome\nB. Paris"}
 
 

@@ -15,6 +15,8 @@ from reinforge.rewards.places import text_of
 from reinforge.rewards.scorer import Moment
 from reinforge.rewards.verifiers import NO_ANSWER
 
+__all__ = ["judge_ranking", "judge_strategies"]
+
 SAME_STRATEGY = "same_strategy"  # the component that says how many replies share a reply's
 
 
@@ -108,3 +110,6 @@ def _partition(
 def _digest(reply: tuple[str, Sequence[Line]]) -> bytes:
     text = reply[0] + "".join(role + said for role, said in reply[1])
     return hashlib.sha256(text.encode(errors="replace")).digest()
+
+
+judge_ranking, judge_strategies = RankingJudge, StrategyJudge

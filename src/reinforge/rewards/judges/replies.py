@@ -20,6 +20,8 @@ from reinforge.rewards.places import steps_of
 from reinforge.rewards.verifiers import NO_ANSWER
 from reinforge.rewards.workers.dispatch import Workers
 
+__all__ = ["judge", "judge_principles", "judge_steps"]
+
 _NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
 
 
@@ -138,3 +140,6 @@ class StepJudge(ReplyJudge):
             placed=tuple(Score(-self.penalty, place=place) for place in places),
             components={"wrong_share": len(wrong) / len(steps)},
         )
+
+
+judge, judge_principles, judge_steps = ScaleJudge, PrincipleJudge, StepJudge

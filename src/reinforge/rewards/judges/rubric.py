@@ -18,6 +18,8 @@ from reinforge.rewards.scorer import Moment
 from reinforge.rewards.verifiers import NO_ANSWER
 from reinforge.rewards.workers.dispatch import Workers
 
+__all__ = ["judge_rubric"]
+
 
 class Criterion(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -154,3 +156,6 @@ def read_criteria(given: Any, origin: str) -> list[Criterion]:
     if not any(criterion.weight > 0 for criterion in criteria):
         raise UserError(f"{origin}: no criterion has a weight above 0. Add one.")
     return criteria
+
+
+judge_rubric = RubricJudge

@@ -16,6 +16,8 @@ from reinforge.rewards.verifiers import NO_ANSWER
 from reinforge.rewards.verifiers.text import f1
 from reinforge.rewards.workers.dispatch import Workers
 
+__all__ = ["judge_calls", "judge_evidence"]
+
 
 @dataclass(kw_only=True)
 class CallsJudge(ReplyJudge):
@@ -79,3 +81,6 @@ class EvidenceJudge(ReplyJudge):
         form = "Reply with the answer in a few words, and nothing else."
         said = await self._ask(request, blocks, form, finished_text)
         return Score(f1(said, episode.task.answer).value, detail=f"it answered: {said:.200}")
+
+
+judge_calls, judge_evidence = CallsJudge, EvidenceJudge

@@ -12,7 +12,7 @@ from reinforge.core.errors import UserError
 from reinforge.core.messages import as_messages
 from reinforge.core.records import Task
 from reinforge.models.loading.classifiers import LAYOUT, average_into
-from reinforge.rewards.judges.local_model import Frozen
+from reinforge.rewards.judges.backends.local_model import Frozen
 from reinforge.rewards.judges.material import prompt_text
 
 Outputs = tuple[list[float], list[float]]  # each label's logit, and its probability

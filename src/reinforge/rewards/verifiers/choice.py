@@ -7,10 +7,11 @@ from typing import Any
 from reinforge.core.options import LETTERS, Options
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
-from reinforge.rewards.verifiers import claims
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier, claims
 from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row
 from reinforge.rewards.verifiers.replies import marked, untagged
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
+
+__all__ = ["choice"]
 
 _ANSWERS = ("answer", "answerkey", "answer_idx", "answer_index")
 _TAIL = 2000
@@ -115,12 +116,9 @@ def _with_text(text: str, options: Mapping[str, str]) -> list[str]:
     return [letter for letter, option in options.items() if option and key(option) == key(text)]
 
 
-def _ideal_reply(task: Task) -> str | None:
+def _ideal_reply(task: Task) -> str:
     row = {**task.columns, "answer": task.answer}
-    try:
-        return f"Answer: {_reference(row, Options.of(row))}"
-    except BadRow:
-        return None
+    return f"Answer: {_reference(row, Options.of(row))}"
 
 
 def _stated(reply: str) -> str | None:
@@ -133,11 +131,11 @@ def _columns(row: Mapping[str, Any], **_: Any) -> dict[str, Any]:
     return {"lettered_choices": lines} if lines else {}
 
 
-CHOICE = Verifier(
+Verifier(
     choice,
     choice,
     _ideal_reply,
     columns=_columns,
     reads=("choices", *_ANSWERS),
     stated_answer=_stated,
-)
+).declare()

@@ -10,9 +10,11 @@ from pydantic import Field
 from reinforge.core.extras import require_extra
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import BadRow, as_text, reads_row, structured
 from reinforge.rewards.verifiers.text import UNSPACED, common_length
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
+
+__all__ = ["bleu", "chrf", "rouge_l"]
 
 _WORD = re.compile(rf"[{UNSPACED}]|(?:(?![{UNSPACED}])[^\W_])+")
 
@@ -77,6 +79,6 @@ def _first_reference(task: Task) -> str:
     return next(iter(_texts(task.answer)), "")
 
 
-ROUGE_L = Verifier(rouge_l, rouge_l, _first_reference)
-CHRF = Verifier(chrf, ideal_reply=_first_reference, preload="sacrebleu", ready=_ready)
-BLEU = Verifier(bleu, ideal_reply=_first_reference, preload="sacrebleu", ready=_ready)
+Verifier(rouge_l, rouge_l, _first_reference).declare()
+Verifier(chrf, ideal_reply=_first_reference, preload="sacrebleu", ready=_ready).declare()
+Verifier(bleu, ideal_reply=_first_reference, preload="sacrebleu", ready=_ready).declare()

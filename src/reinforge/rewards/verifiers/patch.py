@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reinforge.core.records import Task
 from reinforge.core.scores import Score, Status
+from reinforge.rewards.verifiers import Verifier
 from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, cells, reads_row, structured
 from reinforge.rewards.verifiers.replies import untagged
-from reinforge.rewards.verifiers.verifier import Verifier
+
+__all__ = ["patch"]
 
 _HUNK = re.compile(r"@@ -\d+(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
 _EDIT = re.compile(r"(.*?)\n=======\n(?:(.*?)\n)?>>>>>>> REPLACE", re.DOTALL)
@@ -101,16 +102,9 @@ def _edited(reply: str, row: Mapping[str, Any]) -> dict[str, str]:
     return _hunks("\n".join(line for diff in diffs for line in diff))
 
 
-def _ideal_reply(task: Task) -> str | None:
-    try:
-        return _reference({**task.columns, "answer": task.answer})
-    except BadRow:
-        return None
-
-
-PATCH = Verifier(
+Verifier(
     patch,
-    ideal_reply=_ideal_reply,
+    ideal_reply=lambda task: _reference({**task.columns, "answer": task.answer}),
     seconds=lambda **_: 60.0,
     reads=("patch", "diff", "files", "code_context"),
-)
+).declare()

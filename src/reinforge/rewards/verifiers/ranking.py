@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Gt, Le
 
 from reinforge.core.scores import Score, Status
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row, structured
 from reinforge.rewards.verifiers.replies import last_block, marked
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
+
+__all__ = ["ranking", "retrieval"]
 
 Gains = Mapping[str, float]  # the relevant ids, each with its positive grade
 RELEVANT = ("relevant", "relevant_ids", "relevant_docids", "qrels")
@@ -129,5 +131,5 @@ def _ids(value: Any) -> list[str]:
     return [text for item in items if (text := as_text(item).strip())]
 
 
-RETRIEVAL = Verifier(retrieval, retrieval, reads=RELEVANT)
-RANKING = Verifier(ranking, ranking, reads=(*RELEVANT, "initial_list"))
+Verifier(retrieval, retrieval, reads=RELEVANT).declare()
+Verifier(ranking, ranking, reads=(*RELEVANT, "initial_list")).declare()

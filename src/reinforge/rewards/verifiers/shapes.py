@@ -9,9 +9,11 @@ from typing import Any
 
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Score, Status
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row, structured
 from reinforge.rewards.verifiers.replies import braced, last_block
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
+
+__all__ = ["format", "json_schema", "regex"]
 
 _REASONING_TAG = "think"
 
@@ -140,6 +142,6 @@ def _format_ready(*, tags: tuple[str, ...] = ("answer",), boxed: bool = False, *
         raise UserError(f"reward.format.tags has {wrong[0]!r}. Give a tag's name, as in 'answer'.")
 
 
-REGEX = Verifier(regex)  # in a worker: a pattern can backtrack without end
-FORMAT = Verifier(format, format, ready=_format_ready)
-JSON_SCHEMA = Verifier(json_schema, preload="jsonschema", reads=("json_schema",))
+Verifier(regex).declare()  # in a worker: a pattern can backtrack without end
+Verifier(format, format, ready=_format_ready).declare()
+Verifier(json_schema, preload="jsonschema", reads=("json_schema",)).declare()

@@ -9,9 +9,11 @@ from typing import Any
 
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row, structured
 from reinforge.rewards.verifiers.replies import marked
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
+
+__all__ = ["exact", "f1", "keywords"]
 
 UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese: each character is a token
 # Without these, -5 would be 5, and 1.5, 1,5 and 1/5 would all be 15.
@@ -149,6 +151,6 @@ def _first_reference(task: Task) -> str:
     return next(filter(None, _texts(task.answer)), "")
 
 
-EXACT = Verifier(exact, exact, _first_reference, stated_answer=str.strip)
-F1 = Verifier(f1, f1, _first_reference)
-KEYWORDS = Verifier(keywords, ideal_reply=lambda task: as_text(task.answer), reads=("keywords",))
+Verifier(exact, exact, _first_reference, stated_answer=str.strip).declare()
+Verifier(f1, f1, _first_reference).declare()
+Verifier(keywords, ideal_reply=lambda task: as_text(task.answer), reads=("keywords",)).declare()

@@ -11,11 +11,13 @@ from annotated_types import Ge
 from reinforge.core.records import CallStatus, Task, ToolCall
 from reinforge.core.scores import Score, Status
 from reinforge.models.text.call_syntax import Untyped
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row
 from reinforge.rewards.verifiers.ranking import METRICS, RELEVANT, gains_of
 from reinforge.rewards.verifiers.text import holds_answer
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.written_calls import Unreadable, calls_in
+
+__all__ = ["retrieved", "tool_calls"]
 
 _DOCUMENT = re.compile(r"^Doc \d+ ?(?::|(?=\(Title: ))", re.MULTILINE)
 
@@ -134,5 +136,5 @@ def _ideal_reply(task: Task) -> str:
     return json.dumps([{"name": c.name, "arguments": c.arguments} for c in wanted], default=str)
 
 
-TOOL_CALLS = Verifier(tool_calls, tool_calls, _ideal_reply)
-RETRIEVED = Verifier(retrieved, retrieved, reads=RELEVANT)
+Verifier(tool_calls, tool_calls, _ideal_reply).declare()
+Verifier(retrieved, retrieved, reads=RELEVANT).declare()

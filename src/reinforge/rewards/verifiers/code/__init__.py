@@ -1,1 +1,5 @@
 """The `code` verifier."""
+
+from reinforge.rewards.verifiers.code.verifier import code
+
+__all__ = ["code"]

@@ -12,6 +12,7 @@ from annotated_types import Ge, Gt
 
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Place, Score, Status
+from reinforge.rewards.verifiers import Verifier
 from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row
 from reinforge.rewards.verifiers.code.runs import (
     Failure,
@@ -24,7 +25,6 @@ from reinforge.rewards.verifiers.code.runs import (
 from reinforge.rewards.verifiers.code.scripts import helpers, parsed
 from reinforge.rewards.verifiers.code.suite import SUITE_COLUMNS, Suite, read_suite
 from reinforge.rewards.verifiers.replies import PYTHON, fenced, untagged
-from reinforge.rewards.verifiers.verifier import Verifier
 from reinforge.sandbox import Isolation, Limits, Sandbox, SandboxError, require
 from reinforge.sandbox.records import PATIENCE
 
@@ -195,7 +195,7 @@ def _seconds(*, timeout: float = _SECONDS, **row: Any) -> float:
     return runs * timeout * PATIENCE + _STARTING_SECONDS
 
 
-CODE = Verifier(
+Verifier(
     code,
     ideal_reply=_ideal_reply,
     ready=_ready,
@@ -203,4 +203,4 @@ CODE = Verifier(
     seconds=_seconds,
     reads=(*SUITE_COLUMNS, "canonical_solution", "code", "solution"),
     lenient=True,
-)
+).declare()

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from reinforge.core.errors import suggest
 from reinforge.core.scores import Score
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row, structured
 from reinforge.rewards.verifiers.instructions.kinds import KINDS
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
 
 
 @reads_row
@@ -80,4 +80,4 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
 
-INSTRUCTIONS = Verifier(instructions, preload="langdetect", reads=("instruction_id_list", "kwargs"))
+Verifier(instructions, preload="langdetect", reads=("instruction_id_list", "kwargs")).declare()

@@ -5,12 +5,12 @@ from typing import Any
 
 from reinforge.core.records import Task
 from reinforge.core.scores import Score, Status
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import as_text
 from reinforge.rewards.verifiers.math.extraction import Answer, reference_in, stated_in
 from reinforge.rewards.verifiers.math.units import agree, split_unit
 from reinforge.rewards.verifiers.math.values import compare_plainly, number_in, readings
 from reinforge.rewards.verifiers.replies import marked
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
 
 _LONGEST_EXPRESSION = 1000
 
@@ -74,10 +74,10 @@ def _stated(reply: str) -> str:
     return str(stated_in(reply))
 
 
-MATH = Verifier(
+Verifier(
     math,
     _without_algebra,
     _ideal_reply,
     preload="reinforge.rewards.verifiers.math.symbolic",
     stated_answer=_stated,
-)
+).declare()

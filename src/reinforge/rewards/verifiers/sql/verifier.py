@@ -13,11 +13,11 @@ from reinforge.config.lookup import find
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
 from reinforge.core.scores import Score, Status
+from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, cells, reads_row
 from reinforge.rewards.verifiers.sql import database as sql_database
 from reinforge.rewards.verifiers.sql import query_text
 from reinforge.rewards.verifiers.sql.database import Row, Runner
-from reinforge.rewards.verifiers.verifier import NO_ANSWER, Verifier
 from reinforge.sandbox.sqlite import NoDatabase, QueryError, schema_of
 
 Execute = str | Callable[..., Any] | None
@@ -167,11 +167,8 @@ def _arrangements(given: list[Row], wanted: list[Row]) -> Iterator[list[Row]]:
     yield given
 
 
-def _ideal_reply(task: Task) -> str | None:
-    try:
-        return f"```sql\n{_reference({**task.columns, 'answer': task.answer})}\n```"
-    except BadRow:
-        return None
+def _ideal_reply(task: Task) -> str:
+    return f"```sql\n{_reference({**task.columns, 'answer': task.answer})}\n```"
 
 
 def _ready(*, execute: Execute = None, **_: Any) -> None:
@@ -192,7 +189,7 @@ def _seconds(*, timeout: float = _SECONDS, **_: Any) -> float:
     return 6 * timeout + 10  # up to four queries, and time spent waiting for a core
 
 
-SQL = Verifier(
+Verifier(
     sql,
     ideal_reply=_ideal_reply,
     ready=_ready,
@@ -200,4 +197,4 @@ SQL = Verifier(
     seconds=_seconds,
     reads=("query", "sql", "gold_sql", "gold_query", "database"),
     stated_answer=query_text.query_in,
-)
+).declare()

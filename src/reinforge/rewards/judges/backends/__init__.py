@@ -42,7 +42,7 @@ def refuse_unused(key: str, settings: BackendSettings) -> None:
 def open_backend(key: str, settings: BackendSettings) -> Backend:
     if settings.url:
         return _server(key, settings, settings.retries)
-    from reinforge.rewards.judges.local_model import LocalJudge  # imports torch
+    from reinforge.rewards.judges.backends.local_model import LocalJudge  # imports torch
 
     return LocalJudge(key, settings.model, settings.device, settings.trust_remote_code)
 
@@ -58,7 +58,7 @@ def probe(key: str, settings: BackendSettings, question: Question, stop: threadi
 
 
 def _server(key: str, settings: BackendSettings, retries: int) -> Backend:
-    from reinforge.rewards.judges.endpoint import Endpoint  # httpx is slow to import
+    from reinforge.rewards.judges.backends.endpoint import Endpoint  # httpx is slow to import
 
     return Endpoint(
         key,
