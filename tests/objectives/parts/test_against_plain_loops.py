@@ -2,11 +2,11 @@
 
 import functools
 import itertools
-from pathlib import Path
 
 import pytest
 import torch
 from support import objective_cases
+from support.marked_parts import marked_parts
 from support.plain_loops import core, registry
 
 from reinforge.config import slots
@@ -89,7 +89,7 @@ SLOTS = {
     for name in parts
     if slot not in ("signals", "contexts")
 }
-LOOPED = [name for name in SLOTS if name not in registry.TESTED_IN]
+LOOPED = [name for name in SLOTS if registry.loop_of(name)]
 WITH_GRADIENTS = ("ratio", "surrogate", "terms")
 SEEDS = {False: [0, 1, 2], True: [0]}  # loops with gradients are slow
 
@@ -131,10 +131,8 @@ def assert_close(found, expected, where):
     torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-9, msg=lambda m: f"{where}: {m}")
 
 
-def test_every_part_has_a_loop():
-    assert not [name for name in LOOPED if not registry.loop_of(name)]
-    for name, file in registry.TESTED_IN.items():
-        assert name in (Path(__file__).parents[2] / file).read_text("utf-8"), (name, file)
+def test_every_part_has_a_loop_or_a_marked_test():
+    assert SLOTS.keys() - LOOPED <= marked_parts()
 
 
 @pytest.mark.parametrize("name", LOOPED)

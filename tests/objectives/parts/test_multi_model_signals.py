@@ -39,7 +39,11 @@ def kl(first, second):
 
 
 @pytest.mark.parametrize(
-    "read", [divergences.divergence_from_teacher, divergences.divergence_from_reference]
+    "read",
+    [
+        pytest.param(part, marks=pytest.mark.checks_parts(part.__name__))
+        for part in (divergences.divergence_from_teacher, divergences.divergence_from_reference)
+    ],
 )
 def test_divergences_sum_over_the_vocabulary(read):
     own, other = chunk(0), chunk(1)
@@ -49,6 +53,7 @@ def test_divergences_sum_over_the_vocabulary(read):
 
 
 @pytest.mark.parametrize(("beta", "reach"), [(0.1, 15.0), (1.0, 0.5)])
+@pytest.mark.checks_parts("divergence_from_extrapolation")
 def test_the_extrapolated_teacher_steps_further_where_the_two_models_differ(beta, reach):
     def expected(own, ahead, behind):
         pairs = zip(log_softmax(ahead), log_softmax(behind), strict=True)
@@ -62,6 +67,7 @@ def test_the_extrapolated_teacher_steps_further_where_the_two_models_differ(beta
     assert found.tolist() == pytest.approx([*map(expected, *(own.rows for own in chunks))])
 
 
+@pytest.mark.checks_parts("marker_logprob", "verdict_logprobs")
 def test_verdicts_read_the_first_token_of_each_word():
     own, words = chunk(0), tiny.tokenizer()
     y, n = words.convert_tokens_to_ids(["y", "n"])
@@ -118,6 +124,7 @@ def test_the_kl_and_placed_rewards_count_once_at_their_own_tokens():
     assert metrics["kl"] == pytest.approx(4 / 3)
 
 
+@pytest.mark.checks_parts("newest_replies")
 def test_newest_replies_are_those_of_the_latest_weights():
     def drawn(*versions):
         return builders.episode(
@@ -128,6 +135,7 @@ def test_newest_replies_are_those_of_the_latest_weights():
     assert returns.newest_replies(episodes)[:, 0].tolist() == [False, True, True, False]
 
 
+@pytest.mark.checks_parts("with_column")
 def test_with_column_adds_to_text_and_to_the_last_message():
     assert contexts.with_column(Task("a", "Q", "{7}"), template=" {}!") == "Q {7}!"
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
@@ -136,6 +144,7 @@ def test_with_column_adds_to_text_and_to_the_last_message():
     assert messages[1]["content"] == "Q"
 
 
+@pytest.mark.checks_parts("with_correct_peer")
 def test_with_correct_peer_never_shows_a_reply_to_itself():
     rows = [(1, 1.0, "a"), (1, 0.0, "b"), (3, 1.0, "c"), (1, None, "d")]
     peers = [
@@ -154,6 +163,7 @@ def test_right_means_the_same_for_the_peer_that_is_shown_and_for_the_credit():
     assert list(signal.context) == peers
 
 
+@pytest.mark.checks_parts("with_question_after")
 def test_with_question_after_keeps_the_trained_tokens():
     episode = two_turns(1)
     asked = contexts.with_question_after(episode, tiny.tokenizer(), question="01")

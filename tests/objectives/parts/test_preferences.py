@@ -115,22 +115,27 @@ def assert_agrees(table, method, expected, by="logprob"):
         )
 
 
+def on_pairs(recipe, loop, settings):
+    """Each loop is named for its part."""
+    return pytest.param(recipe, loop, settings, marks=pytest.mark.checks_parts(loop.__name__))
+
+
 @pytest.mark.parametrize(
     ("recipe", "loop", "settings"),
     [
-        ("dpo", log_ratio_preference, {}),
-        ("dpo", log_ratio_preference, {"beta": 0.7, "smoothing": 0.2}),
-        ("ipo", squared_preference, {}),
-        ("ipo", squared_preference, {"beta": 0.3, "per_token": False}),
-        ("simpo", likelihood_margin, {}),
-        ("simpo", likelihood_margin, {"beta": 1.0, "gamma": 0.2}),
-        ("rpo", reward_gap_matching, {}),
-        ("rpo", reward_gap_matching, {"beta": 0.4, "eta": 3.0, "distance": "squared"}),
-        ("tgdpo", guided_log_ratio_preference, {}),
-        ("tgdpo", guided_log_ratio_preference, {"beta": 0.3, "strength": 2.0}),
-        ("t_reg", token_reward_likelihood, {}),
-        ("reward_model", bradley_terry, {}),
-        ("reward_model", bradley_terry, {"centering": 0.3}),
+        on_pairs("dpo", log_ratio_preference, {}),
+        on_pairs("dpo", log_ratio_preference, {"beta": 0.7, "smoothing": 0.2}),
+        on_pairs("ipo", squared_preference, {}),
+        on_pairs("ipo", squared_preference, {"beta": 0.3, "per_token": False}),
+        on_pairs("simpo", likelihood_margin, {}),
+        on_pairs("simpo", likelihood_margin, {"beta": 1.0, "gamma": 0.2}),
+        on_pairs("rpo", reward_gap_matching, {}),
+        on_pairs("rpo", reward_gap_matching, {"beta": 0.4, "eta": 3.0, "distance": "squared"}),
+        on_pairs("tgdpo", guided_log_ratio_preference, {}),
+        on_pairs("tgdpo", guided_log_ratio_preference, {"beta": 0.3, "strength": 2.0}),
+        on_pairs("t_reg", token_reward_likelihood, {}),
+        on_pairs("reward_model", bradley_terry, {}),
+        on_pairs("reward_model", bradley_terry, {"centering": 0.3}),
     ],
 )
 def test_a_loss_on_pairs_is_the_mean_of_its_loop(recipe, loop, settings):
@@ -149,6 +154,7 @@ def test_accuracy_counts_pairs_and_not_tokens():
 
 
 @pytest.mark.parametrize("shift", [-2.0, 2.0])
+@pytest.mark.checks_parts("prospect_value", "baseline_drift")
 def test_prospect_value_is_measured_from_the_baseline_drift(shift):
     table, groups = sides([Role.CHOSEN, Role.REJECTED, Role.BASELINE])
     for *_, mismatched in groups:
@@ -163,6 +169,7 @@ def test_prospect_value_is_measured_from_the_baseline_drift(shift):
     assert_agrees(table, builders.objective("kto", **weights), expected)
 
 
+@pytest.mark.checks_parts("length_disentangled_preference", "length_correlation")
 def test_length_disentangled_preference_has_the_gradient_of_the_whole_length_correlation():
     table, pairs = sides([Role.CHOSEN, Role.REJECTED], outputs=2)
     replies = [reply for pair in pairs for reply in pair]
@@ -176,6 +183,7 @@ def test_length_disentangled_preference_has_the_gradient_of_the_whole_length_cor
     assert_agrees(table, method, ranking + 0.7 * (quality.abs() - verbosity), "score")
 
 
+@pytest.mark.checks_parts("uncertain_in_reference", "outside_decision")
 def test_tokens_uncertain_in_reference_are_contrasted_and_those_outside_decision_are_held():
     table, groups = sides([Role.TRAINED] * 3)
     contrasts, anchors = [], []
@@ -189,6 +197,7 @@ def test_tokens_uncertain_in_reference_are_contrasted_and_those_outside_decision
     assert_agrees(table, builders.objective("reasonmaxxer"), expected)
 
 
+@pytest.mark.checks_parts("distinct_correct")
 def test_distinct_correct_shares_one_weight_among_copies_in_a_group():
     prompt = builders.prompt([1])
     episodes = [builders.episode(prompt, ids) for ids in ([5], [5], [6], [7], [5])]
@@ -203,6 +212,7 @@ def test_equal_lengths_leave_no_correlation_to_follow():
     assert math.isclose(table.abs().sum(), 0)
 
 
+@pytest.mark.checks_parts("asked_to_rewrite")
 def test_asked_to_rewrite_shows_the_reply():
     episode = builders.episode(builders.prompt([1]), [5], completion="four")
     assert asked_to_rewrite(episode, quality="worse") == (

@@ -6,18 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.plain_loops.registry import TESTED_IN
+from support.marked_parts import marked_parts
 
 from reinforge.config.slots import SLOTS
 from reinforge.core.protocols import Attention
 from reinforge.objectives.parts.signals.per_token import READERS
 
 OUTSIDE = -1e9  # the logit of a token outside the support that was sampled from
-ALL = {
-    name: f
-    for name, f in (READERS | SLOTS["objective.signals"].parts).items()
-    if name not in TESTED_IN
-}
+ALL = READERS | SLOTS["objective.signals"].parts
 
 
 def log_sum_exp(logits):
@@ -69,12 +65,12 @@ OTHER_SETTINGS = [
 ]
 
 
-def test_every_signal_has_a_loop():
-    assert LOOPS.keys() == ALL.keys()
+def test_every_signal_has_a_loop_or_a_marked_test():
+    assert LOOPS.keys() == ALL.keys() - marked_parts()
 
 
 @pytest.mark.parametrize("vocabulary", [5, 40])
-@pytest.mark.parametrize(("name", "settings"), [*((name, {}) for name in ALL), *OTHER_SETTINGS])
+@pytest.mark.parametrize(("name", "settings"), [*((name, {}) for name in LOOPS), *OTHER_SETTINGS])
 def test_the_signal_matches_its_loop(name, settings, vocabulary):
     """Rows: ordinary, nearly flat, nearly certain, on a support of three and on one of one."""
     rng = random.Random(0)

@@ -38,6 +38,7 @@ def on_paths(a, b, c, d, e, f):
     return [pytest.approx(row, abs=1e-5) for row in ([a, a, c, e], [a, a, c, f], [a, a, d], [b])]
 
 
+@pytest.mark.checks_parts("value_gain")
 def test_value_gain_is_a_node_less_the_mean_of_its_siblings():
     # V(c) = 1/2, V(a) = 3/4, V(prompt) = 3/8
     expected = on_paths(3 / 8, -3 / 8, -1 / 4, 1 / 4, 1 / 2, -1 / 2)
@@ -51,12 +52,14 @@ def test_value_gain_takes_values_from_probes_alone():
     assert not any(map(any, probes))
 
 
+@pytest.mark.checks_parts("global_and_local_gain")
 def test_global_and_local_gain():
     # V(c) = 1/2, V(a) = 2/3, V(prompt) = 1/2
     expected = on_paths(1 / 3 / math.sqrt(3), -1, -1 / 6 / math.sqrt(2), 5 / 6, 1, -1)
     assert traced("advantage", tree(), advantage="global_and_local_gain") == expected
 
 
+@pytest.mark.checks_parts("sibling_standardized")
 def test_sibling_standardized():
     z = math.sqrt(0.5)  # any two values that differ
     assert traced("advantage", tree(), advantage="sibling_standardized") == on_paths(
@@ -65,6 +68,7 @@ def test_sibling_standardized():
 
 
 @pytest.mark.parametrize(("least", "a"), [(0.1, 1 / 3 + 1 / 2), (0.6, 1.2)])
+@pytest.mark.checks_parts("backed_up_outcomes")
 def test_backed_up_outcomes_ignore_wrong_leaves_under_a_node_with_a_right_one(least, a):
     part = {"name": "backed_up_outcomes", "least": least}
     expected = on_paths(math.tanh(a), -1, math.tanh(2 / 3), 1, 1, -1)  # the mean outcome is 0
@@ -78,16 +82,19 @@ def test_backed_up_outcomes_sum_the_wrong_leaves_elsewhere():
     assert traced("advantage", episodes, advantage="backed_up_outcomes") == expected
 
 
+@pytest.mark.checks_parts("each_segment_once")
 def test_each_segment_once_passes_over_probes():
     select = {"once": "each_segment_once"}
     assert traced("selected", tree(), select=select) == [[1, 1, 1, 1], [0, 0, 0, 1], [0, 0, 1], [1]]
     assert traced("selected", tree(e=Role.BASELINE), select=select)[:2] == [[0] * 4, [1] * 4]
 
 
+@pytest.mark.checks_parts("first_segment")
 def test_first_segment():
     assert traced("weight", tree(), weights={"w": "first_segment"}) == on_paths(1, 1, 0, 0, 0, 0)
 
 
+@pytest.mark.checks_parts("by_branching")
 def test_by_branching_gives_each_first_segment_the_same_weight():
     weights = traced("weight", tree(), weights={"w": "by_branching"})
     assert weights == [[0.5] * 4, [0.5] * 4, [1] * 3, [2]]

@@ -57,6 +57,7 @@ def test_a_failure_that_farms_step_rewards_loses_only_behind_the_gate():
     assert advantages(farmer, winner, advantage="gated_standardized") == [[-z] * 4, [z] * 2]
 
 
+@pytest.mark.checks_parts("outside_tag")
 def test_text_inside_a_tag_is_left_out_even_if_the_tag_is_split_or_never_closed():
     pieces = ("a", "<info", "rmation>", "b", "</information>c", "d", "", "<information>", "e")
     reply = builders.episode(builders.prompt([5]), range(9), pieces=pieces)

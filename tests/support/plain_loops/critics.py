@@ -53,14 +53,6 @@ OTHER_SETTINGS = {
     "newest_only": [{"weight": 0.5}],
     "action_value_error": [{"discount": 0.3}],
 }
-TESTED_IN = dict.fromkeys(
-    [
-        *("divergence_from_teacher", "divergence_from_reference", "divergence_from_extrapolation"),
-        *("marker_logprob", "verdict_logprobs", "newest_replies"),
-        *("with_column", "with_correct_peer", "with_question_after"),
-    ],
-    "objectives/parts/test_multi_model_signals.py",
-)
 
 
 def _turn(x):

@@ -8,16 +8,6 @@ OTHER_SETTINGS = {
     "reference_weighted_likelihood": [{"clip": 0.1}],
     "clipped_reference_ratio": [{"clip": 0.01}],
 }
-TESTED_IN = dict.fromkeys(
-    [
-        "baseline_drift", "bradley_terry", "distinct_correct", "guided_log_ratio_preference",
-        "length_correlation", "length_disentangled_preference", "likelihood_margin",
-        "log_ratio_preference", "outside_decision", "prospect_value", "reward_gap_matching",
-        "squared_preference", "token_reward_likelihood", "uncertain_in_reference",
-        "asked_to_rewrite",
-    ],
-    "objectives/parts/test_preferences.py",
-)  # fmt: skip
 
 
 def negative_log_likelihood(x):

@@ -6,7 +6,9 @@ Each holds a function `part(x, **settings)` for each of its parts, and any of th
     INPUTS = {"old_value": lambda rng, x: rng.random()}  # more values per token, made in order
     REPLY_INPUTS = {"rejected": lambda rng, x: ...}  # per episode; `x` is its first token
     DIFFERENTIABLE = ["value"]  # those of INPUTS whose gradients are compared too
-    TESTED_IN = {"part": "objectives/parts/test_preferences.py"}  # no loop can state it
+
+A part that no loop over tokens can state has a test in objectives/parts that is marked
+`checks_parts("part")`.
 """
 
 import importlib
@@ -23,9 +25,7 @@ def _merged(table):
     return {k: v for module in MODULES for k, v in vars(module).get(table, {}).items()}
 
 
-OTHER_SETTINGS, INPUTS, REPLY_INPUTS, TESTED_IN = map(
-    _merged, ["OTHER_SETTINGS", "INPUTS", "REPLY_INPUTS", "TESTED_IN"]
-)
+OTHER_SETTINGS, INPUTS, REPLY_INPUTS = map(_merged, ["OTHER_SETTINGS", "INPUTS", "REPLY_INPUTS"])
 DIFFERENTIABLE = [name for module in MODULES for name in vars(module).get("DIFFERENTIABLE", ())]
 
 

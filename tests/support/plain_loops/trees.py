@@ -2,18 +2,6 @@
 
 import math
 
-TESTED_IN = dict.fromkeys(
-    [
-        "backed_up_outcomes",
-        "by_branching",
-        "each_segment_once",
-        "first_segment",
-        "global_and_local_gain",
-        "sibling_standardized",
-        "value_gain",
-    ],
-    "objectives/parts/test_trees.py",
-)
 OTHER_SETTINGS = {"unsure_tokens": [{"below": 0.3}]}
 
 

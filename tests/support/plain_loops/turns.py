@@ -25,7 +25,6 @@ OTHER_SETTINGS = {
     "share_by_turn_return": [{"discount": 0.3}],
     "share_by_turn_reward": [{"curvature": 0.5}],
 }
-TESTED_IN = {"outside_tag": "objectives/parts/test_turns.py"}
 
 
 def turn_of(x):
