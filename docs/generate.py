@@ -26,7 +26,6 @@ from reinforge.config.slots import SLOTS
 from reinforge.control.replay.inputs import OFFERED
 from reinforge.objectives.frame import FACTS
 from reinforge.objectives.parts.signals.per_token import READERS
-from reinforge.rewards.reward import BUILT_IN
 
 DOCS = Path(__file__).parent
 LONGEST_DEFAULT = 60  # characters; a judge's prompt is longer
@@ -128,13 +127,13 @@ def described(functions: Mapping[str, Any]) -> str:
 
 def parts(key: str) -> str:
     """The inputs that a slot offers, and a section for each of its built-in parts."""
-    slot = SLOTS.get(key)
+    slot = SLOTS[key]
     texts = []
-    if slot and slot.inputs:
+    if slot.inputs:
         texts.append(f"Inputs of this slot: {names(slot.inputs)}.")
-    if slot and slot.reserved:
+    if slot.reserved:
         texts.append(f"Settings that every part here takes: {names(slot.reserved)}.")
-    for name, part in sorted((slot.parts if slot else BUILT_IN).items()):
+    for name, part in sorted(slot.parts.items()):
         function = getattr(part, "function", part)
         parameters = inspect.signature(function).parameters.values()
         inputs = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
