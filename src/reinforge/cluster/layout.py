@@ -178,11 +178,11 @@ def shortfall(layout: Layout, nodes: Sequence[Node]) -> str | None:
             return f"The run needs {amount:g} {name}, and the cluster has {total:g}: {layout}."
     free = [dict(node) for node in nodes]
     wanted = [(r, layout.reserved(r)) for r, s in layout.shares.items() for _ in range(s.count)]
-    for role, own in sorted(wanted, key=lambda w: (-w[1].get("GPU", 0), -w[1].get("CPU", 0))):
-        fitting = (n for n in free if all(n.get(k, 0) + _SLACK >= v for k, v in own.items()))
+    for role, needs in sorted(wanted, key=lambda w: (-w[1].get("GPU", 0), -w[1].get("CPU", 0))):
+        fitting = (n for n in free if all(n.get(k, 0) + _SLACK >= v for k, v in needs.items()))
         if (node := next(fitting, None)) is None:
-            return f"No node has room for a {_name(role)} with {_amounts(own)}: {layout}."
-        node.update({name: node[name] - amount for name, amount in own.items()})
+            return f"No node has room for a {_name(role)} with {_amounts(needs)}: {layout}."
+        node.update({name: node[name] - amount for name, amount in needs.items()})
     return None
 
 

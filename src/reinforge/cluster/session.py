@@ -47,7 +47,7 @@ class Cluster:
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
     def workers(self, role: Role) -> list[Worker]:
-        return [worker for (own, _), worker in sorted(self._workers.items()) if own == role]
+        return [worker for (kind, _), worker in sorted(self._workers.items()) if kind == role]
 
     def refuse_shortfall(self, layout: Layout) -> None:
         """A cluster that was joined may yet grow, so there a worker gets `timeout` to find room."""
@@ -123,12 +123,12 @@ class Cluster:
         if (bundle := self.layout.bundle_of(role, index)) is not None:
             strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
         if bundle is not None and role == "sampler":
-            own = [
+            sharing = [
                 w
                 for w in self.workers("learner")
                 if self.layout.bundle_of("learner", w.index) == bundle
             ]
-            gpus = sorted({gpu for w in own if w.place for gpu in w.place.gpus})
+            gpus = sorted({gpu for w in sharing if w.place for gpu in w.place.gpus})
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         actor = _ACTOR.options(
             **options, resources=reserved, scheduling_strategy=strategy, max_concurrency=100_000

@@ -110,8 +110,8 @@ class Call:
         try:
             yield
         except ray.exceptions.RayError as error:
-            own = self.worker.error_of(error)
-            raise own from own.__cause__
+            ours = self.worker.error_of(error)
+            raise ours from ours.__cause__
 
 
 def results(

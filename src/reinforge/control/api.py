@@ -112,13 +112,13 @@ def evaluate(
 
 def evaluation_settings(run: PathLike, flags: Tables, overrides: Overrides) -> ControlSettings:
     """A run's settings, with changes to how it is scored."""
-    layers, own = flag_layers(flags, overrides), settings_of(run)
+    layers, stored = flag_layers(flags, overrides), settings_of(run)
     for key in (key for layer in layers for key, _ in leaves(layer)):
         if not key.startswith(_OF_EVALUATION):
             known = ", ".join(f"{k}*" if k.endswith(".") else k for k in _OF_EVALUATION)
             raise UserError(f"{key} has no effect on a trained policy's score. These do: {known}.")
     # It may have trained on another machine, and without evaluations.
-    usual = {"control": {"device": "cpu"}, "eval": {"episodes": own.eval.episodes or 10}}
+    usual = {"control": {"device": "cpu"}, "eval": {"episodes": stored.eval.episodes or 10}}
     settings = settings_of(run, usual, *layers)
     if settings.env is None:
         raise UserError(f"{Path(run)} learned from data alone. Name an environment with --env.")

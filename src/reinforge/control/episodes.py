@@ -114,7 +114,7 @@ def play(
             cut,
             max_steps,
         )
-    return [episode for own in played for episode in own]
+    return [episode for of_env in played for episode in of_env]
 
 
 def summary(played: Sequence[EpisodeResults], cost: str) -> Row:

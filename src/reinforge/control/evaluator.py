@@ -21,16 +21,16 @@ class Evaluator:
         self._envs: Envs | None = None
 
     def play(self, policy: Policy, seed: int) -> list[EpisodeResults]:
-        settings, own = self._settings, self._settings.eval
+        settings, options = self._settings, self._settings.eval
         assert settings.env is not None
         if self._envs is None:
-            count = min(own.episodes, _MOST_ENVS)
+            count = min(options.episodes, _MOST_ENVS)
             self._envs = open_envs(settings.env, count, settings.control.vector, policy.device)
             self._stated = self._envs.spaces
         policy.fit_to(self._stated, label_of(settings.env.name))
         self._envs.spaces = Spaces(policy.spaces.observation, policy.env_actions)
         reads = [settings.cost_key]
-        return play(policy, self._envs, own.episodes, seed, own.deterministic, reads, own.max_steps)
+        return play(policy, self._envs, options.episodes, seed, options.deterministic, reads, options.max_steps)
 
     def __enter__(self) -> Self:
         return self

@@ -76,7 +76,7 @@ class Factored(Head):
         self.counts, self._each = list(counts), Categorical(0)
 
     def mode(self, outputs: Tensor) -> Tensor:
-        return torch.stack([self._each.mode(own) for own in self._split(outputs)], -1)
+        return torch.stack([self._each.mode(logits) for logits in self._split(outputs)], -1)
 
     def sample(self, outputs: Tensor, generator: Generator | None) -> Tensor:
         return self.mode(_with_gumbel_noise(outputs, generator))
@@ -86,7 +86,7 @@ class Factored(Head):
         return torch.stack(list(each)).sum(0)
 
     def entropy(self, outputs: Tensor) -> Tensor:
-        return torch.stack([self._each.entropy(own) for own in self._split(outputs)]).sum(0)
+        return torch.stack([self._each.entropy(logits) for logits in self._split(outputs)]).sum(0)
 
     def _split(self, outputs: Tensor) -> Sequence[Tensor]:
         return outputs.split(self.counts, -1)

@@ -147,14 +147,14 @@ class MLP(nn.Module):
         for i, (a, b) in enumerate(itertools.pairwise([inputs, *hidden, outputs])):
             bound = a**-0.5
             shape = (a, b) if i < len(hidden) else (b, a)
-            own = {
+            layer = {
                 f"weight{i}": torch.empty(members, *shape).uniform_(-bound, bound),
                 f"bias{i}": torch.empty(members, 1, b).uniform_(-bound, bound),
             }
             norm = (f"gain{i}", f"shift{i}") if layer_norm and i < len(hidden) else None
             if norm:
-                own |= {norm[0]: torch.ones(members, 1, b), norm[1]: torch.zeros(members, 1, b)}
-            for name, values in own.items():
+                layer |= {norm[0]: torch.ones(members, 1, b), norm[1]: torch.zeros(members, 1, b)}
+            for name, values in layer.items():
                 self.register_parameter(name, nn.Parameter(values))
             self._names.append((f"weight{i}", f"bias{i}", norm))
 
@@ -169,16 +169,16 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, members: slice | Tensor | None = None) -> Tensor:
         """With `members`, only those are computed."""
-        own: dict[str, Tensor] = self._parameters  # type: ignore[assignment]
+        named: dict[str, Tensor] = self._parameters  # type: ignore[assignment]
         if members is not None:
-            own = {name: values[members] for name, values in own.items()}
-        x = x.expand(own["bias0"].shape[0], -1, -1)
+            named = {name: values[members] for name, values in named.items()}
+        x = x.expand(named["bias0"].shape[0], -1, -1)
         for weight, bias, norm in self._names[:-1]:
-            x = wide(x, own[weight], own[bias])
+            x = wide(x, named[weight], named[bias])
             if norm:
                 x = torch.addcmul(
-                    own[norm[1]], functional.layer_norm(x, x.shape[-1:]), own[norm[0]]
+                    named[norm[1]], functional.layer_norm(x, x.shape[-1:]), named[norm[0]]
                 )
             x = self._activation(x)
         weight, bias, _ = self._names[-1]
-        return narrow(x, own[weight], own[bias])
+        return narrow(x, named[weight], named[bias])

@@ -72,5 +72,5 @@ class FlatAdam:
         return {"mean": self._mean, "square": self._square, "updates": self._updates}
 
     def load_state_dict(self, state: State) -> None:
-        for name, own in self.state_dict().items():
-            own.copy_(state[name])
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])

@@ -219,6 +219,6 @@ def _space(field: Field) -> Space:
     return _multi_discrete(field)
 
 
-def _multi_discrete(own: Field | FactoredActions) -> Space:
-    counts, starts = (np.reshape(values, own.shape) for values in (own.counts, own.starts))
+def _multi_discrete(spec: Field | FactoredActions) -> Space:
+    counts, starts = (np.reshape(values, spec.shape) for values in (spec.counts, spec.starts))
     return spaces.MultiDiscrete(counts, start=starts)

@@ -23,7 +23,7 @@ class Stateful(Protocol):
 
 def gather(holders: Mapping[str, Stateful]) -> State:
     """Several states as one, each under its holder's name."""
-    return {f"{n}.{key}": t for n, own in holders.items() for key, t in own.state_dict().items()}
+    return {f"{n}.{key}": t for n, x in holders.items() for key, t in x.state_dict().items()}
 
 
 def scatter(holders: Mapping[str, Stateful], state: State) -> None:
@@ -45,9 +45,9 @@ def to_json(tensor: Tensor) -> Any:
 
 
 def write_state(path: Path, state: State) -> None:
-    own = {name: _apart(tensor.detach().cpu()) for name, tensor in state.items()}
+    tensors = {name: _apart(tensor.detach().cpu()) for name, tensor in state.items()}
     try:
-        safetensors.torch.save_file(own, path)
+        safetensors.torch.save_file(tensors, path)
     except SafetensorError as error:
         raise OSError(str(error)) from error
 

@@ -43,7 +43,7 @@ def _each(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled():  # a gradient that will be differentiated, as for a penalty on it
         return a.bmm(b)
     biases = [None] * len(a) if bias is None else bias[:, 0].unbind()
-    each = [products.product(*own) for own in zip(a.unbind(), b.mT.unbind(), biases, strict=True)]
+    each = [products.product(*args) for args in zip(a.unbind(), b.mT.unbind(), biases, strict=True)]
     return torch.stack(each) if len(each) > 1 else each[0].unsqueeze_(0)
 
 

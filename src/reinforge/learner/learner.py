@@ -69,11 +69,11 @@ class LocalLearner:
     ) -> dict[str, Tensor]:
         requests, rows = SignalRequests(episodes, signals, self._homes), range(len(episodes))
         asks = requests.asks(rows)
-        own = self.ranks.share(range(len(asks)), lambda index: [asks[index].place.turn])
-        mine = [asks[index] for index in own]
+        indices = self.ranks.share(range(len(asks)), lambda index: [asks[index].place.turn])
+        mine = [asks[index] for index in indices]
         with self.ranks.in_step():
             found = self._within_memory(lambda: self._signal_runner.measure(mine, signals), mine)
-        shares = self.ranks.gather({index: found[asks[index]] for index in own})
+        shares = self.ranks.gather({index: found[asks[index]] for index in indices})
         values = {asks[index]: value for share in shares for index, value in share.items()}
         return requests.by_episode(rows, values) if shares else {}
 

@@ -62,7 +62,7 @@ def pack(
     if they cannot fit together, since each micro-batch computes the prompt again.
     """
     turns = [list(turns_of(item)) for item in items]
-    sequences = [[inputs_of(turn) for turn in own] for own in turns]
+    sequences = [[inputs_of(turn) for turn in of_item] for of_item in turns]
 
     def fits(indices: Iterable[int]) -> bool:
         return _TokenCount(s for index in indices for s in sequences[index]).fits(budget)
@@ -83,7 +83,7 @@ def divide(
     Items with one prompt stay together, unless they would be more than one and a half shares.
     """
     turns = [list(turns_of(item)) for item in items]
-    sequences = [[inputs_of(turn) for turn in own] for own in turns]
+    sequences = [[inputs_of(turn) for turn in of_item] for of_item in turns]
 
     def tokens(indices: Iterable[int]) -> int:
         return _TokenCount(s for index in indices for s in sequences[index]).tokens

@@ -44,14 +44,14 @@ class ModelSet:
         for label, model in aux_spec.models.items():
             if model.name:
                 network = loaded[label]
-                own = trainable(
+                parameters = trainable(
                     network.model if model.trained else network.model.requires_grad_(False)
                 )
             else:
                 original = model.follows or POLICY
-                network, own = _copied(self.networks[original], self.all[original].parameters)
+                network, parameters = _copied(self.networks[original], self.all[original].parameters)
             self.networks[label] = network
-            self._add(label, own, model.trained, model)
+            self._add(label, parameters, model.trained, model)
         ranks.adopt(self.networks)
         for label, settings in aux_spec.heads.items():
             self.heads[label] = head = self._new_head(label, settings)
@@ -98,11 +98,11 @@ class ModelSet:
         return files
 
     def _add(
-        self, label: str, own: dict[str, nn.Parameter], trained: bool, rule: MovingAverageSettings
+        self, label: str, parameters: dict[str, nn.Parameter], trained: bool, rule: MovingAverageSettings
     ) -> None:
-        for parameter in own.values():
+        for parameter in parameters.values():
             parameter.requires_grad_(trained)
-        self.all[label] = ModelEntry(own, trained, rule)
+        self.all[label] = ModelEntry(parameters, trained, rule)
 
     def _new_head(self, label: str, settings: HeadSettings) -> Head:
         if settings.follows:
@@ -122,12 +122,12 @@ def trained_file(label: str) -> str:
 
 
 def _copied(
-    network: Network, own: Mapping[str, nn.Parameter]
+    network: Network, parameters: Mapping[str, nn.Parameter]
 ) -> tuple[Network, dict[str, nn.Parameter]]:
     """A network with its own copies of these parameters, which shares every other tensor."""
-    model, copied = network.model, {id(parameter) for parameter in own.values()}
+    model, copied = network.model, {id(parameter) for parameter in parameters.values()}
     states = (getattr(module, "quant_state", None) for module in model.modules())
     shared = itertools.chain(model.parameters(), model.buffers(), states)
     kept = {id(x): x for x in shared if id(x) not in copied}
     twin = copy.deepcopy(network, kept | {id(network.activation_cache): None})  # the policy's
-    return twin, {name: p for name, p in twin.model.named_parameters() if name in own}
+    return twin, {name: p for name, p in twin.model.named_parameters() if name in parameters}

@@ -83,7 +83,7 @@ def _action_space(actions: Arrays, path: Path) -> Space:
 
 def _space(values: Arrays) -> Space:
     if isinstance(values, dict):
-        return spaces.Dict({key: _space(own) for key, own in values.items()})
+        return spaces.Dict({key: _space(array) for key, array in values.items()})
     if values.dtype == np.uint8:
         return spaces.Box(0, 255, values.shape[1:], np.uint8)
     return spaces.Box(-np.inf, np.inf, values.shape[1:])

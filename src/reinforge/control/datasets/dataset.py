@@ -70,7 +70,7 @@ class Dataset:
         """The episodes for which the mask is true."""
         rows = episodes[self.episode_numbers]
         fields = ((name, vars(self)[name]) for name in self.__dataclass_fields__)
-        return Dataset(**{name: take(own, rows) for name, own in fields if own is not None})
+        return Dataset(**{name: take(data, rows) for name, data in fields if data is not None})
 
     @property
     def episode_numbers(self) -> np.ndarray:

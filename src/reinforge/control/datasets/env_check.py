@@ -75,7 +75,7 @@ class _Fit:
             if not isinstance(values, dict) or (space.spaces.keys() - values.keys()):
                 keys = f"the keys {', '.join(values)}" if isinstance(values, dict) else "no keys"
                 raise _mismatch(self._source, f"each {what} has {keys}", space)
-            return {k: self.values(values[k], own, f"{what} {k!r}") for k, own in space.items()}
+            return {k: self.values(values[k], sub, f"{what} {k!r}") for k, sub in space.items()}
         if isinstance(space, spaces.Tuple) and isinstance(values, tuple):
             if len(values) != len(space):
                 raise _mismatch(self._source, f"each {what} has {len(values)} parts", space)

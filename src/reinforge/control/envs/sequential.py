@@ -60,10 +60,10 @@ class SequentialEnvs:
             actions = within(self._action_space, space.to_env(action))
         try:
             results = []
-            for env, trail, own in zip(self._envs, self._trails, actions, strict=True):
+            for env, trail, move in zip(self._envs, self._trails, actions, strict=True):
                 if len(trail.actions) < _LONGEST_TRAIL:
-                    trail.actions.append(own if self._is_discrete else own.tolist())
-                results.append(env.step(own))
+                    trail.actions.append(move if self._is_discrete else move.tolist())
+                results.append(env.step(move))
             seen, rewards, terminated, truncated, infos = zip(*results, strict=True)
             ended = [i for i in range(self.count) if terminated[i] or truncated[i]]
             over = self._column(terminated, np.bool_) if ended else self._none
@@ -124,8 +124,8 @@ class SequentialEnvs:
             bits.state = trail.random
             observation, _ = env.reset()
         for action in trail.actions:
-            own = action if self._is_discrete else np.array(action, self._action_space.dtype)
-            observation, _, terminated, truncated, _ = env.step(own)
+            move = action if self._is_discrete else np.array(action, self._action_space.dtype)
+            observation, _, terminated, truncated, _ = env.step(move)
             if terminated or truncated:
                 return None
         return observation

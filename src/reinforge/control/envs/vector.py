@@ -68,8 +68,8 @@ class VectorEnvs:
 
     def _step(self, action: Tensor, reads: Collection[str]) -> Transitions:
         moved, space = self.spaces.action.to_env(action), self._env.single_action_space
-        own = moved.to(self._home) if self._home else within(space, moved)
-        seen, reward, terminated, truncated, info = self._env.step(own)
+        env_action = moved.to(self._home) if self._home else within(space, moved)
+        seen, reward, terminated, truncated, info = self._env.step(env_action)
         before, valid, rows = self.observation, self._valid, self._rows(seen)
         terminated = self._column(terminated, torch.bool) & valid
         truncated = self._column(truncated, torch.bool) & valid & ~terminated
@@ -110,8 +110,8 @@ class VectorEnvs:
                 )
             return self.observation.where(ended[:, None], rows)
         if isinstance(final, np.ndarray) and final.dtype == object:
-            own = self.spaces.observation.stack(list(final[ended.cpu().numpy()]))
-            return rows.index_put((ended,), own.to(self._device))
+            final_rows = self.spaces.observation.stack(list(final[ended.cpu().numpy()]))
+            return rows.index_put((ended,), final_rows.to(self._device))
         return self._rows(final, ended).where(ended[:, None], rows)
 
     def _numbers(self, info: Any, reads: Collection[str]) -> dict[str, Tensor]:

@@ -75,7 +75,7 @@ class Estimates:
             "ranking": list(self.policies),
             "undecided": list(map(list, self.undecided)),
             "ranked_by": self.ranked_by,
-            "policies": {name: own.as_json() for name, own in self.policies.items()},
+            "policies": {name: row.as_json() for name, row in self.policies.items()},
             **self.behaviour.as_json("behaviour_return"),
             "discount": self.discount,
             "horizon": self.horizon,
@@ -128,9 +128,9 @@ def estimate_actors(
     is_narrow = sum(array[0].size for array in arrays_in(dataset.observations)) <= WIDEST
     features = Features(dataset, np.random.default_rng(0)) if is_narrow else None
     each = {n: _estimates(dataset, features, a, discount, horizon) for n, a in actors.items()}
-    thin = [name for name, own in each.items() if (own.effective_episodes or 0) < _ENOUGH]
+    thin = [name for name, row in each.items() if (row.effective_episodes or 0) < _ENOUGH]
     ranked_by = "weighted" if not features else "fitted_q" if thin else "doubly_robust"
-    if lacking := [name for name, own in each.items() if getattr(own, ranked_by) is None]:
+    if lacking := [name for name, row in each.items() if getattr(row, ranked_by) is None]:
         raise UserError(
             f"Nothing can be said of {lacking[0]}: the observations are too wide for fitted Q, and "
             "no episode can be reweighted. Record with --noise, and give --noise here too."
@@ -142,7 +142,7 @@ def estimate_actors(
             "The set has no action_log_probs, or was recorded without noise, so only fitted Q can "
             "be given."
         )
-    elif any(own.effective_episodes is None for own in each.values()):
+    elif any(row.effective_episodes is None for row in each.values()):
         warnings.append("Continuous actions without --noise have no density to reweight by.")
     elif thin:
         warnings.append(

@@ -111,14 +111,14 @@ def record(
         takes = (
             (actor, seed) for actor, seeds in zip(actors, shares, strict=True) for seed in seeds
         )
-        for number, (actor, own) in enumerate(takes):
-            film_episode(spec, actor, int(own), folder / "videos" / f"episode-{number}.gif")
+        for number, (actor, start) in enumerate(takes):
+            film_episode(spec, actor, int(start), folder / "videos" / f"episode-{number}.gif")
     return behaviours
 
 
 def _environment(found: Sequence[Candidate], env: Any, overrides: Overrides) -> PartSpec:
-    own = settings_of(found[0].run).env if found and found[0].run.exists else None
-    tables = {"env": {"name": own.name, **own.options}} if own else {}
+    spec = settings_of(found[0].run).env if found and found[0].run.exists else None
+    tables = {"env": {"name": spec.name, **spec.options}} if spec else {}
     for layer in flag_layers({"env": env}, overrides):
         for key in layer.keys() - {"env"}:
             raise UserError(f"--set {key}: only the environment can be set here, as in env.g=9.8.")

@@ -118,10 +118,10 @@ def _place(env: Any, name: str, arguments: Iterable[str] = ()) -> tuple[Any, str
         elif hasattr(holder, word):
             key, value = word, getattr(holder, word)
         else:
-            own = [
+            numeric = [
                 k for k, v in getattr(holder, "__dict__", {}).items() if isinstance(v, int | float)
             ]
-            known = {*arguments, *own} if own else dir(holder)
+            known = {*arguments, *numeric} if numeric else dir(holder)
             raise UserError(
                 f"--vary {name}: the environment has no argument or attribute {word!r}. "
                 f"{suggest(word, (k for k in known if not k.startswith('_'))):.400}"

@@ -17,7 +17,7 @@ _MOST_PRODUCTS = 250_000  # in a step. Beyond that, arithmetic outweighs the cal
 
 
 def is_small(policy: Policy, envs: int) -> bool:
-    network, size = policy.policy_spec.network, sum(own.numel() for own in policy.parameters())
+    network, size = policy.policy_spec.network, sum(p.numel() for p in policy.parameters())
     is_plain = network.activation in _ACTIVATIONS and not network.layer_norm
     is_plain &= policy.device.type == "cpu" and not policy.encoder.has_images
     is_plain &= not isinstance(policy.head, Factored)
@@ -28,9 +28,9 @@ class RolloutActor:
     """Acts for one rollout, during which the policy stands still. Its noise is drawn at once."""
 
     def __init__(self, policy: Policy, steps: int, envs: int, generator: Generator) -> None:
-        own = {name: values.detach()[0].numpy() for name, values in policy.mlp.named_parameters()}
+        arrays = {name: values.detach()[0].numpy() for name, values in policy.mlp.named_parameters()}
         *self._hidden, (last, bias) = (
-            (own[f"weight{i}"], own[f"bias{i}"]) for i in range(len(own) // 2)
+            (arrays[f"weight{i}"], arrays[f"bias{i}"]) for i in range(len(arrays) // 2)
         )
         self._last, self._activate = last.T, _ACTIVATIONS[policy.policy_spec.network.activation]
         self._frame = None

@@ -64,8 +64,8 @@ class OnPolicyAgent:
         trained = nn.ModuleList([ensemble, policy.encoder, policy.head]).to(generator.device)
         self._optimizer = FlatAdam(trained.parameters(), settings.optim)
         self._towers = FusedMLP(ensemble, network.activation, self._optimizer.gradients)
-        for own, stacked in zip(policy.mlp.parameters(), ensemble.parameters(), strict=True):
-            own.data = stacked.data[:1]
+        for single, stacked in zip(policy.mlp.parameters(), ensemble.parameters(), strict=True):
+            single.data = stacked.data[:1]
         self._scale = ReturnScale(critics, control.envs, control.discount).to(generator.device)
         self._earlier = _Earlier(self._optimizer.flat) if limit and limit.optimism else None
         self._steps: list[Transitions] = []
@@ -149,8 +149,8 @@ class OnPolicyAgent:
             self.policy, self._towers, self._optimizer, self._surrogate, self._settings, step
         )
         with torch.inference_mode(not updates.needs_autograd):
-            for own in self._minibatches(batch):
-                updates.apply(own)
+            for minibatch in self._minibatches(batch):
+                updates.apply(minibatch)
         return updates.metrics()
 
     def _minibatches(self, batch: Batch) -> Iterator[Batch]:
@@ -168,8 +168,8 @@ class OnPolicyAgent:
     @property
     def _holders(self) -> dict[str, Stateful]:
         always = {"towers": self._ensemble, "optimizer": self._optimizer, "scale": self._scale}
-        own = always | {"constraint": self._constraint, "earlier": self._earlier}
-        return {name: holder for name, holder in own.items() if holder is not None}  # type: ignore[misc]
+        parts = always | {"constraint": self._constraint, "earlier": self._earlier}
+        return {name: holder for name, holder in parts.items() if holder is not None}  # type: ignore[misc]
 
     def state_dict(self) -> State:
         return gather(self._holders)
@@ -183,8 +183,8 @@ class OnPolicyAgent:
         if not (towers := under("towers", state)):
             return
         shared = min(self._ensemble.members, len(next(iter(towers.values()))))
-        for name, own in self._ensemble.state_dict().items():
-            own[1:shared] = towers[name][1:shared]
+        for name, weights in self._ensemble.state_dict().items():
+            weights[1:shared] = towers[name][1:shared]
         if shared == self._ensemble.members:
             moments = under("scale.moments", state).items()
             self._scale.moments.load_state_dict(

@@ -73,8 +73,8 @@ class Constraint:
         self._tally.abandon_episodes()
 
     def state_dict(self) -> State:
-        own = from_json([self.price, self._excess, self._memory])
-        return {"price": own} | gather({"tally": self._tally})
+        stored = from_json([self.price, self._excess, self._memory])
+        return {"price": stored} | gather({"tally": self._tally})
 
     def load_state_dict(self, state: State) -> None:
         self.price, self._excess, self._memory = to_json(state["price"])

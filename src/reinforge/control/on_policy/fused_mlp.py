@@ -61,7 +61,7 @@ class FusedMLP:
         """`gradients` are where `backward` writes."""
         named = dict(mlp.named_parameters())
         self._members, self._layers = mlp.members, _layers(named)
-        self._gradients = _layers({name: gradients[own] for name, own in named.items()})
+        self._gradients = _layers({name: gradients[p] for name, p in named.items()})
         self._activate, self._slope = _ACTIVATIONS[activation]
         self._inputs: list[Tensor] = []  # of each layer, in the last forward pass
         self._before: list[Tensor] = []  # of each activation, unless it works in place
@@ -86,21 +86,21 @@ class FusedMLP:
         """From the gradient of the last `forward`'s outputs. Gives its features', if asked."""
         last = len(self._layers) - 1
         for i in range(last, -1, -1):
-            layer, own, x = self._layers[i], self._gradients[i], self._inputs[i]
+            layer, grads, x = self._layers[i], self._gradients[i], self._inputs[i]
             if i < last:
                 gradient = self._slope(gradient, self._before[i], self._inputs[i + 1])
             if layer.gain is not None:
                 normal, scale = self._norms[i]
-                torch.sum(gradient * normal, 2, True, out=own.gain)
-                torch.sum(gradient, 2, True, out=own.shift)
+                torch.sum(gradient * normal, 2, True, out=grads.gain)
+                torch.sum(gradient, 2, True, out=grads.shift)
                 gradient = gradient * layer.gain
                 along = normal * (gradient * normal).mean(1, keepdim=True)
                 gradient = scale * (gradient - gradient.mean(1, keepdim=True) - along)
-            torch.sum(gradient, 2, True, out=own.bias)
+            torch.sum(gradient, 2, True, out=grads.bias)
             if i < last:
-                torch.bmm(x, gradient.mT, out=own.turned)
+                torch.bmm(x, gradient.mT, out=grads.turned)
             else:
-                torch.bmm(gradient, x.mT, out=own.weight)
+                torch.bmm(gradient, x.mT, out=grads.weight)
             if i or to_features:
                 gradient = torch.bmm(layer.turned, gradient)
         return gradient.sum(0).T if to_features else None

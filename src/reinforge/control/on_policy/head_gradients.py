@@ -39,10 +39,10 @@ class _Categorical:
 class _Factors:
     def __init__(self, logits: Tensor, action: Tensor, counts: list[int]) -> None:
         self._each = list(map(_Categorical, logits.split(counts), action.T))
-        self.logprob = torch.stack([own.logprob for own in self._each]).sum(0)
+        self.logprob = torch.stack([part.logprob for part in self._each]).sum(0)
 
     def backward(self, to_logprob: Tensor, to_entropy: Tensor | None) -> list[Tensor]:
-        return [torch.cat([own.backward(to_logprob, to_entropy)[0] for own in self._each])]
+        return [torch.cat([part.backward(to_logprob, to_entropy)[0] for part in self._each])]
 
 
 class _Normal:

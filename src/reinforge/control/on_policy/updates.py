@@ -37,8 +37,8 @@ class Batch:
     returns: Tensor  # [critics, n]
 
     def __getitem__(self, rows: Tensor) -> "Batch":
-        own = (self.inputs, self.action, self.old_logprob, self.advantage)
-        inputs, action, old_logprob, advantage = (t.index_select(0, rows) for t in own)
+        columns = (self.inputs, self.action, self.old_logprob, self.advantage)
+        inputs, action, old_logprob, advantage = (t.index_select(0, rows) for t in columns)
         return Batch(inputs, action, old_logprob, advantage, self.returns.index_select(1, rows))
 
     def standardized(self) -> "Batch":
@@ -75,9 +75,9 @@ class Updates:
     def apply(self, batch: Batch) -> None:
         features = self._policy.encoder(batch.inputs) if self._encoder else batch.inputs
         outputs = self._towers.forward(features)
-        own, share = outputs[0], 1 / outputs.shape[2]
-        head = scored(self._policy.head, own, batch.action)
-        result, to_logprob, to_entropy = self._gain(own, head.logprob, batch)
+        logits, share = outputs[0], 1 / outputs.shape[2]
+        head = scored(self._policy.head, logits, batch.action)
+        result, to_logprob, to_entropy = self._gain(logits, head.logprob, batch)
         to_own, *rest = head.backward(
             to_logprob * -share, None if to_entropy is None else to_entropy * -share
         )
@@ -93,21 +93,21 @@ class Updates:
         noted = {"gain": result.value, "error": error, "grad_norm": norm, **result.metrics}
         for name, value in noted.items():
             self._noted[name].append(value)
-        self._last = own.T, head.logprob, batch.old_logprob
+        self._last = logits.T, head.logprob, batch.old_logprob
 
     @torch.no_grad()
     def metrics(self) -> Row:
         """Means over the updates; but `kl` and `entropy` are of the last one's minibatch."""
         outputs, logprob, old_logprob = self._last
         log_ratio = logprob - old_logprob
-        values = {name: _joined(own) for name, own in self._noted.items()}
+        values = {name: _joined(x) for name, x in self._noted.items()}
         gain, squares = values.pop("gain"), values.pop("error").square().sum(0)
         values |= {"loss": self._value_weight * squares - gain, "value_loss": squares}
         values |= {
             "kl": log_ratio.expm1() - log_ratio,
             "entropy": self._policy.head.entropy(outputs),
         }
-        return {name: own.float().mean().item() for name, own in values.items()} | {"lr": self._lr}
+        return {name: x.float().mean().item() for name, x in values.items()} | {"lr": self._lr}
 
     def _gain(
         self, outputs: Tensor, logprob: Tensor, batch: Batch
@@ -122,7 +122,7 @@ class Updates:
             to_entropy = None if entropy is None else torch.zeros_like(entropy)
         else:
             leaves = [
-                own.requires_grad_() for own in (logprob.detach(), entropy) if own is not None
+                x.requires_grad_() for x in (logprob.detach(), entropy) if x is not None
             ]
             result = self._called(leaves[0], entropy, batch)
             if not result.value.requires_grad:

@@ -33,28 +33,28 @@ def learned_reward(
     settings: ControlSettings, spaces: Spaces, generator: Generator
 ) -> "Preferences":
     """Comparisons that can be had before the first step are learned at once."""
-    own = settings.preferences
-    assert own is not None
-    learned = Preferences(own, spaces, settings.network.image_features, generator)
-    source = own.data or (settings.data and settings.data.source)
-    if own.file and not source:
+    options = settings.preferences
+    assert options is not None
+    learned = Preferences(options, spaces, settings.network.image_features, generator)
+    source = options.data or (settings.data and settings.data.source)
+    if options.file and not source:
         raise UserError(
             "preferences.file names episodes of a data set. Give that with "
             "--set preferences.data=SET."
         )
-    if own.file and own.teacher:
+    if options.file and options.teacher:
         log.warning(
             "The teacher %s adds to the file's comparisons. For the file's alone, add "
             "--set preferences.teacher=none.",
-            label_of(own.teacher.name),
+            label_of(options.teacher.name),
         )
-    if settings.control.envs and not own.file and settings.steps <= own.every:
+    if settings.control.envs and not options.file and settings.steps <= options.every:
         log.warning(
             "The first comparisons come after preferences.every = %d steps, so in this run the "
             "reward stays random. Lower that, or raise --steps.",
-            own.every,
+            options.every,
         )
-    if source and (own.file or not settings.control.envs):
+    if source and (options.file or not settings.control.envs):
         steps = load_data(ControlDataSettings(source=source), spaces).transitions
         moved = {k: getattr(steps, k).to(generator.device) for k in steps.__slots__ if k != "info"}
         learned.start_from(Transitions(**moved), is_all=not settings.control.envs)

@@ -20,8 +20,8 @@ class Segments:
     info: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, rows: Tensor) -> "Segments":
-        own = self.observation, self.action, self.present, self.reward
-        observation, action, present, reward = (tensor[rows] for tensor in own)
+        columns = self.observation, self.action, self.present, self.reward
+        observation, action, present, reward = (tensor[rows] for tensor in columns)
         info = {key: values[rows] for key, values in self.info.items()}
         return Segments(observation, action, present, reward, info)
 

@@ -43,17 +43,17 @@ class Experience:
         )
 
     def _choose(self, size: int) -> list[tuple[Buffer, Rows]]:
-        own, data = self.own, self._data
+        online, data = self.own, self._data
         if data is None:
-            return [(own, own.steps[self._below(len(own.steps), size)])]
-        recorded, made = len(data.steps), len(own.steps)
+            return [(online, online.steps[self._below(len(online.steps), size)])]
+        recorded, made = len(data.steps), len(online.steps)
         if self._replay.data_share and made:
             count = round(self._replay.data_share * size)
             old, new = self._below(recorded, count), self._below(made, size - count)
         else:
             picks = self._below(recorded + made, size)
             old, new = picks[picks < recorded], picks[picks >= recorded] - recorded
-        return [(data, data.steps[old]), (own, own.steps[new])]
+        return [(data, data.steps[old]), (online, online.steps[new])]
 
     def _below(self, limit: int, count: int) -> Rows:
         device = self._generator.device

@@ -125,7 +125,7 @@ class Inputs:
 
 _RECORDED = frozenset(field.name for field in fields(Minibatch))
 OFFERED = _RECORDED | {
-    *(name for name, own in vars(Inputs).items() if isinstance(own, cached_property | property)),
+    *(name for name, attr in vars(Inputs).items() if isinstance(attr, cached_property | property)),
     "generator",
     "state",
 }

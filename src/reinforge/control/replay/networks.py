@@ -85,21 +85,21 @@ class Networks:
 
     def _modules(self) -> dict[str, nn.Module]:
         modules = {f"critics.{name}": critic for name, critic in self.critics.items()}
-        modules |= {f"trailing.{name}": own.network for name, own in self.trailing.items()}
+        modules |= {f"trailing.{name}": target.network for name, target in self.trailing.items()}
         modules["temperature"] = self.temperature
         return {label: module for label, module in modules.items() if self._weights(module)}
 
     def _optimizers(self) -> dict[str, FlatAdam]:
-        return {f"adam.{name}": own for name, own in self.optimizers.items()}
+        return {f"adam.{name}": adam for name, adam in self.optimizers.items()}
 
     def _weights(self, module: nn.Module) -> State:
         """Without the policy's own, which the job saves."""
         saved = set(self.policy.parameters())
-        return {name: own.detach() for name, own in module.named_parameters() if own not in saved}
+        return {name: p.detach() for name, p in module.named_parameters() if p not in saved}
 
     def _load(self, module: nn.Module, state: State) -> None:
-        for name, own in self._weights(module).items():
-            own.copy_(state[name])
+        for name, weights in self._weights(module).items():
+            weights.copy_(state[name])
 
 
 def _shapes(state: State) -> dict[str, torch.Size]:

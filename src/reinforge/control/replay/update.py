@@ -28,8 +28,8 @@ class Updater:
     ) -> None:
         self._method, self._networks, self._replay = method, networks, replay
         self._generator = generator
-        own = {"policy": None, "critics": replay.critic_lr, "temperature": replay.temperature.lr}
-        self._rates = {name: lr if rate is None else rate for name, rate in own.items()}
+        rates = {"policy": None, "critics": replay.critic_lr, "temperature": replay.temperature.lr}
+        self._rates = {name: lr if rate is None else rate for name, rate in rates.items()}
         self._totals: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
         self.count = 0

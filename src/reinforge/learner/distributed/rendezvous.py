@@ -30,7 +30,7 @@ def listen(host: str) -> distributed.TCPStore:
 def join(rank: int, hosts: Sequence[str], port: int, on_gpus: bool) -> None:
     """`hosts` has each learner's address. Tensors on a CPU go by gloo, and on a GPU by NCCL."""
     for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == hosts[rank] for own in addresses):
+        if any(entry.address == hosts[rank] for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             if ipaddress.ip_address(hosts[rank]).is_loopback:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)

@@ -29,23 +29,23 @@ class _Outline:
 
     @staticmethod
     def of(model: Any) -> "_Outline":
-        own = dict(model.named_parameters())
+        named = dict(model.named_parameters())
         return _Outline(
-            {name: parameter.shape for name, parameter in own.items()},
-            {name: parameter.dtype for name, parameter in own.items()},
-            {name for name, parameter in own.items() if parameter.requires_grad},
+            {name: parameter.shape for name, parameter in named.items()},
+            {name: parameter.dtype for name, parameter in named.items()},
+            {name for name, parameter in named.items() if parameter.requires_grad},
             dict(model.named_buffers(remove_duplicate=False)),
             model.generation_config,
         )
 
     def completes(self, model: nn.Module) -> bool:
         """Not where loading unties weights, or an adapter keeps tensors outside its state."""
-        own, tables = _Outline.of(model), ("_parameters", "_buffers")
+        built, tables = _Outline.of(model), ("_parameters", "_buffers")
         loose = [
             v for module in model.modules() for k, v in vars(module).items() if k not in tables
         ]
         lacks = any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves(loose))
-        return own.shapes == self.shapes and own.buffers.keys() == self.buffers.keys() and not lacks
+        return built.shapes == self.shapes and built.buffers.keys() == self.buffers.keys() and not lacks
 
 
 def load_whole(source: ModelSource, hardware: Hardware, seed: int, trains: bool = True) -> Any:

@@ -63,7 +63,7 @@ class ShardedRanks(SingleRank):
         return network
 
     def adopt(self, networks: Mapping[str, Network]) -> None:
-        self._trunks = {k: Trunk(own, self._mesh, self._longest) for k, own in networks.items()}
+        self._trunks = {k: Trunk(net, self._mesh, self._longest) for k, net in networks.items()}
 
     def share(self, items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]]) -> Sequence[T]:
         return divide(items, turns_of, self._count)[self._rank]
@@ -90,8 +90,8 @@ class ShardedRanks(SingleRank):
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self._count if self.is_first else []
         # A view would be sent with all that it is a view of.
-        own = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), value)
-        distributed.gather_object(own, values or None, dst=0)
+        on_cpu = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), value)
+        distributed.gather_object(on_cpu, values or None, dst=0)
         return values
 
     def all_agree(self, claim: bool) -> bool:

@@ -37,7 +37,7 @@ def compare(
     row_bytes = 4 * networks[0].vocabulary * _TABLES_PER_MODEL * len(networks)
     size = max(plan.LOGIT_CHUNK_BYTES // row_bytes, 1)
     values = []
-    for index, pieces in enumerate(zip(*(own.split(size) for own in states), strict=True)):
+    for index, pieces in enumerate(zip(*(hidden.split(size) for hidden in states), strict=True)):
         rows = slice(index * size, (index + 1) * size)
         values.append(checkpoint(read, rows, *pieces, use_reentrant=False))
     return torch.cat(values)

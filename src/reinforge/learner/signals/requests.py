@@ -42,8 +42,8 @@ class SignalRequests:
 
     def asks(self, rows: Sequence[int]) -> list[SignalRequest]:
         """Each once, however many episodes share it."""
-        own = (ask for row in rows for column in self._asks.values() for ask in column[row])
-        return list(dict.fromkeys(own))
+        every = (ask for row in rows for column in self._asks.values() for ask in column[row])
+        return list(dict.fromkeys(every))
 
     def by_episode(self, rows: Sequence[int], values: Values) -> dict[str, Tensor]:
         """[episodes, tokens, ...] for each signal, on the CPU."""
@@ -67,9 +67,9 @@ class SignalRequests:
         return pad_sequence(column, batch_first=True).cpu()
 
     def _locate(self, name: str, signal: Signal, episode: Episode) -> list[SignalRequest]:
-        own = View(self._homes[signal.head] if signal.head else signal.model, signal.context)
+        main = View(self._homes[signal.head] if signal.head else signal.model, signal.context)
         columns = []
-        for view in (own, *signal.beside):
+        for view in (main, *signal.beside):
             model = view.model if isinstance(view.model, str) else view.model.get(episode)
             shown = episode if view.context is None else view.context.get(episode)
             if model is None or shown is None:
@@ -83,7 +83,7 @@ class SignalRequests:
         if at == "before":
             return episode.turns
         if at == "after":
-            return [own for turn in episode.turns for own in (turn, self._probe(turn))]
+            return [part for turn in episode.turns for part in (turn, self._probe(turn))]
         prompt = episode.turns[0].parent if at == "prompt" and episode.turns else None
         return [self._probe(prompt or episode.paths[-1])]
 

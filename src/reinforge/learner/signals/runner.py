@@ -31,9 +31,9 @@ class SignalRunner:
 
     def micro_batches(self, asks: Sequence[SignalRequest]) -> Iterator[list[SignalRequest]]:
         """One model at a time, with all that is asked of a turn together."""
-        for own in _grouped(asks, lambda ask: ask.place.model).values():
-            by_turn = _grouped(own, lambda ask: ask.place.turn)
-            for turns in pack(list(by_turn), lambda turn: [turn], self.budget(own)):
+        for group in _grouped(asks, lambda ask: ask.place.model).values():
+            by_turn = _grouped(group, lambda ask: ask.place.turn)
+            for turns in pack(list(by_turn), lambda turn: [turn], self.budget(group)):
                 yield [ask for turn in turns for ask in by_turn[turn]]
 
     @torch.no_grad()
@@ -50,24 +50,24 @@ class SignalRunner:
         beside = self._beside(asks)  # first, so that its working memory is free again
         values = self._scored(asks, signals)
         derived = [ask for ask in asks if ask.beside or signals[ask.name].head]
-        for own in _grouped(derived, lambda ask: (ask.name, *_models(ask))).values():
-            signal, states = signals[own[0].name], torch.cat([values[ask] for ask in own])
-            found = self._derive(signal, own, states, beside)
-            lengths = [len(ask.place.turn.ids) for ask in own]
-            values.update(zip(own, found.split(lengths), strict=True))
+        for group in _grouped(derived, lambda ask: (ask.name, *_models(ask))).values():
+            signal, states = signals[group[0].name], torch.cat([values[ask] for ask in group])
+            found = self._derive(signal, group, states, beside)
+            lengths = [len(ask.place.turn.ids) for ask in group]
+            values.update(zip(group, found.split(lengths), strict=True))
         return values
 
     def _scored(self, asks: Sequence[SignalRequest], signals: Mapping[str, Signal]) -> Values:
         sources = {ask: _source(ask.name, signals[ask.name]) for ask in asks}
         passes = {}
-        for model, own in _grouped(asks, lambda ask: ask.place.model).items():
-            turns = list(dict.fromkeys(ask.place.turn for ask in own))
-            needs = dict(sources[ask] for ask in own)
+        for model, group in _grouped(asks, lambda ask: ask.place.model).items():
+            turns = list(dict.fromkeys(ask.place.turn for ask in group))
+            needs = dict(sources[ask] for ask in group)
             passes[model] = ForwardPass(
                 self._members.networks[model], turns, needs, model == POLICY
             )
-        outputs = self._ranks.forward({model: own.trunk for model, own in passes.items()})
-        scored = {model: own.values(outputs.pop(model)) for model, own in passes.items()}
+        outputs = self._ranks.forward({model: group.trunk for model, group in passes.items()})
+        scored = {model: group.values(outputs.pop(model)) for model, group in passes.items()}
         return {ask: scored[ask.place.model][ask.place.turn][sources[ask][0]] for ask in asks}
 
     def _beside(self, asks: Sequence[SignalRequest]) -> dict[Place, Tensor]:

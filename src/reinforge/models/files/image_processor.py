@@ -35,13 +35,13 @@ class ImageProcessor:
     @cached_property
     def processor(self) -> Any:
         with fetching(self._name):
-            own = AutoProcessor.from_pretrained(self._name, **self._loading)
-            known = {*own.to_dict(), *own.image_processor.to_dict()}
-            known |= own.image_processor.valid_kwargs.__annotations__.keys()
+            default = AutoProcessor.from_pretrained(self._name, **self._loading)
+            known = {*default.to_dict(), *default.image_processor.to_dict()}
+            known |= default.image_processor.valid_kwargs.__annotations__.keys()
         for key in self._options.keys() - known:
             raise UserError(f"Unknown setting model.processor.{key}. {suggest(key, known)}")
         if not self._options:
-            return own
+            return default
         try:
             return AutoProcessor.from_pretrained(self._name, **self._loading, **self._options)
         except (TypeError, ValueError) as error:

@@ -141,8 +141,8 @@ def kinds() -> dict[str, Any]:
     """Each name's PEFT configuration class."""
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING as configs
 
-    own = {kind.value.lower(): config for kind, config in configs.items()}
-    return own | dict.fromkeys(LORA_VARIANTS, own["lora"])
+    by_name = {kind.value.lower(): config for kind, config in configs.items()}
+    return by_name | dict.fromkeys(LORA_VARIANTS, by_name["lora"])
 
 
 def _config_class(name: str) -> Any:
@@ -166,7 +166,7 @@ def _options(settings: Adapter) -> dict[str, Any]:
         if field.init and field.name not in _NOT_SETTINGS
     }
     same_as = _SAME_AS | {"alpha": ("alpha", "lora_alpha", f"{settings.name}_alpha")}
-    ours = {name: own for name, names in same_as.items() for own in names if own in types}
+    ours = {name: theirs for name, names in same_as.items() for theirs in names if theirs in types}
     names = {name: name for name in types if name not in ours.values()} | ours
     options = dict(LORA_VARIANTS.get(settings.name, {}))
     if settings.experts and not can_reach_experts(settings.model_dump()):
@@ -177,7 +177,7 @@ def _options(settings: Adapter) -> dict[str, Any]:
     for name, value in settings.model_dump(exclude={"name", "experts"}, exclude_none=True).items():
         key = f"model.adapter.{name}"
         if name not in names:
-            renamed = [ours_name for ours_name, own in ours.items() if own == name]
+            renamed = [ours_name for ours_name, theirs in ours.items() if theirs == name]
             hint = f"Here it is {renamed[0]!r}." if renamed else suggest(name, names)
             raise UserError(f"{key}: {settings.name} has no such setting. {hint}")
         if "dropout" in name and value:
@@ -315,8 +315,8 @@ def _check_trained(config: Any, source: ModelSource) -> None:
         raise UserError(f"{source.adapter} is a {config.peft_type.value.lower()} adapter, {cure}")
     for name, value in ({"use_dora": False, "use_rslora": False} | _options(settings)).items():
         if name not in _TARGETS and getattr(config, name, value) != value:
-            name, own = {"r": "rank", "lora_alpha": "alpha"}.get(name, name), getattr(config, name)
-            raise UserError(f"{source.adapter} is an adapter with {name} = {own}, {cure}")
+            name, stored = {"r": "rank", "lora_alpha": "alpha"}.get(name, name), getattr(config, name)
+            raise UserError(f"{source.adapter} is an adapter with {name} = {stored}, {cure}")
 
 
 def _check_bits(source: ModelSource, is_lora: bool, init: Any) -> None:

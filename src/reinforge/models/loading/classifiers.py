@@ -61,17 +61,17 @@ def save_reward_model(
 @torch.no_grad()
 def average_into(model: Any, others: Iterable[tuple[str, Any]]) -> None:
     """Make each weight the mean over all the models, which come one at a time. arXiv:2401.12187"""
-    own = dict(model.named_parameters())
+    ours = dict(model.named_parameters())
     for count, (name, other) in enumerate(others, 2):
         theirs = dict(other.named_parameters())
-        if odd := {(k, p.shape) for k, p in own.items()} ^ {
+        if odd := {(k, p.shape) for k, p in ours.items()} ^ {
             (k, p.shape) for k, p in theirs.items()
         }:
             raise UserError(
                 f"{name} cannot be averaged with the first model: they differ in {min(odd)[0]}. "
                 "Average runs that began from one model."
             )
-        for key, parameter in own.items():
+        for key, parameter in ours.items():
             parameter.lerp_(theirs[key].to(parameter), 1 / count)
 
 

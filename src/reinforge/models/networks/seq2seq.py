@@ -132,8 +132,8 @@ class Seq2SeqNetwork(Network):
 
     @property
     def _start(self) -> int:
-        own = getattr(self.model.config, "decoder_start_token_id", None)
-        return self.model.generation_config.decoder_start_token_id if own is None else own
+        start = getattr(self.model.config, "decoder_start_token_id", None)
+        return self.model.generation_config.decoder_start_token_id if start is None else start
 
 
 def _path(length: int, decoded: int) -> np.ndarray:

@@ -170,12 +170,12 @@ class Chat:
         )
 
 
-def _in_order(own: ReasoningFormat | None, tags: tuple[str, str]) -> tuple[ReasoningFormat, ...]:
+def _in_order(native: ReasoningFormat | None, tags: tuple[str, str]) -> tuple[ReasoningFormat, ...]:
     """The model's own format and the setting's. Tags that the user chose come first."""
     given = ReasoningFormat(*tags)
-    if own is None or own == given:
+    if native is None or native == given:
         return (given,)
-    return (own, given) if own.header or given == THINK else (given, own)
+    return (native, given) if native.header or given == THINK else (given, native)
 
 
 @contextmanager

@@ -47,13 +47,13 @@ def demonstration(
     trained = [index for index in trained if not weighted or messages[index].get("weight") != 0]
     leaves: list[Segment] = []
     for index in trained:
-        own = task if index == len(asked) else replace(task, prompt=messages[:index])
-        own = _thinking(own, chat) if messages[index].get("reasoning_content") else own
-        context = prompt if prompt and own is task else chat.prompt(own)
+        turn_task = task if index == len(asked) else replace(task, prompt=messages[:index])
+        turn_task = _thinking(turn_task, chat) if messages[index].get("reasoning_content") else turn_task
+        context = prompt if prompt and turn_task is task else chat.prompt(turn_task)
         known = leaves[-1].path_ids if leaves and not chat.is_encoder_decoder else None
         if known and context.parent is None and context.ids[: len(known)] == known:
             context = Segment(context.ids[len(known) :], Author.ENVIRONMENT, leaves.pop())
-        ids = reply_ids(own, messages[index], chat, close or index != len(messages) - 1)
+        ids = reply_ids(turn_task, messages[index], chat, close or index != len(messages) - 1)
         leaves.append(Segment(ids, Author.DEMONSTRATION, context))
     episode = with_text(Episode(task, tuple(leaves)), messages[-1].get("content") or "", chat)
     episode = replace(episode, reasoning=messages[-1].get("reasoning_content") or episode.reasoning)

@@ -41,25 +41,25 @@ async def open_sampler(
 
     `folder` is the run's. It gets a started server's log, and another's weights pass through it.
     """
-    own, timeout = cluster.vllm, cluster.timeout
+    vllm, timeout = cluster.vllm, cluster.timeout
     spare, folder = spare_ids(source), folder.resolve()
     carrier = weight_files_for(source, hardware.dtype)
     needed = [*command.NEEDED_OPTIONS, *carrier.options]
-    if own.url:
+    if vllm.url:
         variables = [f"{name}={value}" for name, value in command.NEEDED_VARIABLES.items()]
         advice = f"Start it with: {shlex.join([*variables, 'vllm', 'serve', source.base, *needed])}"
-        server, scratch = Server(own.url[index], timeout, advice), folder / f".vllm-{index}"
+        server, scratch = Server(vllm.url[index], timeout, advice), folder / f".vllm-{index}"
     else:
-        port, url = command.free_address(own.host)
-        words = [*command.program(own), "serve", *command.model_options(source, hardware), *needed]
+        port, url = command.free_address(vllm.host)
+        words = [*command.program(vllm), "serve", *command.model_options(source, hardware), *needed]
         words += command.device_options(cache_gb, hardware, memory, colocated)
-        words += [f"--host={own.host}", f"--port={port}", *own.args]
+        words += [f"--host={vllm.host}", f"--port={port}", *vllm.args]
         scratch = Path(tempfile.mkdtemp(prefix="reinforge-vllm-"))
         output = _logs(folder) / f"vllm-{index}.log"
         process = ServerProcess(words, command.environment(hardware, spare), output, scratch)
         server = Server(url, timeout, f"Use vLLM {_TESTED}, and check cluster.vllm.args.", process)
     # Another's server must keep its weights, and these options give one weights that are not sent.
-    has_more = own.url or any(re.match("--.*(spec|lora|config)", word) for word in own.args)
+    has_more = vllm.url or any(re.match("--.*(spec|lora|config)", word) for word in vllm.args)
     discards = colocated and carrier.is_complete and not has_more
     engine = Engine(server, carrier, scratch, discards=discards)
     try:
