@@ -10,8 +10,8 @@ import numpy as np
 
 from reinforge.control.datasets import Dataset
 from reinforge.control.evaluation.actors import Actor, Choose, actor_for
-from reinforge.control.evaluation.episode import play_episode
 from reinforge.control.evaluation.estimates import estimate_actors
+from reinforge.control.evaluation.single_episode import play_episode
 
 EPISODES = 30  # of each policy
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from reinforge.cluster.layout import Size, choose_layout, shortfall
+from reinforge.cluster.layout import MemorySizes, choose_layout, shortfall
 from reinforge.config.lookup import file_of
 from reinforge.training.arguments import requested_settings
 
 FOLDER = Path(__file__).parents[2] / "examples/cluster"
 NODE = {"CPU": 64, "GPU": 8}
-EIGHT_BILLION = Size(learner=16 * 8_200_000_000, sampler=2 * 8_200_000_000, gpu=80 * 10**9)
+EIGHT_BILLION = MemorySizes(learner=16 * 8_200_000_000, sampler=2 * 8_200_000_000, gpu=80 * 10**9)
 COMMANDS = {
     "agent.toml": lambda text: re.search("reinforge train.*", text)[0],
     "slurm.sh": lambda text: text.replace("\\\n", "").rpartition(" -- ")[2],

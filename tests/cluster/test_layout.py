@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from reinforge.cluster.layout import Size, choose_layout, shortfall
+from reinforge.cluster.layout import MemorySizes, choose_layout, shortfall
 from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
@@ -19,7 +19,7 @@ NODE = {"CPU": 96, "GPU": 8}
 
 def size(billions, gpu=80):
     """Fully trained: 16 bytes a parameter in the learners, and 2 in each sampler."""
-    return Size(int(16 * billions * GB), int(2 * billions * GB), gpu * GB)
+    return MemorySizes(int(16 * billions * GB), int(2 * billions * GB), gpu * GB)
 
 
 def chosen(billions, nodes=(NODE,), **settings):
@@ -59,7 +59,7 @@ def test_one_gpu_is_shared_by_sleeping_unless_sampling_runs_ahead():
 
 
 def test_a_role_with_nothing_to_hold_gets_no_workers():
-    layout = choose_layout(ClusterSettings(gpus=8), [NODE], Size(GB, 0, 80 * GB))
+    layout = choose_layout(ClusterSettings(gpus=8), [NODE], MemorySizes(GB, 0, 80 * GB))
     assert str(layout) == "8 learners (1 GPU, 1 CPU each)"
 
 
@@ -72,7 +72,7 @@ def test_a_sampler_is_bundled_with_the_learners_whose_gpus_it_uses():
 
 def test_many_workers_share_two_cores():
     settings = ClusterSettings(learners=3, samplers=4, reward_workers=5, env_workers=7)
-    assert shortfall(choose_layout(settings, [{"CPU": 2}], Size(1, 1)), [{"CPU": 2}]) is None
+    assert shortfall(choose_layout(settings, [{"CPU": 2}], MemorySizes(1, 1)), [{"CPU": 2}]) is None
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,9 @@ def test_many_workers_share_two_cores():
 )
 def test_a_shortfall_names_what_is_lacking(settings, cause):
     nodes = [{"CPU": 2}] * 2
-    assert cause in shortfall(choose_layout(ClusterSettings(**settings), nodes, Size(1, 1)), nodes)
+    assert cause in shortfall(
+        choose_layout(ClusterSettings(**settings), nodes, MemorySizes(1, 1)), nodes
+    )
 
 
 @pytest.mark.parametrize(

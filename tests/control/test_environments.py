@@ -12,9 +12,9 @@ from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import NetworkSettings
 from reinforge.control.envs.factory import open_envs
 from reinforge.control.envs.sequential import SequentialEnvs
-from reinforge.control.episodes import Tally, play
+from reinforge.control.episodes import EpisodeTracker, play
 from reinforge.control.policy import Policy
-from reinforge.control.spaces import describe_spaces, within
+from reinforge.control.spaces import describe_spaces, to_env_array
 
 SHARED = control_envs.Toll()
 MODES = ["loop", "NEXT_STEP", "SAME_STEP", "DISABLED", "tensors"]
@@ -69,7 +69,7 @@ def test_every_way_of_resetting_stores_the_same_transitions_from_a_reused_array(
 
 @pytest.mark.parametrize("mode", MODES)
 def test_episodes_count_only_real_steps_beyond_the_first_and_across_rollouts(mode):
-    steps, tally = stepped(counters(mode, [5]), 18), Tally(1)
+    steps, tally = stepped(counters(mode, [5]), 18), EpisodeTracker(1)
     ended = tally.add(steps[:7]) + tally.add(steps[7:])
     assert [(e.length, e.reward, e.totals) for e in ended] == [(5, 5, {"cost": 0.5})] * 3
 
@@ -121,7 +121,7 @@ def test_actions_are_shifted_scaled_and_bounded_only_at_the_boundary():
 def test_bounds_that_float32_cannot_hold_and_missing_bounds_are_respected():
     box = spaces.Box(np.array([-0.1, 0.0]), np.array([0.1, np.inf]), dtype=np.float64)
     actions = describe_spaces(spaces.Discrete(1), box).action
-    moved = within(box, actions.to_env(torch.tensor([[5.0, 7.0], [-5.0, -7.0]])))
+    moved = to_env_array(box, actions.to_env(torch.tensor([[5.0, 7.0], [-5.0, -7.0]])))
     assert moved.tolist() == [[0.1, 7.0], [-0.1, 0.0]]
 
 
@@ -239,7 +239,7 @@ def test_compiled_cart_poles_follow_gymnasiums_and_their_seed(vector):
         steps, again, other = stepped(envs, 30), stepped(envs, 1), stepped(envs, 1, seed=9)
     assert torch.equal(steps[0].observation, again[0].observation)
     assert not torch.equal(steps[0].observation, other[0].observation)
-    assert len(Tally(3).add(steps)) >= 6
+    assert len(EpisodeTracker(3).add(steps)) >= 6
     plain = gymnasium.make("CartPole-v1").unwrapped
     for step in (step for step in steps if step.valid[0]):
         plain.reset()

@@ -16,10 +16,10 @@ from reinforge.control.on_policy.actor import RolloutActor
 from reinforge.control.on_policy.agent import OnPolicyAgent
 from reinforge.control.on_policy.constraint import Constraint, dual_ascent
 from reinforge.control.on_policy.fused_mlp import FusedMLP
-from reinforge.control.on_policy.head_gradients import scored
+from reinforge.control.on_policy.head_gradients import action_log_prob
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
 from reinforge.control.optimizer import FlatAdam
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.control.spaces import describe_spaces
 from reinforge.objectives.parts import surrogates
 
@@ -102,7 +102,7 @@ def test_several_choices_are_independent_categoricals():
     first, second = (torch.distributions.Categorical(logits=z.T) for z in logits.split([3, 2]))
     logprob = first.log_prob(action[:, 0]) + second.log_prob(action[:, 1])
     entropy = first.entropy() + second.entropy()
-    written = scored(head, logits.detach(), action)
+    written = action_log_prob(head, logits.detach(), action)
     torch.testing.assert_close(
         [head.log_prob(logits.T, action), written.logprob, head.entropy(logits.T)],
         [logprob, logprob, entropy],

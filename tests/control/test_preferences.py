@@ -14,10 +14,10 @@ from reinforge.control.datasets import Dataset, load_data, write_dataset
 from reinforge.control.preferences import Segments
 from reinforge.control.preferences.comparison_file import read_comparisons
 from reinforge.control.preferences.recent import RecentSteps
-from reinforge.control.preferences.reward_learner import Preferences
+from reinforge.control.preferences.reward_learner import RewardLearner
 from reinforge.control.preferences.segments import cut, fair_starts
 from reinforge.control.preferences.teachers import higher_return, ranked_factors
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 
 LINE = spaces.Box(-1, 1, (1,))
 SMALL = {"network.hidden": [16], "eval.episodes": 0, "control.minibatch": 32}
@@ -119,7 +119,7 @@ def test_the_learned_reward_follows_the_true_one(tmp_path):
     data, _ = copies(tmp_path / "set")
     torch.manual_seed(0)
     settings = PreferenceSettings(segment_steps=4, budget=200, updates=25, lr=3e-3)
-    learned, steps = Preferences(settings, data.spaces, 1, torch.Generator()), data.transitions
+    learned, steps = RewardLearner(settings, data.spaces, 1, torch.Generator()), data.transitions
     learned.start_from(steps, is_all=True)
     assert np.corrcoef(learned.reward(steps.observation, steps.action), steps.reward)[0, 1] > 0.9
 

@@ -76,7 +76,7 @@ def build(tiny_model):
         )
         learner = LocalLearner(policy, builders.settings().optim, budget, aux_spec, loaded)
         generator = torch.Generator().manual_seed(0)
-        for member in list(learner.members.all.values())[1:]:
+        for member in list(learner.model_set.all.values())[1:]:
             for parameter in member.parameters.values():
                 parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
         return method, learner
@@ -87,7 +87,7 @@ def build(tiny_model):
 @contextlib.contextmanager
 def gradients(learner):
     """By member and parameter, at the first optimiser step of each."""
-    members, seen = learner.members.all, {}
+    members, seen = learner.model_set.all, {}
     names = {p: (k, name) for k, own in members.items() for name, p in own.parameters.items()}
 
     def record(optimizer, *_):
@@ -111,7 +111,7 @@ def states(model, ids):
 
 def twin(folder, learner, label):
     """A plain model with the weights of one of the learner's."""
-    members = learner.members
+    members = learner.model_set
     model = plain.load(folder, members.networks["policy"])
     model.load_state_dict(members.all[label].parameters, strict=False)
     return model
@@ -122,7 +122,7 @@ def test_no_members_gradient_depends_on_splits_or_row_order(build, recipe):
     method, learner = build(recipe)
     expected, _ = learn(method, learner)
     found, _ = learn(*build(recipe, budget=1), [group[::-1] for group in GROUPS[::-1]])
-    assert found.keys() == {label for label, own in learner.members.all.items() if own.trained}
+    assert found.keys() == {label for label, own in learner.model_set.all.items() if own.trained}
     for label in expected:
         plain.assert_same_gradient(found[label], expected[label])
 
@@ -199,7 +199,7 @@ def test_distillation_holds_only_a_chunk_of_logits(build, monkeypatch):
     monkeypatch.setattr(plan, "LOGIT_CHUNK_BYTES", 4 * tiny.VOCABULARY * 8 * 5)
     (method, learner), made, kept = build("distill", kind="gpt2"), [], []
     with contextlib.ExitStack() as stack:
-        for network in learner.members.networks.values():
+        for network in learner.model_set.networks.values():
             layer = network.model.get_output_embeddings()
             stack.enter_context(layer.register_forward_hook(lambda *io: made.append(len(io[2]))))
         save = lambda tensor: kept.append(tensor.shape) or tensor  # noqa: E731
@@ -282,7 +282,7 @@ def test_followers_trail_their_leaders_and_share_a_frozen_base(tiny_model):
     }
     network = tiny.network(tiny_model(), adapter={})
     learner = LocalLearner(network, builders.settings().optim, 4096, AuxModelSpec(models))
-    members, moved = learner.members, []
+    members, moved = learner.model_set, []
     name, leader = next(iter(members.all["policy"].parameters.items()))
     start = leader.data.clone()
     for _ in range(3):

@@ -5,7 +5,7 @@ import torch
 from reinforge.config.resolve import resolve_control
 from reinforge.config.tables import expand
 from reinforge.control.observations import Field, ObservationSpace
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.control.replay.agent import ReplayAgent
 from reinforge.control.spaces import ContinuousActions, DiscreteActions, Spaces
 

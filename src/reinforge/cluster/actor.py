@@ -14,7 +14,9 @@ import ray
 from reinforge.core.errors import ReinforgeError, SamplerLost, UserError, is_out_of_memory
 from reinforge.core.heartbeat import Heartbeat, heartbeat
 
-ASIDE = "heartbeat"  # a thread of its own, which answers while a call blocks the event loop
+HEARTBEAT_GROUP = (
+    "heartbeat"  # a thread of its own, which answers while a call blocks the event loop
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class ActorLocation:
     gpus: tuple[str, ...]
 
 
-class Failure(Exception):
+class RemoteError(Exception):
     """A worker's error as text, since the error itself may not survive pickling."""
 
     def __init__(self, kind: type[Exception] | None, message: str, trace: str) -> None:
@@ -43,7 +45,7 @@ class Actor:
         # A sampler reads weights between two tokens, and means to block meanwhile.
         with contextlib.suppress(AttributeError):  # a joined cluster may have another Ray
             ray._private.worker.blocking_get_inside_async_warned = True
-        self._held: Any = None
+        self._object: Any = None
 
     async def place(self) -> ActorLocation:
         gpus = tuple(map(str, ray.get_gpu_ids()))
@@ -55,18 +57,18 @@ class Actor:
         """The last step makes the object. Each is unpickled only once those before it have run."""
         with _as_text():
             for step in steps:
-                self._held = await awaited(ray.cloudpickle.loads(step))
+                self._object = await awaited(ray.cloudpickle.loads(step))
 
     async def call(self, method: str, /, *args: Any) -> Any:
         with _as_text():
-            return await awaited(getattr(self._held, method), *args)
+            return await awaited(getattr(self._object, method), *args)
 
-    @ray.method(concurrency_group=ASIDE)
+    @ray.method(concurrency_group=HEARTBEAT_GROUP)
     async def heartbeat(self) -> Heartbeat:
         return heartbeat()
 
     async def close(self) -> None:
-        if hasattr(self._held, "close"):
+        if hasattr(self._object, "close"):
             await self.call("close")
 
 
@@ -83,9 +85,9 @@ def _as_text() -> Iterator[None]:
         raise failure_of(error) from None
 
 
-def failure_of(error: Exception) -> Failure:
+def failure_of(error: Exception) -> RemoteError:
     known = (UserError, SamplerLost, ReinforgeError, OSError, ray.exceptions.ObjectLostError)
     kind: type[Exception] | None = next((k for k in known if isinstance(error, k)), None)
     if is_out_of_memory(error):
         kind = MemoryError
-    return Failure(kind, str(error), "".join(traceback.format_exception(error)))
+    return RemoteError(kind, str(error), "".join(traceback.format_exception(error)))

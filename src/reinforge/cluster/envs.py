@@ -18,14 +18,14 @@ from reinforge.envs.tool_calling.toolbox import Setup
 
 
 @contextlib.contextmanager
-def playing_on(cluster: Cluster, env_factory: EnvFactory) -> Iterator[None]:
+def remote_envs(cluster: Cluster, env_factory: EnvFactory) -> Iterator[None]:
     """Meanwhile the harness's episodes run on `cluster.env_workers`, if there are any."""
     with contextlib.ExitStack() as stack:
         if cluster.settings.env_workers and env_factory.settings.has_turns:
             factory = functools.partial(HostedEpisodes, env_factory.settings)
-            crew = stack.enter_context(WorkerPool(cluster, "env_worker", factory))
+            pool = stack.enter_context(WorkerPool(cluster, "env_worker", factory))
             stack.callback(setattr, env_factory, "executor", env_factory.executor)
-            env_factory.executor = _OnActors(crew)
+            env_factory.executor = _OnActors(pool)
         elif cluster.settings.env_workers:
             logging.getLogger("reinforge").warning(
                 "cluster.env_workers does nothing without --tool, --env or --agent."
@@ -35,19 +35,19 @@ def playing_on(cluster: Cluster, env_factory: EnvFactory) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _OnActors:
-    crew: WorkerPool
+    pool: WorkerPool
 
     async def ready(self) -> None:
-        await asyncio.wrap_future(self.crew.ready())
+        await asyncio.wrap_future(self.pool.ready())
 
     @contextlib.asynccontextmanager
     async def open(self, opener: Opener[Any], setup: Setup) -> AsyncIterator[Any]:
-        with self.crew.least_busy() as member:
-            async with hosted(functools.partial(self._send, member), opener, setup) as stand_in:
-                yield stand_in
+        with self.pool.least_busy() as replica:
+            async with hosted(functools.partial(self._send, replica), opener, setup) as proxy:
+                yield proxy
 
-    async def _send(self, member: PooledWorker, method: str, *args: Any) -> Any:
+    async def _send(self, replica: PooledWorker, method: str, *args: Any) -> Any:
         try:
-            return await asyncio.wrap_future(self.crew.call(member, method, *args))
+            return await asyncio.wrap_future(self.pool.call(replica, method, *args))
         except WorkerLost as error:
             raise ExecutorLost(str(error)) from error

@@ -13,13 +13,13 @@ Role = Literal["learner", "sampler", "reward_worker", "env_worker"]
 Node = Mapping[str, float]  # its resources, by Ray's names
 
 _SLACK = 1e-6  # for sums of fractions
-_HELPERS = 0.25  # of a node's cores, at most, are reserved by default for each kind of helper
+_POOLS = 0.25  # of a node's cores, at most, are reserved by default for each kind of helper
 _FOR_STATE = 0.7  # of a GPU may hold weights and the optimiser; the rest is for activations
 _FOR_WEIGHTS = 0.5  # of a sampler's GPUs may hold weights; the rest is for keys and values
 
 
 @dataclass(frozen=True)
-class Share:
+class Allocation:
     """The workers of one role, and what each has."""
 
     count: int
@@ -30,7 +30,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Size:
+class MemorySizes:
     """The bytes that decide a layout."""
 
     learner: int  # weights, gradients and the optimiser's state, over all shards
@@ -40,7 +40,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Layout:
-    shares: Mapping[Role, Share]
+    shares: Mapping[Role, Allocation]
     colocated: bool = False  # samplers use the learners' GPUs, and sleep during the update
 
     def reserved(self, role: Role) -> dict[str, float]:
@@ -51,7 +51,7 @@ class Layout:
 
     def bundle_of(self, role: Role, index: int) -> int | None:
         """On GPUs, learners are placed all at once, each with any sampler that shares its GPU."""
-        if not self.shares.get("learner", Share(0)).count or not self.shares["learner"].gpus:
+        if not self.shares.get("learner", Allocation(0)).count or not self.shares["learner"].gpus:
             return None
         if role == "learner":
             return index // math.ceil(self.shares["sampler"].gpus) if self.colocated else index
@@ -72,20 +72,18 @@ class Layout:
         return f"{', '.join(parts)}{shared}"
 
 
-def helpers_layout(settings: ClusterSettings, nodes: Sequence[Node]) -> Layout:
+def pool_layout(settings: ClusterSettings, nodes: Sequence[Node]) -> Layout:
     """The roles that do not depend on the model."""
     rewards, envs = settings.reward_workers, settings.env_workers
     return Layout(
         {
-            "reward_worker": _share(
-                rewards, settings.reward_worker, _cpus(nodes, _HELPERS, rewards)
-            ),
-            "env_worker": _share(envs, settings.env_worker, _cpus(nodes, _HELPERS, envs)),
+            "reward_worker": _share(rewards, settings.reward_worker, _cpus(nodes, _POOLS, rewards)),
+            "env_worker": _share(envs, settings.env_worker, _cpus(nodes, _POOLS, envs)),
         }
     )
 
 
-def choose_layout(settings: ClusterSettings, nodes: Sequence[Node], size: Size) -> Layout:
+def choose_layout(settings: ClusterSettings, nodes: Sequence[Node], size: MemorySizes) -> Layout:
     """Fill in whatever the settings leave open. A role whose `size` is 0 is not needed."""
     servers = len(settings.vllm.url)  # they have GPUs of their own
     counts = _Counts(settings.learners or 1, settings.samplers or servers or 1)
@@ -94,10 +92,10 @@ def choose_layout(settings: ClusterSettings, nodes: Sequence[Node], size: Size) 
         found = _on_gpus(settings, nodes, replace(size, sampler=0) if servers else size)
         counts = replace(found, samplers=found.samplers or counts.samplers)
     learners, samplers = counts.learners * bool(size.learner), counts.samplers * bool(size.sampler)
-    cpus = _cpus(nodes, 1 - 2 * _HELPERS, learners + samplers)
+    cpus = _cpus(nodes, 1 - 2 * _POOLS, learners + samplers)
     # Without staleness the two roles take turns, so each may use all the cores.
     others = bool(settings.max_staleness)
-    shares: dict[Role, Share] = {
+    shares: dict[Role, Allocation] = {
         "learner": _share(learners, settings.learner, cpus, bool(size.gpu)),
         "sampler": _share(samplers, settings.sampler, cpus, counts.span),
     }
@@ -105,7 +103,7 @@ def choose_layout(settings: ClusterSettings, nodes: Sequence[Node], size: Size) 
         at_once = learners + samplers if others else share.count
         cores = getattr(settings, role).cpus or _cores_each(nodes, at_once)
         shares[role] = replace(share, threads=max(int(cores), 1))
-    shares |= helpers_layout(settings, nodes).shares
+    shares |= pool_layout(settings, nodes).shares
     layout = Layout(shares, counts.colocated and bool(learners and samplers))
     if learners > 1 and 0 < shares["learner"].gpus < 1:
         raise UserError(
@@ -128,7 +126,7 @@ class _Counts:
     colocated: bool = False
 
 
-def _on_gpus(settings: ClusterSettings, nodes: Sequence[Node], size: Size) -> _Counts:
+def _on_gpus(settings: ClusterSettings, nodes: Sequence[Node], size: MemorySizes) -> _Counts:
     """With `cluster.gpus` all of them are used. Without it, as few as will do."""
     for role in ("learner", "sampler"):
         if getattr(size, role) and getattr(settings, role).gpus == 0:
@@ -205,17 +203,17 @@ def _cpus(nodes: Sequence[Node], part: float, count: int) -> float:
     return math.floor(1000 * min(part * least / max(count, 1), 1)) / 1000
 
 
-def _share(count: int, given: Resources, cpus: float, gpus: float = 0) -> Share:
+def _share(count: int, given: Resources, cpus: float, gpus: float = 0) -> Allocation:
     cpus = cpus if given.cpus is None else given.cpus
     gpus = float(gpus if given.gpus is None else given.gpus)
-    return Share(count, cpus, gpus, given.custom, max(int(cpus), 1))
+    return Allocation(count, cpus, gpus, given.custom, max(int(cpus), 1))
 
 
 def _name(role: Role) -> str:
     return role.replace("_", " ")
 
 
-def _described(role: Role, share: Share) -> str:
+def _described(role: Role, share: Allocation) -> str:
     amounts = _amounts({"GPU": share.gpus, "CPU": share.cpus, **share.custom})
     plural, each = ("s", " each") if share.count > 1 else ("", "")
     return f"{share.count} {_name(role)}{plural}" + f" ({amounts}{each})" * bool(amounts)

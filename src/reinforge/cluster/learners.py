@@ -18,7 +18,7 @@ from reinforge.cluster.serialization import dumps
 from reinforge.cluster.session import Cluster
 from reinforge.cluster.watchdog import Watchdog
 from reinforge.cluster.weights import Buckets, in_buckets
-from reinforge.cluster.worker import Call, Late, results
+from reinforge.cluster.worker import Call, WorkerTimeout, results
 from reinforge.core.protocols import POLICY, Loss, Signal, Weights
 from reinforge.core.records import Episode, Metrics
 from reinforge.learner.learner import LocalLearner
@@ -26,7 +26,7 @@ from reinforge.learner.ranks import SingleRank
 
 T = TypeVar("T")
 Factory = Callable[[SingleRank], LocalLearner]
-_LEAST_TO_MEET = 60  # seconds, in which learners also import FSDP
+_LEAST_TO_JOIN = 60  # seconds, in which learners also import FSDP
 _LEAST_PATIENCE = 60
 
 
@@ -52,16 +52,16 @@ class RemoteLearner:
         self._colocated = cluster.layout.colocated
         self._lock = threading.RLock()  # all learners must see the calls in one order
         share = cluster.layout.shares["learner"]
-        self.workers = cluster.start("learner", [_Seat] * share.count)
+        self.workers = cluster.start("learner", [_LearnerActor] * share.count)
         if share.count > 1:
-            self._introduce(on_gpus=share.gpus > 0)
+            self._rendezvous(on_gpus=share.gpus > 0)
         self.build(factory)
 
     def build(self, factory: Factory) -> None:
         """Give the actors a new learner, in place of any that they hold."""
         self._wait(self._send("build", factory))
         pids = [worker.place.pid for worker in self.workers if worker.place]
-        self.holdings = list(map(ShardInfo, pids, self.each(_parameters_held)))
+        self.shards = list(map(ShardInfo, pids, self.each(_parameters_held)))
         self._version = 0
         self.fast = self.each(_is_fast)[0]
         self._buckets = in_buckets(self.each(_trained_bytes)[0])
@@ -106,9 +106,9 @@ class RemoteLearner:
                 self.each(_make_room)
             return Weights(self._version, Buckets(refs, self._timeout))
 
-    def _introduce(self, on_gpus: bool) -> None:
+    def _rendezvous(self, on_gpus: bool) -> None:
         hosts = [worker.place.address for worker in self.workers if worker.place]
-        timeout = max(self._timeout, _LEAST_TO_MEET)
+        timeout = max(self._timeout, _LEAST_TO_JOIN)
         (port,) = self._wait([self.workers[0].call("listen", hosts[0])], timeout, "open a port")
         calls = [worker.call("join", worker.index, hosts, port, on_gpus) for worker in self.workers]
         self._wait(calls, timeout, f"reach the other learners, at {', '.join(sorted(set(hosts)))},")
@@ -119,7 +119,7 @@ class RemoteLearner:
         self._wait(self._send("gather", names), self._timeout, doing)
         bucket = first.call("bucket")
         if not ray.wait([bucket.ref], timeout=self._timeout, fetch_local=False)[0]:
-            raise Late(
+            raise WorkerTimeout(
                 f"The {first} did not store its weights within {self._timeout:g} s. Give Ray's "
                 "object store more memory, or raise cluster.timeout."
             )
@@ -134,8 +134,8 @@ class RemoteLearner:
     def _send(self, method: str, argument: Any) -> list[Call]:
         if self.failure:
             raise self.failure
-        parcel = ray.put(dumps(argument))
-        return [worker.call(method, parcel) for worker in self.workers]
+        ref = ray.put(dumps(argument))
+        return [worker.call(method, ref) for worker in self.workers]
 
     def _wait(
         self, calls: Sequence[Call], timeout: float | None = None, doing: str = "answer"
@@ -153,7 +153,7 @@ class RemoteLearner:
             raise
 
 
-class _Seat:
+class _LearnerActor:
     """One actor's learner. Arguments come as `pickling.dumps` made them."""
 
     def __init__(self) -> None:
@@ -199,17 +199,17 @@ def _update(loss: Loss, lr: float, learner: LocalLearner) -> tuple[Metrics, list
 
 
 def _parameters_held(learner: LocalLearner) -> int:
-    parameters = learner.members.networks[POLICY].model.parameters()
+    parameters = learner.model_set.networks[POLICY].model.parameters()
     return sum(learner.ranks.part(parameter).numel() for parameter in parameters)
 
 
 def _make_room(learner: LocalLearner) -> None:
-    learner.members.networks[POLICY].hardware.release_cached_memory()
+    learner.model_set.networks[POLICY].hardware.release_cached_memory()
 
 
 def _is_fast(learner: LocalLearner) -> bool:
-    return learner.members.networks[POLICY].fast
+    return learner.model_set.networks[POLICY].fast
 
 
 def _trained_bytes(learner: LocalLearner) -> dict[str, int]:
-    return {name: 4 * p.numel() for name, p in learner.members.all[POLICY].parameters.items()}
+    return {name: 4 * p.numel() for name, p in learner.model_set.all[POLICY].parameters.items()}

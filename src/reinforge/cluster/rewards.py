@@ -27,16 +27,16 @@ _POLL_SECONDS = 0.05
 
 
 @contextlib.contextmanager
-def grading_on(cluster: Cluster, rewards: Rewards) -> Iterator[None]:
+def remote_rewards(cluster: Cluster, rewards: Rewards) -> Iterator[None]:
     """Meanwhile the rewards' functions run on `cluster.reward_workers`, if there are any."""
     share, workers = cluster.layout.shares["reward_worker"], rewards.workers
     with contextlib.ExitStack() as stack:
         if share.count and workers.pack_functions(ray.cloudpickle.dumps):
             each = workers.settings.workers or max(int(share.cpus), 1)
             factory = functools.partial(_Processes, workers.settings, each)
-            crew = stack.enter_context(WorkerPool(cluster, "reward_worker", factory))
-            pool = Pool(share.count * each, functools.partial(_OnActors, crew))
-            stack.enter_context(workers.using(pool))
+            pool = stack.enter_context(WorkerPool(cluster, "reward_worker", factory))
+            threads = Pool(share.count * each, functools.partial(_OnActors, pool))
+            stack.enter_context(workers.using(threads))
         elif share.count:
             logging.getLogger("reinforge").warning(
                 "cluster.reward_workers does nothing: no reward of this run goes to a worker."
@@ -67,8 +67,8 @@ class _Processes:
 class _OnActors:
     """A worker of the controller's pool. The clock runs on the actor, once work starts."""
 
-    def __init__(self, crew: WorkerPool, closing: threading.Event) -> None:
-        self._crew, self._closing = crew, closing
+    def __init__(self, pool: WorkerPool, closing: threading.Event) -> None:
+        self._pool, self._closing = pool, closing
 
     def run(self, target: Address, call: Call) -> list[Score]:
         try:
@@ -77,9 +77,9 @@ class _OnActors:
             return call.all_get(unsendable(error))
         for _ in range(_TRIES):
             try:
-                self._result(self._crew.ready())
-                with self._crew.least_busy() as member:
-                    answer = self._result(self._crew.call(member, "run", target, message))
+                self._result(self._pool.ready())
+                with self._pool.least_busy() as replica:
+                    answer = self._result(self._pool.call(replica, "run", target, message))
             except WorkerLost:
                 continue
             except concurrent.futures.CancelledError:

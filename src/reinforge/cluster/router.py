@@ -11,7 +11,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 @dataclass
-class _Home(Generic[T]):
+class _Assignment(Generic[T]):
     sampler: T
     requests: int = 0
 
@@ -21,36 +21,38 @@ class Router(Generic[T]):
 
     def __init__(self, together: int) -> None:
         self._together = together
-        self._homes: dict[int, dict[int, _Home[T]]] = defaultdict(dict)  # by length, then checksum
+        self._assignments: dict[int, dict[int, _Assignment[T]]] = defaultdict(
+            dict
+        )  # by length, then checksum
 
     def choose(self, ids: Sequence[int], loads: Mapping[T, int]) -> T:
         """`loads` has each sampler that can serve, and how many requests it has."""
         if len(loads) == 1:
             return next(iter(loads))
         tokens = array("q", ids)
-        length, home = self._longest_known(tokens, loads)
-        if home is None or (length == len(ids) and home.requests >= self._together):
-            home = self.remember(ids, min(loads, key=loads.__getitem__))
+        length, assigned = self._longest_known(tokens, loads)
+        if assigned is None or (length == len(ids) and assigned.requests >= self._together):
+            assigned = self.remember(ids, min(loads, key=loads.__getitem__))
         elif length < len(ids):
-            home = self.remember(ids, home.sampler)
-        home.requests += 1
-        return home.sampler
+            assigned = self.remember(ids, assigned.sampler)
+        assigned.requests += 1
+        return assigned.sampler
 
-    def remember(self, ids: Sequence[int], sampler: T) -> _Home[T]:
-        self._homes[len(ids)][zlib.crc32(array("q", ids))] = home = _Home(sampler)
-        return home
+    def remember(self, ids: Sequence[int], sampler: T) -> _Assignment[T]:
+        self._assignments[len(ids)][zlib.crc32(array("q", ids))] = assigned = _Assignment(sampler)
+        return assigned
 
     def forget(self) -> None:
         """The caches have been emptied."""
-        self._homes.clear()
+        self._assignments.clear()
 
     def _longest_known(
         self, tokens: "array[int]", loads: Mapping[T, int]
-    ) -> tuple[int, _Home[T] | None]:
-        found: tuple[int, _Home[T] | None] = 0, None
+    ) -> tuple[int, _Assignment[T] | None]:
+        found: tuple[int, _Assignment[T] | None] = 0, None
         checksum = start = 0
-        for length in sorted(length for length in self._homes if length <= len(tokens)):
+        for length in sorted(length for length in self._assignments if length <= len(tokens)):
             checksum, start = zlib.crc32(tokens[start:length], checksum), length
-            if (home := self._homes[length].get(checksum)) and home.sampler in loads:
-                found = length, home
+            if (assigned := self._assignments[length].get(checksum)) and assigned.sampler in loads:
+                found = length, assigned
         return found

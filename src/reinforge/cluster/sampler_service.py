@@ -8,11 +8,11 @@ from typing import Any
 
 from ray import cloudpickle
 
-from reinforge.cluster.actor import Failure, awaited, failure_of
+from reinforge.cluster.actor import RemoteError, awaited, failure_of
 from reinforge.core.protocols import Reply, Request, Sampler, Weights
 from reinforge.core.records import Draw
 
-Outcome = Reply | Draw | Failure
+Outcome = Reply | Draw | RemoteError
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reinforge.cluster.actor import Failure
+from reinforge.cluster.actor import RemoteError
 from reinforge.cluster.errors import LearnerLost, WorkerLost
 from reinforge.cluster.router import Router
 from reinforge.cluster.sampler_service import Begin, Cancel, Interrupt, Order, Outcome
-from reinforge.cluster.worker import Late, Worker
+from reinforge.cluster.worker import Worker, WorkerTimeout
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import ReinforgeError, SamplerLost
 from reinforge.core.protocols import Reply, Request, Weights
@@ -27,26 +27,26 @@ log = logging.getLogger("reinforge")
 
 
 @dataclass(eq=False)
-class _Asked:
+class _Pending:
     order: Begin
     future: asyncio.Future[Any]
-    member: "_Member | None" = None
+    replica: "_Replica | None" = None
     version: int = 0  # that its sampler had confirmed when it was sent
     tries: int = 0
     interrupted: bool = False
 
 
 @dataclass(eq=False)
-class _Member:
+class _Replica:
     worker: Worker  # which holds a `Service`
     version: int = 0
-    asked: dict[int, _Asked] = field(default_factory=dict)
+    pending: dict[int, _Pending] = field(default_factory=dict)
     orders: list[Order] = field(default_factory=list)
     has_orders: asyncio.Event = field(default_factory=asyncio.Event)
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)  # Ray may reorder calls
 
 
-_Work = Callable[[_Member], Awaitable[None]]
+_Work = Callable[[_Replica], Awaitable[None]]
 
 
 class SamplerPool:
@@ -68,9 +68,9 @@ class SamplerPool:
     ) -> None:
         self.tokens_generated = 0  # in the replies that were delivered
         self.on_change: Callable[[], None] = lambda: None  # of `workers`
-        self._members = [_Member(worker) for worker in workers]  # those that can serve
-        self._restart, self._timeout, self._router = restart, timeout, Router[_Member](together)
-        self._asked: dict[int, _Asked] = {}
+        self._replicas = [_Replica(worker) for worker in workers]  # those that can serve
+        self._restart, self._timeout, self._router = restart, timeout, Router[_Replica](together)
+        self._pending: dict[int, _Pending] = {}
         self._numbers = itertools.count()
         self._weights: Weights | None = None  # none are published yet, and samplers load their own
         self._tasks: set[asyncio.Task[None]] = set()
@@ -80,173 +80,176 @@ class SamplerPool:
 
     @property
     def workers(self) -> list[Worker]:
-        return [member.worker for member in self._members]
+        return [replica.worker for replica in self._replicas]
 
     async def sample(self, request: Request) -> Reply:
-        return await self._ask(request, None)
+        return await self._submit(request, None)
 
     async def score(self, request: Request, ids: Sequence[int]) -> Draw:
-        return await self._ask(request, tuple(ids))
+        return await self._submit(request, tuple(ids))
 
     async def interrupt(self, requests: Collection[Request]) -> None:
         ended = set(map(id, requests))
-        for number, asked in self._asked.items():
-            if id(asked.order.request) in ended and asked.order.given is None:
-                asked.interrupted = True
-                if asked.member:
-                    self._order(asked.member, Interrupt(number))
+        for number, pending in self._pending.items():
+            if id(pending.order.request) in ended and pending.order.given is None:
+                pending.interrupted = True
+                if pending.replica:
+                    self._order(pending.replica, Interrupt(number))
                 else:
-                    self._route(asked)
+                    self._route(pending)
 
     async def refresh(self, weights: Weights) -> None:
         """When this returns, no sampler draws from older weights."""
         self._weights = weights
-        await self._on_each(lambda member: self._give(member, weights))
+        await self._on_each(lambda replica: self._send_weights(replica, weights))
 
     async def release(self) -> None:
         if self._colocated and self._replacing:  # it must not load beside an update
             await asyncio.wait(self._replacing, timeout=self._timeout)
-        await self._on_each(lambda member: self._call(member, "free its memory", "release"))
+        await self._on_each(lambda replica: self._call(replica, "free its memory", "release"))
 
     def close(self) -> None:
         """Stop listening, so that the workers can be ended. The end of the loop does this too."""
         for task in self._tasks:
             task.cancel()
 
-    async def _ask(self, request: Request, given: tuple[int, ...] | None) -> Any:
+    async def _submit(self, request: Request, given: tuple[int, ...] | None) -> Any:
         self._begin()
         order = Begin(next(self._numbers), request, given)
-        asked = self._asked[order.number] = _Asked(order, asyncio.Future())
-        self._route(asked)
+        pending = self._pending[order.number] = _Pending(order, asyncio.Future())
+        self._route(pending)
         try:
-            return await asked.future
+            return await pending.future
         finally:
-            del self._asked[order.number]
-            if asked.member and asked.member.asked.pop(order.number, None):
-                self._order(asked.member, Cancel(order.number))
+            del self._pending[order.number]
+            if pending.replica and pending.replica.pending.pop(order.number, None):
+                self._order(pending.replica, Cancel(order.number))
 
-    def _route(self, asked: _Asked) -> None:
+    def _route(self, pending: _Pending) -> None:
         """With no sampler to serve it, it waits for a replacement."""
-        request = asked.order.request
-        if asked.future.done():
+        request = pending.order.request
+        if pending.future.done():
             return
-        if asked.interrupted:
+        if pending.interrupted:
             draw = Draw(request.sampling, (), (), (), context=hash(request.ids))
-            asked.future.set_result(Reply((), Finish.LENGTH, draw))
-        elif loads := {member: len(member.asked) for member in self._members}:
-            asked.member = member = self._router.choose(request.ids, loads)
-            asked.version, asked.tries = member.version, asked.tries + 1
-            member.asked[asked.order.number] = asked
-            self._order(member, asked.order)
+            pending.future.set_result(Reply((), Finish.LENGTH, draw))
+        elif loads := {replica: len(replica.pending) for replica in self._replicas}:
+            pending.replica = replica = self._router.choose(request.ids, loads)
+            pending.version, pending.tries = replica.version, pending.tries + 1
+            replica.pending[pending.order.number] = pending
+            self._order(replica, pending.order)
 
-    def _order(self, member: _Member, order: Order) -> None:
-        member.orders.append(order)
-        member.has_orders.set()
+    def _order(self, replica: _Replica, order: Order) -> None:
+        replica.orders.append(order)
+        replica.has_orders.set()
 
-    async def _speak(self, member: _Member) -> None:
-        while await member.has_orders.wait() and member in self._members:
+    async def _send_loop(self, replica: _Replica) -> None:
+        while await replica.has_orders.wait() and replica in self._replicas:
             for _ in range(_LOOP_TURNS):
                 await asyncio.sleep(0)
-            member.has_orders.clear()
-            await self._send(member)
+            replica.has_orders.clear()
+            await self._send(replica)
 
-    async def _send(self, member: _Member) -> None:
-        async with member.sending:
-            orders, member.orders = member.orders, []
+    async def _send(self, replica: _Replica) -> None:
+        async with replica.sending:
+            orders, replica.orders = replica.orders, []
             if orders:
-                await self._reach(member, "take", orders)
+                await self._reach(replica, "take", orders)
 
-    async def _listen(self, member: _Member) -> None:
-        while member in self._members:
+    async def _receive_loop(self, replica: _Replica) -> None:
+        while replica in self._replicas:
             patience = min(_HEARTBEAT, self._timeout / 4)
-            outcomes = pickle.loads(await self._reach(member, "outcomes", patience))
+            outcomes = pickle.loads(await self._reach(replica, "outcomes", patience))
             for number, outcome in outcomes.items():
-                if (asked := member.asked.get(number)) and not asked.future.done():
-                    self._deliver(member, asked, outcome)
-                    del member.asked[number]
+                if (pending := replica.pending.get(number)) and not pending.future.done():
+                    self._deliver(replica, pending, outcome)
+                    del replica.pending[number]
 
-    def _deliver(self, member: _Member, asked: _Asked, outcome: Outcome) -> None:
-        if isinstance(outcome, Failure):
-            if isinstance(error := member.worker.error_of(outcome), _LOST):
+    def _deliver(self, replica: _Replica, pending: _Pending, outcome: Outcome) -> None:
+        if isinstance(outcome, RemoteError):
+            if isinstance(error := replica.worker.error_of(outcome), _LOST):
                 raise error
-            asked.future.set_exception(error)
+            pending.future.set_exception(error)
             return
-        request, draw = asked.order.request, outcome.draw if isinstance(outcome, Reply) else outcome
-        if (oldest := min(draw.versions, default=asked.version)) < asked.version:
+        request, draw = (
+            pending.order.request,
+            outcome.draw if isinstance(outcome, Reply) else outcome,
+        )
+        if (oldest := min(draw.versions, default=pending.version)) < pending.version:
             raise ReinforgeError(
-                f"The {member.worker} drew from the weights of step {oldest} after it had taken "
-                f"those of step {asked.version}."
+                f"The {replica.worker} drew from the weights of step {oldest} after it had taken "
+                f"those of step {pending.version}."
             )
         draw = replace(draw, sampling=request.sampling)  # the caller's own, and not a copy
         if isinstance(outcome, Reply):
             self.tokens_generated += len(outcome.ids)
-            self._router.remember(request.ids + outcome.ids, member)  # for the episode's next turn
-            asked.future.set_result(replace(outcome, draw=draw))
+            self._router.remember(request.ids + outcome.ids, replica)  # for the episode's next turn
+            pending.future.set_result(replace(outcome, draw=draw))
         else:
-            asked.future.set_result(draw)
+            pending.future.set_result(draw)
 
-    async def _reach(self, member: _Member, method: str, argument: object) -> Any:
+    async def _reach(self, replica: _Replica, method: str, argument: object) -> Any:
         """A call that is answered at once, unless the sampler hangs."""
         try:
-            return await member.worker.call(method, argument).result(self._timeout)
-        except Late as error:
+            return await replica.worker.call(method, argument).result(self._timeout)
+        except WorkerTimeout as error:
             raise WorkerLost(str(error)) from None
 
-    async def _call(self, member: _Member, doing: str, method: str, *args: object) -> None:
-        await self._send(member)  # so that what was cancelled is not computed again
-        await member.worker.call(method, *args).result(self._timeout, doing, grace=_GRACE)
+    async def _call(self, replica: _Replica, doing: str, method: str, *args: object) -> None:
+        await self._send(replica)  # so that what was cancelled is not computed again
+        await replica.worker.call(method, *args).result(self._timeout, doing, grace=_GRACE)
 
-    async def _give(self, member: _Member, weights: Weights) -> None:
-        await self._call(member, f"take the weights of step {weights.version}", "refresh", weights)
-        member.version = weights.version
+    async def _send_weights(self, replica: _Replica, weights: Weights) -> None:
+        await self._call(replica, f"take the weights of step {weights.version}", "refresh", weights)
+        replica.version = weights.version
 
     async def _on_each(self, work: _Work) -> None:
         self._begin()
         self._router.forget()
-        await gather([self._watching(member, work) for member in self._members])
+        await gather([self._guarded(replica, work) for replica in self._replicas])
 
-    async def _watching(self, member: _Member, work: _Work) -> None:
+    async def _guarded(self, replica: _Replica, work: _Work) -> None:
         try:
-            await work(member)
+            await work(replica)
         except _LOST as error:
-            if member in self._members:
-                self._lose(member, error)
+            if replica in self._replicas:
+                self._lose(replica, error)
 
-    def _lose(self, member: _Member, error: Exception) -> None:
-        self._members.remove(member)
-        member.worker.kill()
-        member.has_orders.set()  # ends `_speak`
-        orphans, member.asked = list(member.asked.values()), {}
+    def _lose(self, replica: _Replica, error: Exception) -> None:
+        self._replicas.remove(replica)
+        replica.worker.kill()
+        replica.has_orders.set()  # ends `_send_loop`
+        orphans, replica.pending = list(replica.pending.values()), {}
         log.warning("%s Starting another, and reissuing %d requests.", error, len(orphans))
-        for asked in orphans:
-            asked.member = None
-            if asked.tries >= _TRIES and not asked.future.done():
-                what = f"{asked.tries} samplers were lost in turn with the same request."
-                asked.future.set_exception(ReinforgeError(f"{what} {error}"))
-            self._route(asked)
-        self._replacing.add(self._spawn(self._replace(member.worker.index)))
+        for pending in orphans:
+            pending.replica = None
+            if pending.tries >= _TRIES and not pending.future.done():
+                what = f"{pending.tries} samplers were lost in turn with the same request."
+                pending.future.set_exception(ReinforgeError(f"{what} {error}"))
+            self._route(pending)
+        self._replacing.add(self._spawn(self._replace(replica.worker.index)))
         self.on_change()
 
     async def _replace(self, index: int) -> None:
         """While other samplers carry the run, it tries for ever: a node may yet come back."""
         for attempt in itertools.count(1):
             try:
-                member, given = _Member(await self._restart(index)), None
+                replica, given = _Replica(await self._restart(index)), None
                 while self._weights and given is not self._weights:
-                    await self._give(member, given := self._weights)
+                    await self._send_weights(replica, given := self._weights)
                 break
             except LearnerLost:
                 raise
             except ReinforgeError as error:
-                if not (self._members or (isinstance(error, _LOST) and attempt < _TRIES)):
+                if not (self._replicas or (isinstance(error, _LOST) and attempt < _TRIES)):
                     raise
                 log.warning("Sampler %d is not yet replaced. %s", index, error)
                 await asyncio.sleep(min(2.0 ** min(attempt, 8), self._timeout))
-        self._members.append(member)
-        self._attend(member)
-        for asked in self._asked.values():
-            if asked.member is None:
-                self._route(asked)
+        self._replicas.append(replica)
+        self._start_loops(replica)
+        for pending in self._pending.values():
+            if pending.replica is None:
+                self._route(pending)
         self.on_change()
 
     def _begin(self) -> None:
@@ -254,14 +257,14 @@ class SamplerPool:
             raise self._error
         if not self._is_listening:
             self._is_listening = True
-            for member in self._members:
-                self._attend(member)
+            for replica in self._replicas:
+                self._start_loops(replica)
             for index in self._absent:
                 self._spawn(self._replace(index))
 
-    def _attend(self, member: _Member) -> None:
-        self._spawn(self._watching(member, self._speak))
-        self._spawn(self._watching(member, self._listen))
+    def _start_loops(self, replica: _Replica) -> None:
+        self._spawn(self._guarded(replica, self._send_loop))
+        self._spawn(self._guarded(replica, self._receive_loop))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -274,6 +277,6 @@ class SamplerPool:
         self._replacing.discard(task)
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self._error = self._error or error
-            for asked in self._asked.values():
-                if not asked.future.done():
-                    asked.future.set_exception(error)
+            for pending in self._pending.values():
+                if not pending.future.done():
+                    pending.future.set_exception(error)

@@ -18,16 +18,16 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from reinforge.cluster.actor import ASIDE, Actor
-from reinforge.cluster.layout import Layout, Node, Role, helpers_layout, shortfall
-from reinforge.cluster.worker import Call, Late, Worker, results, stop
+from reinforge.cluster.actor import HEARTBEAT_GROUP, Actor
+from reinforge.cluster.layout import Layout, Node, Role, pool_layout, shortfall
+from reinforge.cluster.worker import Call, Worker, WorkerTimeout, results, stop
 from reinforge.config.settings import ClusterSettings
 from reinforge.core.errors import UserError
 
 Factory = Callable[[], Any]  # runs in the worker, and may be async
 T = TypeVar("T")
 LOCAL_RAY = "2.61"  # whose internals cluster/local.py relies on
-_ACTOR: Any = ray.remote(concurrency_groups={ASIDE: 1})(Actor)  # type: ignore[call-overload]
+_ACTOR: Any = ray.remote(concurrency_groups={HEARTBEAT_GROUP: 1})(Actor)  # type: ignore[call-overload]
 log = logging.getLogger("reinforge")
 
 
@@ -36,7 +36,7 @@ class Cluster:
 
     def __init__(self, settings: ClusterSettings, is_restart: bool = False) -> None:
         self.settings, self.is_restart = settings, is_restart
-        self.layout = helpers_layout(settings, self.nodes)
+        self.layout = pool_layout(settings, self.nodes)
         self.preparations: list[Factory] = []  # run in each worker, before its factory is unpickled
         self._workers: dict[tuple[Role, int], Worker] = {}
         # Holds the learners' GPUs, with a bundle for each sampler that shares them.
@@ -140,7 +140,7 @@ class Cluster:
     def _explaining_delay(self, role: Role) -> Iterator[None]:
         try:
             yield
-        except Late:
+        except WorkerTimeout:
             cause = shortfall(self.layout, self.nodes) or "Other jobs may hold what it needs."
             raise UserError(
                 f"The cluster had no room for a {role.replace('_', ' ')} within "

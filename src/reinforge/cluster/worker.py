@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from reinforge.cluster.actor import ActorLocation, Failure
+from reinforge.cluster.actor import ActorLocation, RemoteError
 from reinforge.cluster.errors import LearnerLost, WorkerLost
 from reinforge.cluster.layout import Role
 from reinforge.core.errors import ReinforgeError
@@ -47,24 +47,24 @@ class Worker:
         ray.kill(self.actor)
 
     def error_of(self, error: BaseException) -> Exception:
-        """What to raise for a worker's `Failure`, or for Ray's report of its death."""
+        """What to raise for a worker's `RemoteError`, or for Ray's report of its death."""
         cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
-        if isinstance(cause, Failure):
+        if isinstance(cause, RemoteError):
             return self._raised(cause)
         if isinstance(error, ray.exceptions.RayTaskError):  # as in unpickling the arguments
             return ReinforgeError(f"The {self} failed:\n{error}")
         lost = LearnerLost if self.role == "learner" else WorkerLost
         if isinstance(error, ray.exceptions.ActorUnavailableError):
             return lost(f"The {self} cannot be reached. Its node may be gone.")
-        report, cure = str(error).strip(), _LESS_MEMORY[self.role]
+        report, advice = str(error).strip(), _LESS_MEMORY[self.role]
         if "running low on memory" in report:
-            return lost(f"The {self} died. Its node ran out of memory. Try {cure}.")
+            return lost(f"The {self} died. Its node ran out of memory. Try {advice}.")
         reason = report.splitlines()[-1].partition(". ")[0].rstrip(".")
         # Ray cannot tell the system's kill from any other, and names it as one cause.
-        hint = f" If the system killed it for memory, try {cure}." * ("OOM killer" in report)
+        hint = f" If the system killed it for memory, try {advice}." * ("OOM killer" in report)
         return lost(f"The {self} died. Ray says: {reason}.{hint}")
 
-    def _raised(self, failure: Failure) -> Exception:
+    def _raised(self, failure: RemoteError) -> Exception:
         error: Exception
         if failure.kind is None:
             error = ReinforgeError(f"The {self} failed:\n{failure.trace.rstrip()}")
@@ -165,13 +165,13 @@ def _raise_any_death(workers: Sequence[Worker]) -> None:
             ray.get(ref)
 
 
-class Late(ReinforgeError):
+class WorkerTimeout(ReinforgeError):
     """A bounded wait ran out."""
 
 
-def _late(calls: Sequence[Call], timeout: float | None, doing: str) -> Late:
+def _late(calls: Sequence[Call], timeout: float | None, doing: str) -> WorkerTimeout:
     who = " and the ".join(str(call.worker) for call in calls)
-    return Late(
+    return WorkerTimeout(
         f"The {who} did not {doing} within {timeout:g} s. If that can take longer, raise "
         "cluster.timeout."
     )

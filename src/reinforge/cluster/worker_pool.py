@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 from reinforge.cluster.errors import WorkerLost
 from reinforge.cluster.layout import Role
 from reinforge.cluster.session import Cluster, Factory
-from reinforge.cluster.worker import Call, Late, Worker
+from reinforge.cluster.worker import Call, Worker, WorkerTimeout
 
 T = TypeVar("T")
 _BEAT = 1.0  # seconds between signs of life
@@ -34,7 +34,7 @@ class WorkerPool:
 
     def __init__(self, cluster: Cluster, role: Role, factory: Factory) -> None:
         self._cluster, self._role, self._factory = cluster, role, factory
-        self._members: list[PooledWorker] = []
+        self._replicas: list[PooledWorker] = []
         self._failures: list[Exception] = []  # one for each that could not be replaced
         self._lock, self._changed = threading.Lock(), asyncio.Condition()
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
@@ -43,7 +43,7 @@ class WorkerPool:
     def __enter__(self) -> Self:
         count = self._cluster.layout.shares[self._role].count
         workers = self._cluster.start(self._role, [self._factory] * count)
-        self._members = [PooledWorker(worker) for worker in workers]
+        self._replicas = [PooledWorker(worker) for worker in workers]
         self._thread.start()
         return self
 
@@ -59,39 +59,39 @@ class WorkerPool:
     @contextlib.contextmanager
     def least_busy(self) -> Iterator[PooledWorker]:
         with self._lock:
-            member = min(self._members, key=lambda each: (each.gone.is_set(), each.load))
-            member.load += 1
+            replica = min(self._replicas, key=lambda each: (each.gone.is_set(), each.load))
+            replica.load += 1
         try:
-            yield member
+            yield replica
         finally:
             with self._lock:
-                member.load -= 1
+                replica.load -= 1
 
-    def call(self, member: PooledWorker, method: str, *args: Any) -> Future[Any]:
+    def call(self, replica: PooledWorker, method: str, *args: Any) -> Future[Any]:
         """It fails with `WorkerLost` if the member goes, and then no result of it is ever seen."""
-        return self._submit(self._call(member, method, args))
+        return self._submit(self._call(replica, method, args))
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels what is left
-            keepers = [self._loop.create_task(self._keep(i)) for i in range(len(self._members))]
+            keepers = [self._loop.create_task(self._keep(i)) for i in range(len(self._replicas))]
             runner.run(self._closing.wait())
             del keepers
 
     async def _ready(self) -> None:
         async with self._changed:
-            while all(member.gone.is_set() for member in self._members):
-                if len(self._failures) == len(self._members):
+            while all(replica.gone.is_set() for replica in self._replicas):
+                if len(self._failures) == len(self._replicas):
                     raise self._failures[-1]
                 await self._changed.wait()
 
-    async def _call(self, member: PooledWorker, method: str, args: tuple[Any, ...]) -> Any:
-        if member.gone.is_set():
-            raise WorkerLost(f"The {member.worker} is gone.")
-        answer = asyncio.ensure_future(member.worker.call(method, *args).result())
-        gone = asyncio.ensure_future(member.gone.wait())
+    async def _call(self, replica: PooledWorker, method: str, args: tuple[Any, ...]) -> Any:
+        if replica.gone.is_set():
+            raise WorkerLost(f"The {replica.worker} is gone.")
+        answer = asyncio.ensure_future(replica.worker.call(method, *args).result())
+        gone = asyncio.ensure_future(replica.gone.wait())
         try:
             await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
             if answer.done() and not isinstance(answer.exception(), WorkerLost):
@@ -101,36 +101,36 @@ class WorkerPool:
             gone.cancel()
         # Meanwhile the loss of its neighbours shows, so that the work does not go to one of them.
         await asyncio.sleep(1.5 * _BEAT)
-        member.gone.set()
-        raise WorkerLost(f"The {member.worker} is gone.")
+        replica.gone.set()
+        raise WorkerLost(f"The {replica.worker} is gone.")
 
     async def _keep(self, index: int) -> None:
         alive = True
         while alive:
-            member = self._members[index]
-            cause = await self._watch(member)
-            member.gone.set()
+            replica = self._replicas[index]
+            cause = await self._watch(replica)
+            replica.gone.set()
             log.warning("%s It is replaced, and its work is done again.", cause)
             try:
                 worker = await self._cluster.replace(self._role, index, self._factory)
-                self._members[index] = PooledWorker(worker)
+                self._replicas[index] = PooledWorker(worker)
             except Exception as error:
-                log.warning("The %s could not be replaced. %s", member.worker, error)
+                log.warning("The %s could not be replaced. %s", replica.worker, error)
                 self._failures.append(error)
                 alive = False
             async with self._changed:
                 self._changed.notify_all()
 
-    async def _watch(self, member: PooledWorker) -> str:
+    async def _watch(self, replica: PooledWorker) -> str:
         """Returns, with the cause, when the member is lost."""
-        worker = member.worker
-        while not member.gone.is_set():
+        worker = replica.worker
+        while not replica.gone.is_set():
             seconds = self._cluster.settings.timeout
             try:
                 await Call(worker, worker.actor.place.remote()).result(seconds)
             except WorkerLost as error:
                 return f"{str(error).rstrip('.')}."
-            except Late:
+            except WorkerTimeout:
                 return f"The {worker} was silent for {seconds:g} s (cluster.timeout)."
             await asyncio.sleep(_BEAT)
         return f"The {worker} could not be reached."

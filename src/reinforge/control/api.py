@@ -94,18 +94,18 @@ def evaluate(
     with importing_torch():
         from reinforge.control.episodes import summary
         from reinforge.control.evaluator import Evaluator
-        from reinforge.control.torch_setup import device_of, tuned
+        from reinforge.control.torch_setup import cpu_settings, device_of
 
     policy = load_policy(run, checkpoint).to(device_of(settings.control))
     seed = derive_seed(settings.seed, "test")
-    with tuned(settings.control, policy.spaces):
+    with cpu_settings(settings.control, policy.spaces):
         with Evaluator(settings) as evaluator:
             played = evaluator.play(policy, seed)
         more: Row = {}
         if vary or video is not None or settings.data:
-            from reinforge.control.evaluation.extras import further  # imports SciPy
+            from reinforge.control.evaluation.extra_scores import extra_scores  # imports SciPy
 
-            more = further(settings, policy, seed, vary, video)
+            more = extra_scores(settings, policy, seed, vary, video)
     returns = [episode.reward for episode in played]
     return summary(played, settings.cost_key) | {"returns": returns} | more
 

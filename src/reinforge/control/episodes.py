@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from reinforge.control.policy import Policy
-from reinforge.control.records import Envs, Transitions
-from reinforge.control.state import State, from_json, to_json
+from reinforge.control.protocols import Envs, Transitions
+from reinforge.control.state import State, pack_json, unpack_json
 from reinforge.core.seeds import derive_seed
 from reinforge.runs.files import Row
 
@@ -25,7 +25,7 @@ class EpisodeResults:
     totals: Mapping[str, float]  # of the keys of `info` that were read, and ever reported
 
 
-class Tally:
+class EpisodeTracker:
     """The sums of the episodes under way. It counts only real transitions."""
 
     def __init__(self, count: int) -> None:
@@ -71,10 +71,10 @@ class Tally:
         self._sums[:] = 0
 
     def state_dict(self) -> State:
-        return {"keys": from_json(self._keys), "sums": torch.tensor(self._sums)}
+        return {"keys": pack_json(self._keys), "sums": torch.tensor(self._sums)}
 
     def load_state_dict(self, state: State) -> None:
-        self._keys, self._sums = to_json(state["keys"]), state["sums"].cpu().numpy().copy()
+        self._keys, self._sums = unpack_json(state["keys"]), state["sums"].cpu().numpy().copy()
 
 
 def play(
@@ -96,7 +96,7 @@ def play(
     resets = cut = 0
     while left.any():
         envs.reset(derive_seed(seed, resets))
-        resets, tally, is_open = resets + 1, Tally(envs.count), left > 0
+        resets, tally, is_open = resets + 1, EpisodeTracker(envs.count), left > 0
         while is_open.any():
             step = envs.step(policy.act(envs.observation, deterministic, generator), reads)
             ended = [episode for episode in tally.add([step]) if is_open[episode.env]]

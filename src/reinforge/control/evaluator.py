@@ -7,7 +7,7 @@ from reinforge.config.settings.control import ControlSettings
 from reinforge.control.envs.factory import open_envs
 from reinforge.control.episodes import EpisodeResults, play
 from reinforge.control.policy import Policy
-from reinforge.control.records import Envs
+from reinforge.control.protocols import Envs
 from reinforge.control.spaces import Spaces
 
 _MOST_ENVS = 16
@@ -30,7 +30,15 @@ class Evaluator:
         policy.fit_to(self._stated, label_of(settings.env.name))
         self._envs.spaces = Spaces(policy.spaces.observation, policy.env_actions)
         reads = [settings.cost_key]
-        return play(policy, self._envs, options.episodes, seed, options.deterministic, reads, options.max_steps)
+        return play(
+            policy,
+            self._envs,
+            options.episodes,
+            seed,
+            options.deterministic,
+            reads,
+            options.max_steps,
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -12,7 +12,7 @@ RETRAIN = (
 )
 
 
-def could_be(guessed: Spaces, real: Spaces) -> bool:
+def is_compatible(guessed: Spaces, real: Spaces) -> bool:
     """Whether the environment gives every array that the policy reads, and takes its kind of
     action. Values do not show an array's kind, nor the limits of the actions."""
     sizes = {field.path: math.prod(field.shape) for field in real.observation.fields}

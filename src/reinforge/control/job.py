@@ -9,17 +9,17 @@ from pathlib import Path
 from torch import Generator
 
 from reinforge.config.settings.control import ControlSettings
-from reinforge.control.episodes import EpisodeResults, Tally, mean_total, summary
+from reinforge.control.episodes import EpisodeResults, EpisodeTracker, mean_total, summary
 from reinforge.control.evaluator import Evaluator
-from reinforge.control.records import Agent, Envs, LearnedReward
+from reinforge.control.protocols import Agent, Envs, LearnedReward
 from reinforge.control.state import (
     Stateful,
-    from_json,
-    gather,
+    join_states,
+    load_states,
+    pack_json,
     read_state,
-    scatter,
-    to_json,
-    under,
+    substate,
+    unpack_json,
     write_state,
 )
 from reinforge.core.errors import ReinforgeError
@@ -48,7 +48,7 @@ class ControlJob:
         self._settings, self._agent, self._generator = settings, agent, generator
         self._envs, self._evaluator, self._reward = envs, evaluator, reward
         self._reads = [settings.cost_key, *(reward.reads if reward else ())]
-        self._tally = Tally(settings.control.envs)
+        self._tracker = EpisodeTracker(settings.control.envs)
         self._rollouts = self._env_steps = 0
         self._has_begun = False
         self.savable = True
@@ -84,9 +84,11 @@ class ControlJob:
                 guessed = reward.reward(seen.observation, seen.action).where(seen.valid, 0)
                 seen = dataclasses.replace(seen, reward=guessed)
             agent.observe(seen, step + envs.count)
-        under_way = self._tally.lengths.sum()
-        ended = self._tally.add(steps)
-        self._env_steps += int(self._tally.lengths.sum() - under_way) + sum(e.length for e in ended)
+        under_way = self._tracker.lengths.sum()
+        ended = self._tracker.add(steps)
+        self._env_steps += int(self._tracker.lengths.sum() - under_way) + sum(
+            e.length for e in ended
+        )
         return _means(ended, settings.cost_key)
 
     async def evaluate(self) -> Outcome:
@@ -104,7 +106,9 @@ class ControlJob:
 
     def save(self, folder: Path) -> None:
         self._agent.policy.save(folder)
-        state = gather(self._holders) | {"counts": from_json([self._rollouts, self._env_steps])}
+        state = join_states(self._stateful) | {
+            "counts": pack_json([self._rollouts, self._env_steps])
+        }
         if self._envs and self._has_begun:
             state |= {f"envs.{name}": tensor for name, tensor in self._envs.state_dict().items()}
         write_state(folder / STATE, state)
@@ -112,13 +116,13 @@ class ControlJob:
     async def load(self, folder: Path) -> None:
         self._agent.policy.load_state_dict(read_state(folder / "policy.safetensors"))
         state = read_state(folder / STATE)
-        scatter(self._holders, state)
-        self._rollouts, self._env_steps = to_json(state["counts"])
+        load_states(self._stateful, state)
+        self._rollouts, self._env_steps = unpack_json(state["counts"])
         if self._envs and self._rollouts:
-            self._has_begun = self._envs.restore(under("envs", state))
+            self._has_begun = self._envs.restore(substate("envs", state))
             if not self._has_begun:
                 log.info("The episodes under way cannot be restored, so new ones begin.")
-                self._tally.abandon_episodes()
+                self._tracker.abandon_episodes()
                 self._agent.abandon_episodes()
                 if self._reward:
                     self._reward.abandon_episodes()
@@ -127,8 +131,8 @@ class ControlJob:
         self._agent.policy.save(folder)
 
     @property
-    def _holders(self) -> dict[str, Stateful]:
-        always: dict[str, Stateful] = {"agent": self._agent, "tally": self._tally}
+    def _stateful(self) -> dict[str, Stateful]:
+        always: dict[str, Stateful] = {"agent": self._agent, "tally": self._tracker}
         return always | ({"reward": self._reward} if self._reward else {})
 
 

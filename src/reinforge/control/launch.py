@@ -24,12 +24,12 @@ from reinforge.control.evaluator import Evaluator
 from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.job import STATE, ControlJob
 from reinforge.control.on_policy.agent import OnPolicyAgent
-from reinforge.control.policy import read_blueprint, read_policy
-from reinforge.control.progress import wording
-from reinforge.control.records import Agent, Envs, LearnedReward, Transitions
+from reinforge.control.policy import read_policy, read_policy_spec
+from reinforge.control.progress import progress_labels
+from reinforge.control.protocols import Agent, Envs, LearnedReward, Transitions
 from reinforge.control.spaces import ContinuousActions, FactoredActions, Spaces
-from reinforge.control.state import read_state, under
-from reinforge.control.torch_setup import device_of, tuned
+from reinforge.control.state import read_state, substate
+from reinforge.control.torch_setup import cpu_settings, device_of
 from reinforge.core.errors import UserError
 from reinforge.core.seeds import derive_seed
 from reinforge.runs.allocator import keep_freed_memory
@@ -59,7 +59,7 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
     keep_freed_memory()
     settings, device = _with_env(settings), device_of(settings.control)
     with contextlib.ExitStack() as stack:
-        envs, data, identity = _opened(settings, device, stack), None, {}
+        envs, data, identity = _open_envs(settings, device, stack), None, {}
         if envs:
             spaces = envs.spaces = _in_earlier_units(envs.spaces, settings, run)
         if settings.data:
@@ -73,8 +73,8 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
             identity["training data"] = loaded.fingerprint
         identity["spaces of the environment"] = f"{derive_seed(repr(spaces)):x}"
         generator = Generator(device).manual_seed(derive_seed(settings.seed, "start"))
-        with tuned(settings.control, spaces):
-            agent, reward = _built(settings, spaces, generator, data)
+        with cpu_settings(settings.control, spaces):
+            agent, reward = _build_agent(settings, spaces, generator, data)
         factory = factory_of(settings.env) if settings.env else None
         parts = [*filter(None, [factory]), *agent.parts, *(reward.parts if reward else ())]
         config, code = as_tables(settings, parts, run.config), user_code(parts)
@@ -90,11 +90,11 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
         evaluator = stack.enter_context(Evaluator(settings))
         stepped = envs if settings.control.envs else None
         job = ControlJob(settings, agent, generator, stepped, evaluator, reward)
-        progress = Progress(on_step, feeds(run, settings.tracking), wording(settings))
+        progress = Progress(on_step, feeds(run, settings.tracking), progress_labels(settings))
         driver = Driver(job, run, _cadence(settings), stack.enter_context(progress))
 
         async def drive() -> None:  # in a notebook, on another thread
-            with tuned(settings.control, spaces):
+            with cpu_settings(settings.control, spaces):
                 await driver.drive(start)
 
         run_to_end(drive())
@@ -113,7 +113,7 @@ def _with_env(settings: ControlSettings) -> ControlSettings:
     return settings
 
 
-def _opened(
+def _open_envs(
     settings: ControlSettings, device: torch.device, stack: contextlib.ExitStack
 ) -> Envs | None:
     if settings.env is None:
@@ -134,7 +134,7 @@ def _in_earlier_units(spaces: Spaces, settings: ControlSettings, run: Run) -> Sp
     kept = map(run.checkpoints.path, run.checkpoints.steps())
     for folder in (*kept, *map(Path, filter(None, [settings.network.checkpoint]))):
         with contextlib.suppress(UserError):  # damage is reported when the weights are read
-            earlier = read_blueprint(folder).spaces
+            earlier = read_policy_spec(folder).spaces
             return replace(spaces, action=earlier.action) if earlier == spaces else spaces
     return spaces
 
@@ -153,7 +153,7 @@ def _warn_of_wide_bounds(spaces: Spaces) -> None:
         )
 
 
-def _built(
+def _build_agent(
     settings: ControlSettings, spaces: Spaces, generator: Generator, data: Transitions | None
 ) -> tuple[Agent, LearnedReward | None]:
     if settings.replay and isinstance(spaces.action, FactoredActions):
@@ -184,10 +184,10 @@ def _inherit(agent: Agent, folder: Path, replay: ReplaySettings | None) -> None:
     earlier = read_policy(folder)
     stored, wanted = earlier.policy_spec, agent.policy.policy_spec
     if stored.spaces != wanted.spaces:
-        cure = RETRAIN if stored.spaces.is_guessed else "Train in the same environment."
+        advice = RETRAIN if stored.spaces.is_guessed else "Train in the same environment."
         raise UserError(
             f"The policy in {folder} does not fit, because the spaces differ (were "
-            f"{stored.spaces}; now {wanted.spaces}). {cure}"
+            f"{stored.spaces}; now {wanted.spaces}). {advice}"
         )
     if replay and replay.guide and not replay.guide.run and stored.head != wanted.head:
         log.info("The policy in %s is of another kind, so it serves only as the guide.", folder)
@@ -202,7 +202,7 @@ def _inherit(agent: Agent, folder: Path, replay: ReplaySettings | None) -> None:
         )
     agent.policy.load_state_dict(earlier.state_dict())
     if (folder / STATE).exists():
-        agent.inherit(under("agent", read_state(folder / STATE)))
+        agent.inherit(substate("agent", read_state(folder / STATE)))
 
 
 def _cadence(settings: ControlSettings) -> Cadence:

@@ -12,7 +12,7 @@ from torch import Tensor
 from reinforge.core.errors import UserError
 
 
-class Misfit(UserError):
+class ObservationError(UserError):
     """An observation is not in its space. It is the environment's, unless a caller knows better."""
 
     def __init__(self, finding: str) -> None:
@@ -49,7 +49,7 @@ class Field:
             values = batch if isinstance(batch, Tensor) else torch.from_numpy(np.array(batch))
             return values.reshape(values.shape[0], math.prod(self.shape))
         except (LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise _misfit(error) from error
+            raise _not_in_space(error) from error
 
     def columns(self, values: Tensor) -> Tensor:
         if self.kind != "category":
@@ -67,7 +67,7 @@ class Field:
             for row, i in (~is_known).nonzero().tolist():
                 if meant is None or meant[row]:
                     place = f"Element {i} of the" if self.shape else "The"
-                    raise Misfit(
+                    raise ObservationError(
                         f"{place} {self.label} is {values[row, i].item()}, and its space has "
                         f"{self.starts[i]} to {self.starts[i] + self.counts[i] - 1}"
                     )
@@ -113,7 +113,7 @@ class ObservationSpace:
                 return torch.from_numpy(rows.reshape(len(observations), self.size))
             return self.pack(_stacked(observations, [f.path for f in self.fields]))
         except (LookupError, TypeError, ValueError) as error:
-            raise _misfit(error) from error
+            raise _not_in_space(error) from error
 
     def __str__(self) -> str:
         return ", ".join(
@@ -122,8 +122,10 @@ class ObservationSpace:
         )
 
 
-def _misfit(error: Exception) -> Misfit:
-    return Misfit(f"An observation does not fit its space ({type(error).__name__}: {error})")
+def _not_in_space(error: Exception) -> ObservationError:
+    return ObservationError(
+        f"An observation does not fit its space ({type(error).__name__}: {error})"
+    )
 
 
 def _stacked(items: list[Any], paths: list[tuple[str | int, ...]]) -> Any:

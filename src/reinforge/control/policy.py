@@ -9,11 +9,11 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Generator, Tensor, nn
 
 from reinforge.config.settings.control import NetworkSettings
-from reinforge.control.guessed_spaces import RETRAIN, could_be, translated
+from reinforge.control.guessed_spaces import RETRAIN, is_compatible, translated
 from reinforge.control.heads import HEADS, Factored, Head
 from reinforge.control.networks import MLP, Encoder, Normalizer
-from reinforge.control.observations import Misfit
-from reinforge.control.spaces import FAR, Actions, ContinuousActions, FactoredActions, Spaces
+from reinforge.control.observations import ObservationError
+from reinforge.control.spaces import UNBOUNDED, Actions, ContinuousActions, FactoredActions, Spaces
 from reinforge.control.state import read_state, write_state
 from reinforge.core.errors import UserError
 from reinforge.runs.files import read_json, write_json
@@ -53,13 +53,13 @@ class Policy(nn.Module):
         """Act in these spaces from now on. They must be its own, unless its own were guessed."""
         if self.spaces == spaces:
             self.env_actions = self.spaces.action
-        elif self.spaces.is_guessed and could_be(self.spaces, spaces):
+        elif self.spaces.is_guessed and is_compatible(self.spaces, spaces):
             self.env_actions = spaces.action
         else:
-            cure = RETRAIN if self.spaces.is_guessed else "Choose one with the same spaces."
+            advice = RETRAIN if self.spaces.is_guessed else "Choose one with the same spaces."
             raise UserError(
                 f"{name} does not fit {place}. It was trained for {self.spaces}, and that has "
-                f"{spaces}. {cure}"
+                f"{spaces}. {advice}"
             )
 
     def outputs(self, observation: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class Policy(nn.Module):
         """The likeliest action for one observation from Gymnasium, as `env.step` takes it."""
         try:
             row = self.spaces.observation.stack([observation])
-        except Misfit as error:
+        except ObservationError as error:
             raise UserError(
                 f"{error.finding}. predict takes one observation at a time, in the space that the "
                 f"policy was trained for: {self.spaces.observation}."
@@ -107,7 +107,7 @@ class Policy(nn.Module):
         write_state(folder / "policy.safetensors", self.state_dict())
 
 
-def read_blueprint(folder: Path) -> PolicySpec:
+def read_policy_spec(folder: Path) -> PolicySpec:
     try:
         return TypeAdapter(PolicySpec).validate_python(read_json(folder / "policy.json"))
     except ValidationError as error:
@@ -118,7 +118,7 @@ def read_blueprint(folder: Path) -> PolicySpec:
 
 def read_policy(folder: Path) -> Policy:
     """From a run's `model` folder, or a checkpoint's."""
-    plan = read_blueprint(folder)
+    plan = read_policy_spec(folder)
     with torch.random.fork_rng([]):
         policy = Policy(plan.spaces, plan.network, plan.head)
     try:
@@ -141,7 +141,7 @@ def _head_for(actions: Actions, head: str) -> Head:
     if kind.is_squashed and isinstance(actions, ContinuousActions) and not actions.is_bounded:
         raise UserError(
             f"This recipe's policy ({head}) needs bounded actions, and the environment takes "
-            f"{actions}. A bound of {FAR:g} or more counts as none. Give its Box the range in "
-            "which good actions lie, or choose ppo, which needs no bounds."
+            f"{actions}. A bound of {UNBOUNDED:g} or more counts as none. Give its Box the range "
+            "in which good actions lie, or choose ppo, which needs no bounds."
         )
     return Factored(actions.counts) if isinstance(actions, FactoredActions) else kind(actions.size)

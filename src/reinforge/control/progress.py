@@ -5,7 +5,7 @@ from reinforge.runs.files import Row
 from reinforge.runs.progress import ProgressLabels, number
 
 
-def wording(settings: ControlSettings) -> ProgressLabels:
+def progress_labels(settings: ControlSettings) -> ProgressLabels:
     stride, latest = settings.stride, Row()
 
     def step(row: Row, rollouts: int) -> str:

@@ -18,7 +18,7 @@ from torch import Tensor
 from reinforge.control.observations import Field, ObservationSpace
 from reinforge.core.errors import UserError
 
-FAR = 1e8  # a bound so large is a way to write "unbounded", as the largest float32 is
+UNBOUNDED = 1e8  # a bound so large is a way to write "unbounded", as the largest float32 is
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Spaces:
 def real_bounds(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Rows: low and high, infinite where one is FAR times the allowed action nearest to 0, or 1."""
     ends = np.array([low, high], float)
-    is_far = np.abs(ends) / FAR >= np.abs(np.clip(0, *ends)).clip(min=1)
+    is_far = np.abs(ends) / UNBOUNDED >= np.abs(np.clip(0, *ends)).clip(min=1)
     return np.where(is_far, np.copysign(np.inf, ends), ends)
 
 
@@ -148,7 +148,7 @@ def as_gymnasium(described: Spaces) -> tuple[Space, Space]:
     return observation, spaces.Box(low, high)
 
 
-def within(space: Any, actions: Tensor) -> np.ndarray:
+def to_env_array(space: Any, actions: Tensor) -> np.ndarray:
     """Actions in the environment's units as a new array, of its space's type and within bounds."""
     array = actions.numpy(force=True).astype(space.dtype)
     if array.dtype.kind == "f" and array.dtype != np.float32:  # its bounds were rounded

@@ -21,31 +21,31 @@ class Stateful(Protocol):
     def load_state_dict(self, state: State, /) -> object: ...
 
 
-def gather(holders: Mapping[str, Stateful]) -> State:
+def join_states(objects: Mapping[str, Stateful]) -> State:
     """Several states as one, each under its holder's name."""
-    return {f"{n}.{key}": t for n, x in holders.items() for key, t in x.state_dict().items()}
+    return {f"{n}.{key}": t for n, x in objects.items() for key, t in x.state_dict().items()}
 
 
-def scatter(holders: Mapping[str, Stateful], state: State) -> None:
-    for name, holder in holders.items():
-        holder.load_state_dict(under(name, state))
+def load_states(objects: Mapping[str, Stateful], state: State) -> None:
+    for name, owner in objects.items():
+        owner.load_state_dict(substate(name, state))
 
 
-def under(name: str, state: State) -> State:
+def substate(name: str, state: State) -> State:
     return {k.removeprefix(f"{name}."): t for k, t in state.items() if k.startswith(f"{name}.")}
 
 
-def from_json(value: Any) -> Tensor:
+def pack_json(value: Any) -> Tensor:
     """JSON values, such as parts' memories, as a tensor of bytes."""
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
-def to_json(tensor: Tensor) -> Any:
+def unpack_json(tensor: Tensor) -> Any:
     return json.loads(tensor.cpu().numpy().tobytes())
 
 
 def write_state(path: Path, state: State) -> None:
-    tensors = {name: _apart(tensor.detach().cpu()) for name, tensor in state.items()}
+    tensors = {name: _unshared(tensor.detach().cpu()) for name, tensor in state.items()}
     try:
         safetensors.torch.save_file(tensors, path)
     except SafetensorError as error:
@@ -59,7 +59,7 @@ def read_state(path: Path) -> State:
         raise UserError(f"{path} is missing or damaged ({error}). Restore it.") from None
 
 
-def _apart(tensor: Tensor) -> Tensor:
+def _unshared(tensor: Tensor) -> Tensor:
     """The format refuses tensors that share memory, as the views of a flat buffer do."""
     is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
     return (tensor if is_whole else tensor.clone()).contiguous()

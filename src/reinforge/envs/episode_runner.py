@@ -21,7 +21,7 @@ from reinforge.envs.tool_calling.formats import Messages, choose_format
 from reinforge.envs.tool_calling.toolbox import Setup
 from reinforge.envs.user_calls import TimedOut
 from reinforge.models.text.chat_template import as_schema
-from reinforge.models.text.dialogue import Dialogue, Refused
+from reinforge.models.text.dialogue import Dialogue, TemplateRefused
 from reinforge.models.text.transcript import Context, Transcript
 
 _UNSEEN_PROMPT = 1024  # tokens allowed by default for what an environment or agent opens with
@@ -108,7 +108,7 @@ class EpisodeRunner:
             return transcript.context(
                 *self._rules.format.shown(messages, self._env_factory.schemas)
             )
-        except Refused as error:
+        except TemplateRefused as error:
             raise UserError(f"With these tools, {error}. Try rollout.tool_format=tags.") from None
 
     def _cause(self, error: Exception) -> str:

@@ -24,8 +24,8 @@ from reinforge.learner.micro_batches import Budget, fit_together, pack
 from reinforge.learner.model_set import ModelSet
 from reinforge.learner.optimizer import Optimizer
 from reinforge.learner.ranks import SingleRank
-from reinforge.learner.signals.requests import SignalRequest, SignalRequests
 from reinforge.learner.signals.runner import SignalRunner
+from reinforge.learner.signals.table import SignalRequest, SignalRequests
 from reinforge.models.networks.network import Network
 
 T = TypeVar("T")
@@ -51,31 +51,33 @@ class LocalLearner:
         ranks: SingleRank | None = None,
     ) -> None:
         self.ranks = ranks = ranks or SingleRank()
-        self.members = members = ModelSet(network, aux_spec or AuxModelSpec(), loaded or {}, ranks)
-        self.heads = members.heads
-        trained = [x for label, x in members.networks.items() if members.all[label].trained]
+        self.model_set = model_set = ModelSet(
+            network, aux_spec or AuxModelSpec(), loaded or {}, ranks
+        )
+        self.heads = model_set.heads
+        trained = [x for label, x in model_set.networks.items() if model_set.all[label].trained]
         self._fallback = MemoryFallback(trained, micro_batch_tokens)
         self._scale = LossScale() if network.hardware.dtype == torch.float16 else None
-        self._homes = {label: head.model for label, head in members.aux_spec.heads.items()}
+        self._head_models = {label: head.model for label, head in model_set.aux_spec.heads.items()}
         self._optimizers = {
-            label: Optimizer(member.parameters, optim, ranks)
-            for label, member in members.all.items()
-            if member.trained
+            label: Optimizer(entry.parameters, optim, ranks)
+            for label, entry in model_set.all.items()
+            if entry.trained
         }
         self._version = 0
 
     def signals(
         self, episodes: Sequence[Episode], signals: Mapping[str, Signal]
     ) -> dict[str, Tensor]:
-        requests, rows = SignalRequests(episodes, signals, self._homes), range(len(episodes))
-        asks = requests.asks(rows)
-        indices = self.ranks.share(range(len(asks)), lambda index: [asks[index].place.turn])
-        mine = [asks[index] for index in indices]
-        with self.ranks.in_step():
+        table, rows = SignalRequests(episodes, signals, self._head_models), range(len(episodes))
+        requests = table.requests(rows)
+        indices = self.ranks.share(range(len(requests)), lambda index: [requests[index].place.turn])
+        mine = [requests[index] for index in indices]
+        with self.ranks.synchronized():
             found = self._within_memory(lambda: self._signal_runner.measure(mine, signals), mine)
-        shares = self.ranks.gather({index: found[asks[index]] for index in indices})
-        values = {asks[index]: value for share in shares for index, value in share.items()}
-        return requests.by_episode(rows, values) if shares else {}
+        shares = self.ranks.gather({index: found[requests[index]] for index in indices})
+        values = {requests[index]: value for share in shares for index, value in share.items()}
+        return table.by_episode(rows, values) if shares else {}
 
     def update(self, loss: Loss, lr: float) -> Metrics:
         """If the policy's gradient is not finite, nothing moves."""
@@ -94,28 +96,28 @@ class LocalLearner:
         return {"loss": total} | named | scale | means
 
     def reset(self) -> None:
-        if REFERENCE in self.members.all:
-            self.members.move(REFERENCE, POLICY)
+        if REFERENCE in self.model_set.all:
+            self.model_set.move(REFERENCE, POLICY)
         self._optimizers[POLICY].reset()
 
     def publish(self) -> Weights:
         self._version += 1
-        self.members.follow(self._version)
+        self.model_set.follow(self._version)
         return Weights(self._version)
 
     def tensors(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Some of the policy's trained parameters, whole. Only the first learner gets them."""
-        parameters = self.members.all[POLICY].parameters
+        parameters = self.model_set.all[POLICY].parameters
         tensors = {name: self.ranks.whole(parameters[name].detach()) for name in names}
         return tensors if self.ranks.is_first else {}
 
     def savable(self) -> Any:
         """The policy as a whole transformers or PEFT model. Only the first learner gets it."""
-        return self.ranks.savable(self.members.networks[POLICY])
+        return self.ranks.savable(self.model_set.networks[POLICY])
 
     def save(self, folder: Path) -> None:
         with _writing():
-            self.members.save(folder)
+            self.model_set.save(folder)
             for label, optimizer in self._optimizers.items():
                 optimizer.save(folder / _optimizer_file(label))
         if self.ranks.is_first:
@@ -129,10 +131,10 @@ class LocalLearner:
 
     def export(self, folder: Path) -> None:
         with _writing():
-            self.members.save(folder, exported=True)
+            self.model_set.save(folder, exported=True)
 
     def load(self, folder: Path) -> Weights:
-        self.members.load(folder)
+        self.model_set.load(folder)
         for label, optimizer in self._optimizers.items():
             optimizer.load(folder / _optimizer_file(label))
         state = json.loads((folder / "learner.json").read_text())
@@ -145,22 +147,22 @@ class LocalLearner:
 
     @property
     def _signal_runner(self) -> SignalRunner:
-        return SignalRunner(self.members, self._fallback.micro_batch_tokens, self.ranks)
+        return SignalRunner(self.model_set, self._fallback.micro_batch_tokens, self.ranks)
 
-    def _within_memory(self, work: Callable[[], T], asks: Sequence[SignalRequest]) -> T:
+    def _within_memory(self, work: Callable[[], T], requests: Sequence[SignalRequest]) -> T:
         if not self.ranks.is_alone:  # the others wait in a collective that cannot be called off
             return work()
         return self._fallback.run(
-            work, lambda: max((len(t.path_ids) for t in _turns(asks)), default=0)
+            work, lambda: max((len(t.path_ids) for t in _turns(requests)), default=0)
         )
 
     def _gradients(self, loss: Loss) -> tuple[list[_Report], dict[str, float | None]]:
         """With each one's norm. If they overflow in float16, it starts again at a lower scale."""
-        requests = SignalRequests(loss.episodes, loss.signals, self._homes)
-        asks, scale = requests.asks(range(len(loss.episodes))), self._scale
+        table = SignalRequests(loss.episodes, loss.signals, self._head_models)
+        requests, scale = table.requests(range(len(loss.episodes))), self._scale
         while True:
             factor = scale.value if scale else 1.0
-            reports = self._within_memory(partial(self._accumulate, loss, requests, factor), asks)
+            reports = self._within_memory(partial(self._accumulate, loss, table, factor), requests)
             norms = {label: x.gradient_norm(factor) for label, x in self._optimizers.items()}
             if scale is None:
                 return reports, norms
@@ -176,18 +178,18 @@ class LocalLearner:
                 return reports, norms
             self._discard_gradients()
 
-    def _accumulate(self, loss: Loss, requests: SignalRequests, scale: float) -> list[_Report]:
+    def _accumulate(self, loss: Loss, table: SignalRequests, scale: float) -> list[_Report]:
         """The gradients of this learner's share of the loss, times `scale`; or none at all."""
-        budget, reports = self._signal_runner.budget(requests.asks(range(len(loss.episodes)))), []
+        budget, reports = self._signal_runner.budget(table.requests(range(len(loss.episodes)))), []
 
         def turns_of(rows: Sequence[int]) -> list[Segment]:
-            return _turns(requests.asks(rows))
+            return _turns(table.requests(rows))
 
         try:
-            with self.ranks.in_step():
+            with self.ranks.synchronized():
                 for units in pack(self.ranks.share(loss.units, turns_of), turns_of, budget):
                     rows = [row for unit in units for row in unit]
-                    reports.append(self._backward(loss, requests, rows, budget, scale))
+                    reports.append(self._backward(loss, table, rows, budget, scale))
         except RuntimeError:
             self._discard_gradients()
             raise
@@ -198,12 +200,12 @@ class LocalLearner:
             optimizer.discard_gradients()
 
     def _backward(
-        self, loss: Loss, requests: SignalRequests, rows: list[int], budget: Budget, scale: float
+        self, loss: Loss, table: SignalRequests, rows: list[int], budget: Budget, scale: float
     ) -> _Report:
-        asks, signal_runner = requests.asks(rows), self._signal_runner
-        if fit_together(_turns(asks), budget):
+        requests, signal_runner = table.requests(rows), self._signal_runner
+        if fit_together(_turns(requests), budget):
             value, metrics = loss(
-                rows, requests.by_episode(rows, signal_runner(asks, loss.signals))
+                rows, table.by_episode(rows, signal_runner(requests, loss.signals))
             )
             if value.requires_grad:
                 (scale * value).backward()
@@ -211,17 +213,17 @@ class LocalLearner:
             return value.item(), metrics
         # A unit above the budget: find the loss's derivative by each signal, then hold it fixed.
         held = {
-            ask: signal.clone().requires_grad_(signal.is_floating_point())
-            for ask, signal in signal_runner.measure(asks, loss.signals).items()
+            req: signal.clone().requires_grad_(signal.is_floating_point())
+            for req, signal in signal_runner.measure(requests, loss.signals).items()
         }
-        value, metrics = loss(rows, requests.by_episode(rows, held))
+        value, metrics = loss(rows, table.by_episode(rows, held))
         if value.requires_grad:
             (scale * value).backward()
         for batch in signal_runner.micro_batches(
-            [ask for ask in asks if held[ask].grad is not None]
+            [req for req in requests if held[req].grad is not None]
         ):
             found = {k: v for k, v in signal_runner(batch, loss.signals).items() if v.requires_grad}
-            torch.autograd.backward(list(found.values()), [held[ask].grad for ask in found])
+            torch.autograd.backward(list(found.values()), [held[req].grad for req in found])
             self.ranks.backward()
         return value.item(), metrics
 
@@ -237,8 +239,8 @@ def _summed(reports: Iterable[_Report]) -> tuple[float, Metrics]:
     return total, {name: amount / count for name, (amount, count) in sums.items() if count}
 
 
-def _turns(asks: Sequence[SignalRequest]) -> list[Segment]:
-    return list(dict.fromkeys(ask.place.turn for ask in asks))
+def _turns(requests: Sequence[SignalRequest]) -> list[Segment]:
+    return list(dict.fromkeys(req.place.turn for req in requests))
 
 
 def _optimizer_file(label: str) -> str:

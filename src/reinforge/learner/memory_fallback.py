@@ -31,7 +31,7 @@ class MemoryFallback:
                 return work()
             except RuntimeError as error:
                 is_full = isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)
-                if not (is_full and (change := self._give_way(longest()))):
+                if not (is_full and (change := self._reduce_memory(longest()))):
                     raise
             # Only now has the error let go of the frames that hold the activations.
             gc.collect()
@@ -51,7 +51,7 @@ class MemoryFallback:
             if state["offloads"] is not None:
                 self._checkpoint(state["offloads"] and self._hardware.can_offload)
 
-    def _give_way(self, longest: int) -> str | None:
+    def _reduce_memory(self, longest: int) -> str | None:
         models = [network.model for network in self._networks]
         if self.micro_batch_tokens > longest:  # a sequence is never split
             self.micro_batch_tokens = max(self.micro_batch_tokens // 2, longest)

@@ -49,10 +49,12 @@ class ModelSet:
                 )
             else:
                 original = model.follows or POLICY
-                network, parameters = _copied(self.networks[original], self.all[original].parameters)
+                network, parameters = _copied(
+                    self.networks[original], self.all[original].parameters
+                )
             self.networks[label] = network
             self._add(label, parameters, model.trained, model)
-        ranks.adopt(self.networks)
+        ranks.register(self.networks)
         for label, settings in aux_spec.heads.items():
             self.heads[label] = head = self._new_head(label, settings)
             self._add(label, dict(head.named_parameters()), not settings.follows, settings)
@@ -64,14 +66,14 @@ class ModelSet:
             parameter.lerp_(self.all[leader].parameters[name], share)  # exact at a share of 1
 
     def follow(self, step: int) -> None:
-        for label, member in self.all.items():
-            rule = member.following
+        for label, entry in self.all.items():
+            rule = entry.following
             if rule.follows and (share := rule.share_at(step)):
                 self.move(label, rule.follows, share)
 
     def save(self, folder: Path, *, exported: bool = False) -> None:
         """With `exported`, only the trained heads and the trained models besides the policy."""
-        kept = [k for k, member in self.all.items() if member.trained or not exported]
+        kept = [k for k, entry in self.all.items() if entry.trained or not exported]
         heads = {label: self.heads[label] for label in kept if label in self.heads}
         if heads and self._ranks.is_first:  # each learner holds all of them
             write_heads(heads, folder)

@@ -32,14 +32,14 @@ class SingleRank:
         """A network that can be copied. It can run once it has been adopted."""
         return load_network(source, hardware, seed, longest, trains=not frozen)
 
-    def adopt(self, networks: Mapping[str, Network]) -> None:
+    def register(self, networks: Mapping[str, Network]) -> None:
         """Hear of all the learner's networks, by label."""
 
     def share(self, items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]]) -> Sequence[T]:
         """This learner's part of the work."""
         return items
 
-    def in_step(self) -> AbstractContextManager[None]:
+    def synchronized(self) -> AbstractContextManager[None]:
         """Networks run only in here. It ends when every learner has done its share."""
         return nullcontext()
 

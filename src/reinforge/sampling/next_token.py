@@ -13,7 +13,7 @@ from reinforge.core.records import Sampling
 _BLOCK = 256
 
 
-class Drawn(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float
     entropy: float
@@ -21,7 +21,7 @@ class Drawn(NamedTuple):
     support: np.ndarray | None
 
 
-class Draws:
+class TokenSampler:
     """Tokens of rows that are drawn with the same options, step after step.
 
     With `masked`, logits may be -inf, and the others are kept as the token's support.
@@ -50,7 +50,7 @@ class Draws:
         logprobs, factors = self._distribution(logits)
         self._record(torch.tensor(tokens, device=logits.device), logprobs, logprobs.exp(), factors)
 
-    def read(self) -> list[list[Drawn]]:
+    def read(self) -> list[list[SampledToken]]:
         """For each row, its steps. It waits for the device once, or twice if there are supports."""
         records = torch.stack(self._records, 2)  # [fields, rows, steps]
         count, steps = records[0].numel(), records.shape[2]
@@ -67,7 +67,7 @@ class Draws:
             )
         temperatures = factors.astype(np.float64) * (self._sampling.temperature or 1.0)
         columns = tokens.astype(np.int64), logprobs, entropies, temperatures
-        drawn = list(map(Drawn, *(column.tolist() for column in columns), supports))
+        drawn = list(map(SampledToken, *(column.tolist() for column in columns), supports))
         return [drawn[start : start + steps] for start in range(0, count, steps)]
 
     def _distribution(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,9 +93,9 @@ class Draws:
         self._records.append(torch.stack([tokens.float(), chosen, entropies, factors.float()]))
 
 
-def draw(logits: Tensor, sampling: Sampling, uniforms: Sequence[float]) -> list[Drawn]:
+def draw(logits: Tensor, sampling: Sampling, uniforms: Sequence[float]) -> list[SampledToken]:
     """One step, read at once."""
-    draws = Draws(sampling)
+    draws = TokenSampler(sampling)
     draws.draw(logits, uniforms_on(logits.device, uniforms))
     return [drawn for (drawn,) in draws.read()]
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from reinforge.core.protocols import Reply, Request
 from reinforge.core.records import Draw, Finish, Sampling
-from reinforge.sampling.next_token import Drawn
+from reinforge.sampling.next_token import SampledToken
 
 
 def finish_of(
-    drawn: Sequence[Drawn], sampling: Sampling, decode: Callable[[Sequence[int]], str]
+    drawn: Sequence[SampledToken], sampling: Sampling, decode: Callable[[Sequence[int]], str]
 ) -> Finish | None:
     """How the last token ends the reply, if it does."""
     if drawn[-1].token in sampling.stop_ids:
@@ -24,7 +24,7 @@ def finish_of(
 
 def reply_of(
     request: Request,
-    drawn: Sequence[Drawn],
+    drawn: Sequence[SampledToken],
     versions: Sequence[int],
     finish: Finish,
     exact: bool = True,

@@ -21,7 +21,7 @@ from reinforge.sampling.decoders.choice import Capacity, make_decoder
 from reinforge.sampling.decoders.combined import CombinedDecoder, weighted_sum
 from reinforge.sampling.decoders.interface import Decoder
 from reinforge.sampling.decoders.prefix import LEAST_STATES
-from reinforge.sampling.next_token import Drawn, Draws, uniforms_on
+from reinforge.sampling.next_token import SampledToken, TokenSampler, uniforms_on
 from reinforge.sampling.replies import finish_of, reply_of
 from reinforge.sampling.scheduler import Row, Scheduler
 
@@ -164,9 +164,9 @@ class LocalSampler:
         return CombinedDecoder([first, *others], combine) if others else first
 
     def _score(self, decoder: Decoder, row: Row) -> None:
-        drawn: list[Drawn] = []
+        drawn: list[SampledToken] = []
         for logits in decoder.logits_along(row, len(row.given)):
-            draws = Draws(row.request.sampling, bool(self.masker))
+            draws = TokenSampler(row.request.sampling, bool(self.masker))
             draws.score(logits, row.given[len(drawn) :][: len(logits)])
             drawn += [token for (token,) in draws.read()]
         row.drawn, row.versions = drawn, [self._version] * len(drawn)
@@ -185,11 +185,15 @@ class LocalSampler:
             key = options.temperature, options.top_k, options.top_p, options.temperature_rule
             groups.setdefault(key, []).append(row)
         rows, sizes = [row for g in groups.values() for row in g], list(map(len, groups.values()))
-        draws = [Draws(group[0].request.sampling, bool(self.masker)) for group in groups.values()]
+        draws = [
+            TokenSampler(group[0].request.sampling, bool(self.masker)) for group in groups.values()
+        ]
         uniforms = uniforms_on(self._network.hardware.device, [row.uniforms(steps) for row in rows])
         logits = decoder.logits(rows, ahead=steps - 1)
         for step in range(steps):
-            parts = map(Draws.draw, draws, logits.split(sizes), uniforms[:, step].split(sizes))
+            parts = map(
+                TokenSampler.draw, draws, logits.split(sizes), uniforms[:, step].split(sizes)
+            )
             tokens = torch.cat(list(parts))
             if step + 1 < steps:
                 logits = decoder.advance(tokens)
@@ -203,7 +207,7 @@ class LocalSampler:
             for row, finish in ended.items():
                 self._finish(row, finish, routes.get(row))
 
-    def _extend(self, decoder: Decoder, row: Row, drawn: list[Drawn]) -> Finish | None:
+    def _extend(self, decoder: Decoder, row: Row, drawn: list[SampledToken]) -> Finish | None:
         """Add tokens to a reply until one ends it. Any after that were computed for nothing."""
         start, finish = len(row.drawn), None
         for token in drawn:

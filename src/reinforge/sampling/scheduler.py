@@ -11,7 +11,7 @@ from reinforge.core.errors import ReinforgeError
 from reinforge.core.protocols import Reply, Request
 from reinforge.models.memory.plan import MAX_ROWS
 from reinforge.sampling.decoders.interface import Decoder
-from reinforge.sampling.next_token import Drawn
+from reinforge.sampling.next_token import SampledToken
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Row:
     request: Request
     future: asyncio.Future[Reply]
     given: tuple[int, ...] = ()  # to be scored, in place of sampling
-    drawn: list[Drawn] = field(default_factory=list)
+    drawn: list[SampledToken] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:

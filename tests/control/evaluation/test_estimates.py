@@ -14,7 +14,7 @@ from reinforge.control.evaluation.estimates import (
     PolicyEstimates,
     estimate_actors,
 )
-from reinforge.control.evaluation.importance import Weights
+from reinforge.control.evaluation.importance import ImportanceWeights
 from reinforge.core.errors import UserError
 
 # Three states and an end, two actions. MOVES[state, action] is the chance of each next state.
@@ -127,7 +127,9 @@ def test_reweighting_agrees_with_sums_worked_on_paper():
         )
 
     data = Dataset.joined([episode(1.0, 4.0), episode(3.0)])
-    weights = Weights.of(data, np.log([2, 1.5, 0.5]), discount=0.5)  # w: [2, 3] and [0.5, 0.5]
+    weights = ImportanceWeights.of(
+        data, np.log([2, 1.5, 0.5]), discount=0.5
+    )  # w: [2, 3] and [0.5, 0.5]
     assert weights.importance_sampling().value == pytest.approx((2 + 6 + 1.5) / 2)
     assert weights.weighted().value == pytest.approx(3.5 / 2.5 + 6 / 3.5)
     assert weights.effective_episodes == pytest.approx(3.5**2 / 9.25)
@@ -138,11 +140,11 @@ def test_reweighting_agrees_with_sums_worked_on_paper():
 def test_long_episodes_neither_overflow_nor_pass_for_evidence():
     steps = np.zeros(2001), np.zeros(2000), np.ones(2000), False
     data = Dataset.joined([Dataset.of_episode(*steps)] * 2)
-    weights = Weights.of(data, np.repeat([1.0, 0.5], 2000), discount=1.0)
+    weights = ImportanceWeights.of(data, np.repeat([1.0, 0.5], 2000), discount=1.0)
     assert weights.importance_sampling() is None
     assert weights.weighted().value == pytest.approx(2000)
     assert weights.effective_episodes == pytest.approx(1)
-    assert Weights.of(data, np.full(4000, -np.inf), 1.0).weighted() is None
+    assert ImportanceWeights.of(data, np.full(4000, -np.inf), 1.0).weighted() is None
 
 
 def test_without_log_probabilities_fitted_q_ranks_and_a_warning_says_so():

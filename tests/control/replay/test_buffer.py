@@ -5,7 +5,7 @@ import torch
 from support.replay_agents import CONTINUOUS, DISCRETE, make_agent, random_episodes, steps
 
 from reinforge.control.observations import Field, ObservationSpace
-from reinforge.control.replay.buffer import Buffer
+from reinforge.control.replay.buffer import ReplayBuffer
 from reinforge.control.spaces import DiscreteActions, Spaces
 from reinforge.core.errors import UserError
 
@@ -27,7 +27,7 @@ def two_episodes():
 
 
 def test_a_time_limit_bootstraps_from_the_final_observation_within_n_steps():
-    assert everything(Buffer.of_episodes(COUNTER, two_episodes()), n_step=2) == [
+    assert everything(ReplayBuffer.of_episodes(COUNTER, two_episodes()), n_step=2) == [
         (0, 1 + 2 / 2, 0.25, 2, 2),
         (1, 2 + 4 / 2, 0.25, 3, -1),
         (2, 4, 0.5, 3, -1),
@@ -37,7 +37,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation_within_n_steps():
 
 
 def test_a_learned_reward_replaces_each_of_the_n_rewards():
-    buffer = Buffer.of_episodes(COUNTER, two_episodes())
+    buffer = ReplayBuffer.of_episodes(COUNTER, two_episodes())
     rows = everything(
         buffer, 2, reward=lambda observation, action: 100 * observation[:, 0] + action
     )
@@ -48,7 +48,7 @@ def test_a_learned_reward_replaces_each_of_the_n_rewards():
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_interleaved_environments_match_their_episodes_walked_one_by_one(capacity, n_step):
     rng, envs = random.Random(capacity), 3
-    buffer, names = Buffer(COUNTER, capacity, envs), iter(range(1000))
+    buffer, names = ReplayBuffer(COUNTER, capacity, envs), iter(range(1000))
     now, resting, taken = [next(names) for _ in range(envs)], [False] * envs, {}
     for tick in range(60):
         rows = []
@@ -65,7 +65,7 @@ def test_interleaved_environments_match_their_episodes_walked_one_by_one(capacit
             buffer.abandon_episodes()
             now = [next(names) for _ in range(envs)]
         if tick == 50:
-            state, buffer = buffer.state_dict(), Buffer(COUNTER, capacity, envs)
+            state, buffer = buffer.state_dict(), ReplayBuffer(COUNTER, capacity, envs)
             buffer.load_state_dict(state)
 
     def walked(start):

@@ -69,7 +69,7 @@ def test_the_guide_withdraws_only_while_the_return_holds():
     for earned in [-10, -10, -9, -12, -20, -10, -11, -5, -5, -99]:  # the bar is -11
         led.append(0)
         for time in range(1, 9):
-            led[-1] += not guide.lead(SEEN[:1], own).equal(own)
+            led[-1] += not guide.act(SEEN[:1], own).equal(own)
             guide.observe(steps(SEEN[:1], own, [earned / 8], SEEN[:1], [0], [time == 8]))
         state, guide = guide.state_dict(), Guide(policy, settings, 1)
         guide.load_state_dict(state)

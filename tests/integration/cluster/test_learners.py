@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from support import builders, tiny
 
 from reinforge.cluster.errors import LearnerLost
-from reinforge.cluster.layout import Size, choose_layout
+from reinforge.cluster.layout import MemorySizes, choose_layout
 from reinforge.cluster.learners import RemoteLearner
 from reinforge.cluster.session import connect
 from reinforge.cluster.watchdog import Watchdog
@@ -84,7 +84,7 @@ def episodes_of(data):
 @pytest.fixture(scope="module")
 def remote(local_ray, tiny_model):
     with connect(ClusterSettings(learners=2)) as cluster:
-        cluster.arrange(choose_layout(cluster.settings, cluster.nodes, Size(1, 1)))
+        cluster.arrange(choose_layout(cluster.settings, cluster.nodes, MemorySizes(1, 1)))
         cluster.preparations.append(pack().install)
         yield RemoteLearner(cluster, planned(tiny_model())[0].build)
 
@@ -304,7 +304,7 @@ def test_each_holds_about_half(pair):
     shares = [held / optimiser_bytes(both.local) for held in both.remote.each(optimiser_bytes)]
     assert shares == pytest.approx([0.5, 0.5], abs=0.02)
     count = sum(p.numel() for p in both.local.members.networks["policy"].model.parameters())
-    held = [holding.parameters / count for holding in both.remote.holdings]
+    held = [holding.parameters / count for holding in both.remote.shards]
     assert held == pytest.approx([0.5, 0.5], abs=0.02)
     assert sum(held) == pytest.approx(1)
 
@@ -412,7 +412,7 @@ def test_an_error_on_one_learner_surfaces_and_ends_the_other(pair):
         return logprob
 
     both = pair(settings=with_terms(fails))
-    processes = [psutil.Process(holding.pid) for holding in both.remote.holdings]
+    processes = [psutil.Process(holding.pid) for holding in both.remote.shards]
     (loss,) = both.method.updates(batch(), 1, both.remote.signals)
     for call in (partial(both.remote.update, loss, 0.1), both.remote.publish):
         with pytest.raises(ReinforgeError, match="no such column") as raised:
@@ -434,7 +434,7 @@ def cluster(local_ray, monkeypatch):
     for module in ("worker", "watchdog"):
         monkeypatch.setattr(f"reinforge.cluster.{module}.POLL", 0.2)
     with connect(ClusterSettings(learners=1)) as cluster:
-        cluster.arrange(choose_layout(cluster.settings, cluster.nodes, Size(1, 1)))
+        cluster.arrange(choose_layout(cluster.settings, cluster.nodes, MemorySizes(1, 1)))
         yield cluster
 
 

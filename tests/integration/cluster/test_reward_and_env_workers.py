@@ -17,8 +17,8 @@ from support import builders
 from support.scripted_turns import Scripted, chat_for
 
 import reinforge
-from reinforge.cluster.envs import playing_on
-from reinforge.cluster.rewards import grading_on
+from reinforge.cluster.envs import remote_envs
+from reinforge.cluster.rewards import remote_rewards
 from reinforge.cluster.session import connect
 from reinforge.config.settings import ClusterSettings, GradingSettings, PartSpec
 from reinforge.config.user_modules import pack
@@ -121,7 +121,7 @@ def test_reward_workers_give_the_same_verdicts_and_outlive_a_kill(file, tmp_path
         here = graded(*replies)
         with (
             cluster_without(file, rewards.parts, reward_workers=1) as cluster,
-            grading_on(cluster, rewards),
+            remote_rewards(cluster, rewards),
         ):
             there = graded(*replies)
             assert [s["act"] for s in there] == [s["act"] for s in here]
@@ -157,7 +157,7 @@ def playing(file, **cluster_settings):
         episode_runner = EpisodeRunner(env_factory, Dialogue(chat), settings, None, 100)
         with (
             cluster_without(file, env_factory.parts, **cluster_settings) as cluster,
-            playing_on(cluster, env_factory),
+            remote_envs(cluster, env_factory),
         ):
             yield cluster, play
 

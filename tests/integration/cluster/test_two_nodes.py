@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from support import offline_data
 
 import reinforge
-from reinforge.cluster.layout import Size, choose_layout
+from reinforge.cluster.layout import MemorySizes, choose_layout
 from reinforge.cluster.local import on_loopback
 from reinforge.cluster.session import connect
 from reinforge.cluster.worker import results
@@ -135,7 +135,7 @@ def test_a_sampler_sees_the_gpus_of_the_learners_that_it_is_bundled_with(nodes):
     settings = ClusterSettings(address=nodes.address, gpus=2, engine="vllm", sampler={"gpus": 2})
     with connect(settings) as cluster:
         assert cluster.on_a_gpu(lambda: os.environ["CUDA_VISIBLE_DEVICES"]) in list("0123")
-        cluster.arrange(choose_layout(settings, cluster.nodes, Size(1, 1, gpu=100)))
+        cluster.arrange(choose_layout(settings, cluster.nodes, MemorySizes(1, 1, gpu=100)))
         workers = cluster.start("learner", [lambda: dict(os.environ)] * 2)
         workers += cluster.start("sampler", [lambda: dict(os.environ)])
         first, second, both = results([w.call("get", "CUDA_VISIBLE_DEVICES") for w in workers])

@@ -110,7 +110,7 @@ def test_the_attention_summary_is_that_of_the_models_own_maps(folder):
     network = tiny.network(folder("t5"))
     model = AutoModelForSeq2SeqLM.from_pretrained(folder("t5"), attn_implementation="eager")
     sequences = [(*for_encoder(ids), *reply) for ids in INPUTS[:2] for reply in [(11, 12), (9,)]]
-    _, _, attention, paths = network.outputs(sequences, watches=True)
+    _, _, attention, paths = network.outputs(sequences, with_stats=True)
     ids = {"input_ids": torch.tensor([INPUTS[1]]), "decoder_input_ids": torch.tensor([[0, 11, 12]])}
     own = model(**ids, output_attentions=True)
     cross, causal = (torch.cat(m)[:, :, -1] for m in (own.cross_attentions, own.decoder_attentions))

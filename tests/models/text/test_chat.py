@@ -5,7 +5,7 @@ from reinforge import Task, UserError
 from reinforge.config.settings import ModelSettings
 from reinforge.models.files.source import open_model
 from reinforge.models.text.chat import Chat
-from reinforge.models.text.reasoning import Reading
+from reinforge.models.text.reasoning import ParsedReply
 
 
 def chat_of(folder, use_template=None, **settings):
@@ -66,11 +66,11 @@ def test_a_base_model_gets_a_system_prompt_as_text_and_refuses_a_dialogue(tiny_m
 @pytest.mark.parametrize(
     ("think", "reply", "expected"),
     [
-        (False, "4 2", Reading("4 2")),
-        (False, "<think>is it 7?</think>\n42", Reading("42", "is it 7?")),
-        (False, "<think>it is 42", Reading("", "it is 42", answered=False)),
-        (True, "is it 7?</think>42", Reading("42", "is it 7?")),
-        (True, "it is 42", Reading("", "it is 42", answered=False)),
+        (False, "4 2", ParsedReply("4 2")),
+        (False, "<think>is it 7?</think>\n42", ParsedReply("42", "is it 7?")),
+        (False, "<think>it is 42", ParsedReply("", "it is 42", answered=False)),
+        (True, "is it 7?</think>42", ParsedReply("42", "is it 7?")),
+        (True, "it is 42", ParsedReply("", "it is 42", answered=False)),
     ],
 )
 def test_rewards_see_the_text_after_the_reasoning(tiny_model, think, reply, expected):

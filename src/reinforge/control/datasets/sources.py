@@ -16,7 +16,7 @@ from gymnasium import Space
 from reinforge.control.datasets import minari_sets
 from reinforge.control.datasets.d4rl_files import d4rl_spaces, read_d4rl
 from reinforge.control.datasets.dataset import Dataset
-from reinforge.control.datasets.env_check import check_recorded_in, fitted
+from reinforge.control.datasets.validation import check_recorded_in, validated
 from reinforge.control.spaces import Spaces, describe_spaces
 from reinforge.core.errors import UserError
 
@@ -39,7 +39,7 @@ def read_dataset(source: Source, observation_space: Space, action_space: Space) 
             check_recorded_in(name, "observation", observed, observation_space)
             check_recorded_in(name, "action", acted, action_space)
             dataset = minari_sets.read_minari(path)
-    return fitted(dataset, name, observation_space, action_space)
+    return validated(dataset, name, observation_space, action_space)
 
 
 def spaces_of(source: Source) -> Spaces:

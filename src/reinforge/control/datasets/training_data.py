@@ -6,18 +6,18 @@ import torch
 
 from reinforge.config.settings.control_data import ControlDataSettings
 from reinforge.control.datasets.sources import read_dataset, spaces_of
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.control.spaces import Spaces, as_gymnasium
 
 
 @dataclass(frozen=True)
-class Data:
+class TrainingData:
     spaces: Spaces
     transitions: Transitions  # in the order of their episodes, with every end marked
     fingerprint: str
 
 
-def load_data(settings: ControlDataSettings, described: Spaces | None) -> Data:
+def load_data(settings: ControlDataSettings, described: Spaces | None) -> TrainingData:
     """Without an environment's spaces, those of the data set serve."""
     described = described or spaces_of(settings.source)
     dataset = read_dataset(settings.source, *as_gymnasium(described))
@@ -30,4 +30,4 @@ def load_data(settings: ControlDataSettings, described: Spaces | None) -> Data:
         truncated=torch.from_numpy(dataset.ended & ~dataset.terminated),
         valid=torch.ones(len(dataset), dtype=torch.bool),
     )
-    return Data(described, transitions, dataset.fingerprint)
+    return TrainingData(described, transitions, dataset.fingerprint)

@@ -18,7 +18,7 @@ from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import Vector
 from reinforge.control.envs.sequential import SequentialEnvs
 from reinforge.control.envs.vector import VectorEnvs
-from reinforge.control.records import Envs
+from reinforge.control.protocols import Envs
 from reinforge.core.errors import ReinforgeError, UserError, suggest
 from reinforge.core.extras import require_extra
 
@@ -38,7 +38,7 @@ def factory_of(spec: PartSpec) -> Part | None:
 
 def make_env(spec: PartSpec, **arguments: Any) -> Any:
     """One plain environment, with further arguments such as `render_mode`."""
-    env = _made(spec, 1, arguments)
+    env = _make(spec, 1, arguments)
     if _is_vector(env):
         env.close()
         raise UserError(
@@ -65,13 +65,13 @@ def open_envs(
             pool = functools.partial(_pool, spec, count)
             return VectorEnvs(pool(0), device, pool)
         make = functools.partial(gymnasium.make_vec, spec.name, count, "vector_entry_point")
-        return VectorEnvs(_called(spec, make, spec.options), device)
-    first = _made(spec, count, {})
+        return VectorEnvs(_call_factory(spec, make, spec.options), device)
+    first = _make(spec, count, {})
     if _is_vector(first):
         if vector == "processes":
             raise UserError(f"{label_of(spec.name)} makes its own vector. Remove control.vector.")
         if isinstance(inner := getattr(first, "unwrapped", None), gymnasium.vector.SyncVectorEnv):
-            inner.envs = [_Stackable(env) for env in inner.envs]
+            inner.envs = [_VectorSafe(env) for env in inner.envs]
         return VectorEnvs(first, device)
     if vector == "processes":
         first.close()
@@ -87,15 +87,15 @@ def open_envs(
     return SequentialEnvs(envs, device)
 
 
-def _made(spec: PartSpec, count: int, further: dict[str, Any]) -> Any:
+def _make(spec: PartSpec, count: int, further: dict[str, Any]) -> Any:
     arguments, factory = spec.options | further, factory_of(spec)
     if factory is None:
-        return _called(spec, functools.partial(gymnasium.make, spec.name), arguments)
+        return _call_factory(spec, functools.partial(gymnasium.make, spec.name), arguments)
     parameters = inspect.signature(factory.function).parameters
     if "num_envs" in parameters:
         arguments = {"num_envs": count} | arguments
     limit = None if "max_episode_steps" in parameters else arguments.pop("max_episode_steps", None)
-    env = _called(spec, factory.function, arguments)
+    env = _call_factory(spec, factory.function, arguments)
     if not (_is_vector(env) or isinstance(env, gymnasium.Env)):
         raise UserError(
             f"{factory} returned {type(env).__name__}. Return a gymnasium.Env, or a vector of them."
@@ -110,7 +110,7 @@ def _made(spec: PartSpec, count: int, further: dict[str, Any]) -> Any:
     return gymnasium.wrappers.TimeLimit(env, limit)
 
 
-def _called(spec: PartSpec, make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def _call_factory(spec: PartSpec, make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     try:
         return make(**arguments)
     except ReinforgeError:
@@ -136,7 +136,7 @@ def _pool(spec: PartSpec, count: int, seed: int) -> Any:
         hint = near if near.startswith("Did") else "envpool.list_all_envs() names them."
         raise UserError(f"EnvPool has no environment {spec.name!r}. {hint}")
     make = functools.partial(envpool.make, spec.name, "gymnasium", num_envs=count, seed=seed)
-    return _called(spec, make, spec.options)
+    return _call_factory(spec, make, spec.options)
 
 
 def _is_vector(env: Any) -> bool:
@@ -146,10 +146,10 @@ def _is_vector(env: Any) -> bool:
 def _worker_env(spec: PartSpec, parent: int) -> Any:
     if os.getpid() != parent:  # Ctrl-C reaches the whole group, and the parent has yet to save
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return _Stackable(make_env(spec))
+    return _VectorSafe(make_env(spec))
 
 
-class _Stackable(gymnasium.Wrapper):
+class _VectorSafe(gymnasium.Wrapper):
     """Guards against two habits of Gymnasium's vectors.
 
     They keep an episode's last observation without copying it, so a reset may overwrite it. And

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reinforge.control.envs.faults import blame, check_observation, check_step
-from reinforge.control.records import Transitions
-from reinforge.control.spaces import DiscreteActions, describe_spaces, within
-from reinforge.control.state import State, from_json, to_json
+from reinforge.control.envs.errors import check_observation, check_step, raise_env_error
+from reinforge.control.protocols import Transitions
+from reinforge.control.spaces import DiscreteActions, describe_spaces, to_env_array
+from reinforge.control.state import State, pack_json, unpack_json
 from reinforge.core.errors import UserError
 from reinforge.core.seeds import derive_seed
 
-_LONGEST_TRAIL = 100_000  # steps of one episode
+_LONGEST_LOG = 100_000  # steps of one episode
 
 
 @dataclass
-class _Trail:
+class _ActionLog:
     """How to reach the present again: an environment's own state cannot be saved without pickle."""
 
     seed: int
@@ -40,16 +40,16 @@ class SequentialEnvs:
         self._is_discrete = isinstance(self.spaces.action, DiscreteActions)
         self._all_valid = torch.ones(self.count, dtype=torch.bool, device=device)
         self._none = ~self._all_valid
-        self._trails: list[_Trail] = []
+        self._logs: list[_ActionLog] = []
 
     def reset(self, seed: int) -> None:
         # Some environments hand their seed to libraries that take only 31 bits.
-        self._trails = [_Trail(derive_seed(seed, i) % 2**31) for i in range(self.count)]
+        self._logs = [_ActionLog(derive_seed(seed, i) % 2**31) for i in range(self.count)]
         try:
-            pairs = zip(self._envs, self._trails, strict=True)
-            first = [env.reset(seed=trail.seed) for env, trail in pairs]
+            pairs = zip(self._envs, self._logs, strict=True)
+            first = [env.reset(seed=history.seed) for env, history in pairs]
         except Exception as error:
-            blame(error)
+            raise_env_error(error)
         self.observation = self._first_rows(first)
 
     def step(self, action: Tensor, reads: Collection[str] = ()) -> Transitions:
@@ -57,12 +57,12 @@ class SequentialEnvs:
         if isinstance(space, DiscreteActions):
             actions: Any = [space.start + index for index in action.tolist()]
         else:
-            actions = within(self._action_space, space.to_env(action))
+            actions = to_env_array(self._action_space, space.to_env(action))
         try:
             results = []
-            for env, trail, move in zip(self._envs, self._trails, actions, strict=True):
-                if len(trail.actions) < _LONGEST_TRAIL:
-                    trail.actions.append(move if self._is_discrete else move.tolist())
+            for env, history, move in zip(self._envs, self._logs, actions, strict=True):
+                if len(history.actions) < _LONGEST_LOG:
+                    history.actions.append(move if self._is_discrete else move.tolist())
                 results.append(env.step(move))
             seen, rewards, terminated, truncated, infos = zip(*results, strict=True)
             ended = [i for i in range(self.count) if terminated[i] or truncated[i]]
@@ -87,20 +87,20 @@ class SequentialEnvs:
                 self.observation = self.observation.clone()
                 self.observation[ended] = self._first_rows([self._begin(i) for i in ended])
         except Exception as error:
-            blame(error)
+            raise_env_error(error)
         return step
 
     def state_dict(self) -> State:
-        trails = from_json([asdict(trail) for trail in self._trails])
+        trails = pack_json([asdict(history) for history in self._logs])
         return {"trails": trails, "observation": self.observation}
 
     def restore(self, state: State) -> bool:
         """Play each episode again from its reset, and see whether that leads to the same place."""
-        self._trails = [_Trail(**trail) for trail in to_json(state["trails"])]
+        self._logs = [_ActionLog(**history) for history in unpack_json(state["trails"])]
         try:
-            seen = [self._retrace(*pair) for pair in zip(self._envs, self._trails, strict=True)]
+            seen = [self._replay_log(*pair) for pair in zip(self._envs, self._logs, strict=True)]
         except Exception as error:
-            blame(error)
+            raise_env_error(error)
         if any(observation is None for observation in seen):
             return False
         self.observation = self.spaces.observation.stack(seen).to(self._device)
@@ -113,17 +113,17 @@ class SequentialEnvs:
     def _begin(self, index: int) -> Any:
         env = self._envs[index]
         random = bits.state if (bits := _bits_of(env)) else None
-        self._trails[index] = _Trail(self._trails[index].seed, random)
+        self._logs[index] = _ActionLog(self._logs[index].seed, random)
         return env.reset()
 
-    def _retrace(self, env: Any, trail: _Trail) -> Any:
-        if len(trail.actions) == _LONGEST_TRAIL:
+    def _replay_log(self, env: Any, history: _ActionLog) -> Any:
+        if len(history.actions) == _LONGEST_LOG:
             return None
-        observation, _ = env.reset(seed=trail.seed)
-        if trail.random and (bits := _bits_of(env)):
-            bits.state = trail.random
+        observation, _ = env.reset(seed=history.seed)
+        if history.random and (bits := _bits_of(env)):
+            bits.state = history.random
             observation, _ = env.reset()
-        for action in trail.actions:
+        for action in history.actions:
             move = action if self._is_discrete else np.array(action, self._action_space.dtype)
             observation, _, terminated, truncated, _ = env.step(move)
             if terminated or truncated:

@@ -9,9 +9,9 @@ import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from reinforge.control.envs.faults import blame, check_observation, check_step
-from reinforge.control.records import Transitions
-from reinforge.control.spaces import describe_spaces, within
+from reinforge.control.envs.errors import check_observation, check_step, raise_env_error
+from reinforge.control.protocols import Transitions
+from reinforge.control.spaces import describe_spaces, to_env_array
 from reinforge.control.state import State
 from reinforge.core.errors import UserError
 
@@ -32,7 +32,7 @@ class VectorEnvs:
         self._env, self._device, self._seeded = env, device, seeded
         self.count, self._mode = int(env.num_envs), _mode_of(env)
         self.spaces = describe_spaces(env.single_observation_space, env.single_action_space)
-        self._home: torch.device | None = None  # of its tensors, if it has any
+        self._env_device: torch.device | None = None  # of its tensors, if it has any
         self._has_warned = False
 
     def reset(self, seed: int) -> None:
@@ -44,18 +44,18 @@ class VectorEnvs:
             seen, _ = self._env.reset(seed=None if self._seeded else seed)
             self.observation = self._rows(seen)
         except Exception as error:
-            blame(error)
+            raise_env_error(error)
         check_observation(self.observation, self.spaces)
         for key in self.spaces.observation.fields[0].path:
             seen = seen[key]
-        self._home = seen.device if isinstance(seen, Tensor) else None
+        self._env_device = seen.device if isinstance(seen, Tensor) else None
         self._valid = torch.ones(self.count, dtype=torch.bool, device=self._device)
 
     def step(self, action: Tensor, reads: Collection[str] = ()) -> Transitions:
         try:
             return self._step(action, reads)
         except Exception as error:
-            blame(error)
+            raise_env_error(error)
 
     def state_dict(self) -> State:
         return {}
@@ -68,7 +68,7 @@ class VectorEnvs:
 
     def _step(self, action: Tensor, reads: Collection[str]) -> Transitions:
         moved, space = self.spaces.action.to_env(action), self._env.single_action_space
-        env_action = moved.to(self._home) if self._home else within(space, moved)
+        env_action = moved.to(self._env_device) if self._env_device else to_env_array(space, moved)
         seen, reward, terminated, truncated, info = self._env.step(env_action)
         before, valid, rows = self.observation, self._valid, self._rows(seen)
         terminated = self._column(terminated, torch.bool) & valid
@@ -88,7 +88,11 @@ class VectorEnvs:
                         for key in {**numbers, **ends}
                     }
             else:
-                mask = ended.to(self._home, copy=True) if self._home else ended.cpu().numpy().copy()
+                mask = (
+                    ended.to(self._env_device, copy=True)
+                    if self._env_device
+                    else ended.cpu().numpy().copy()
+                )
                 first, _ = self._env.reset(options={"reset_mask": mask})
                 rows = self._rows(first).where(ended[:, None], rows)
             check_observation(rows, self.spaces)

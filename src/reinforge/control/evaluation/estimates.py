@@ -16,7 +16,7 @@ from reinforge.control.datasets.sources import metadata_of, spaces_of
 from reinforge.control.evaluation.actors import Actor, actor_for
 from reinforge.control.evaluation.candidates import RANDOM, Checkpoints, Names, candidates
 from reinforge.control.evaluation.fitted_q import WIDEST, Features, fit_q
-from reinforge.control.evaluation.importance import Weights
+from reinforge.control.evaluation.importance import ImportanceWeights
 from reinforge.control.spaces import as_gymnasium
 from reinforge.core.errors import UserError
 
@@ -166,7 +166,10 @@ def _estimates(
     log_probs = actor.log_probs(part.observations, part.actions) if len(part) else None
     if log_probs is None or part.log_probs is None:
         return PolicyEstimates(fitted_q=fit.estimate if fit else None)
-    weights, rows = Weights.of(part, log_probs - part.log_probs, discount), dataset.episode_numbers
+    weights, rows = (
+        ImportanceWeights.of(part, log_probs - part.log_probs, discount),
+        dataset.episode_numbers,
+    )
     return PolicyEstimates(
         weights.importance_sampling(),
         weights.weighted(),

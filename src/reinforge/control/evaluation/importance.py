@@ -11,7 +11,7 @@ _RESAMPLES, _AT_ONCE = 1000, 100
 
 
 @dataclass(frozen=True)
-class Weights:
+class ImportanceWeights:
     """w[i, t], the product of episode i's ratios up to step t. It stays as it is after the end."""
 
     dataset: Dataset
@@ -19,7 +19,7 @@ class Weights:
     logs: np.ndarray
 
     @classmethod
-    def of(cls, dataset: Dataset, log_ratios: np.ndarray, discount: float) -> "Weights":
+    def of(cls, dataset: Dataset, log_ratios: np.ndarray, discount: float) -> "ImportanceWeights":
         return cls(dataset, discount, _padded(dataset, log_ratios).cumsum(1))
 
     @property

@@ -13,8 +13,8 @@ from reinforge.config.resolve import Overrides, flag_layers, validate
 from reinforge.config.settings import PartSpec
 from reinforge.config.tables import merge
 from reinforge.control.datasets import Dataset, write_dataset
-from reinforge.control.datasets.env_check import fitted
 from reinforge.control.datasets.minari_sets import check_free, require_minari
+from reinforge.control.datasets.validation import validated
 from reinforge.control.envs.factory import factory_of, make_env
 from reinforge.control.evaluation.actors import Actor, actor_for
 from reinforge.control.evaluation.candidates import (
@@ -24,7 +24,7 @@ from reinforge.control.evaluation.candidates import (
     Names,
     candidates,
 )
-from reinforge.control.evaluation.episode import film_episode, play_episode, time_limit
+from reinforge.control.evaluation.single_episode import play_episode, record_video, time_limit
 from reinforge.control.saved_runs import settings_of
 from reinforge.control.spaces import describe_spaces
 from reinforge.core.errors import UserError
@@ -68,32 +68,34 @@ def record(
         raise UserError(f"--seed {seed}: give a whole number from 0.")
     found, has_random = candidates(policies, checkpoint)
     spec, generator = _environment(found, env, set), np.random.default_rng(seed)
-    with contextlib.closing(make_env(spec)) as world:
-        spaces = world.observation_space, world.action_space
+    with contextlib.closing(make_env(spec)) as live_env:
+        spaces = live_env.observation_space, live_env.action_space
         described = describe_spaces(*spaces)
         for candidate in found:
             candidate.fit_to(described, "the environment")
         plan: list[tuple[Candidate | None, float]] = [(c, n) for c in found for n in levels]
         plan += [(None, 0.0)] * has_random
         actors = [
-            actor_for(c.choose if c else None, world.action_space, level) for c, level in plan
+            actor_for(c.choose if c else None, live_env.action_space, level) for c, level in plan
         ]
         if episodes < len(plan):
             raise UserError(f"--episodes {episodes} cannot cover {len(plan)} policies. Raise it.")
 
         def played(actor: Actor, seeds: np.ndarray) -> Dataset:
-            dataset = Dataset.joined([play_episode(world, actor, seed) for seed in seeds.tolist()])
-            return fitted(dataset, "The recording", *spaces)
+            dataset = Dataset.joined(
+                [play_episode(live_env, actor, seed) for seed in seeds.tolist()]
+            )
+            return validated(dataset, "The recording", *spaces)
 
         shares = np.array_split(generator.integers(2**31, size=episodes), len(plan))
         parts = list(map(played, actors, shares))
-        calm = {
+        noiseless = {
             c.name: part for (c, level), part in zip(plan, parts, strict=True) if c and not level
         }
-        for candidate in (c for c in found if c.name not in calm):
-            actor = actor_for(candidate.choose, world.action_space, 0.0)
-            calm[candidate.name] = played(actor, shares[0][:_WITHOUT_NOISE])
-        registered, limit = None if factory_of(spec) else world.spec, time_limit(world)
+        for candidate in (c for c in found if c.name not in noiseless):
+            actor = actor_for(candidate.choose, live_env.action_space, 0.0)
+            noiseless[candidate.name] = played(actor, shares[0][:_WITHOUT_NOISE])
+        registered, limit = None if factory_of(spec) else live_env.spec, time_limit(live_env)
     behaviours = [
         Behaviour(
             Path(c.name).name if c else RANDOM,
@@ -101,7 +103,7 @@ def record(
             len(part.episodes),
             len(part),
             float(part.returns().mean()),
-            float(calm[c.name].returns().mean()) if c else None,
+            float(noiseless[c.name].returns().mean()) if c else None,
         )
         for (c, level), part in zip(plan, parts, strict=True)
     ]
@@ -112,7 +114,7 @@ def record(
             (actor, seed) for actor, seeds in zip(actors, shares, strict=True) for seed in seeds
         )
         for number, (actor, start) in enumerate(takes):
-            film_episode(spec, actor, int(start), folder / "videos" / f"episode-{number}.gif")
+            record_video(spec, actor, int(start), folder / "videos" / f"episode-{number}.gif")
     return behaviours
 
 

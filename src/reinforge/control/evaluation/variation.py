@@ -96,11 +96,11 @@ class _WithAttributes(gymnasium.Wrapper):
 
     def _set(self) -> None:
         for name, value in self._attributes.items():
-            holder, key = _place(self.env, name)
+            owner, key = _place(self.env, name)
             if isinstance(key, str):
-                setattr(holder, key, value)
+                setattr(owner, key, value)
             else:
-                holder[key] = value
+                owner[key] = value
         inner: Any = self.env.unwrapped
         if type(inner).__name__ == "CartPoleEnv":  # it works these out only once
             inner.total_mass = inner.masspole + inner.masscart
@@ -111,19 +111,19 @@ def _place(env: Any, name: str, arguments: Iterable[str] = ()) -> tuple[Any, str
     """What holds a dotted name's value, such as `model.body_mass.1`, and its key there."""
     value = env.unwrapped
     for word in name.split("."):
-        holder = value
-        if word.isdecimal() and hasattr(holder, "__setitem__") and int(word) < len(holder):
+        owner = value
+        if word.isdecimal() and hasattr(owner, "__setitem__") and int(word) < len(owner):
             key: str | int = int(word)
-            value = holder[key]
-        elif hasattr(holder, word):
-            key, value = word, getattr(holder, word)
+            value = owner[key]
+        elif hasattr(owner, word):
+            key, value = word, getattr(owner, word)
         else:
             numeric = [
-                k for k, v in getattr(holder, "__dict__", {}).items() if isinstance(v, int | float)
+                k for k, v in getattr(owner, "__dict__", {}).items() if isinstance(v, int | float)
             ]
-            known = {*arguments, *numeric} if numeric else dir(holder)
+            known = {*arguments, *numeric} if numeric else dir(owner)
             raise UserError(
                 f"--vary {name}: the environment has no argument or attribute {word!r}. "
                 f"{suggest(word, (k for k in known if not k.startswith('_'))):.400}"
             )
-    return holder, key
+    return owner, key

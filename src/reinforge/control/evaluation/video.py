@@ -29,7 +29,7 @@ class VideoWriter:
         self._path, self._steps, self._stride = path, 0, 1
         self._frames: list[np.ndarray] = []
 
-    def shoot(self) -> None:
+    def add_frame(self) -> None:
         if self._steps % self._stride == 0:
             self._frames.append(self._rendered())
         self._steps += 1

@@ -28,7 +28,9 @@ class RolloutActor:
     """Acts for one rollout, during which the policy stands still. Its noise is drawn at once."""
 
     def __init__(self, policy: Policy, steps: int, envs: int, generator: Generator) -> None:
-        arrays = {name: values.detach()[0].numpy() for name, values in policy.mlp.named_parameters()}
+        arrays = {
+            name: values.detach()[0].numpy() for name, values in policy.mlp.named_parameters()
+        }
         *self._hidden, (last, bias) = (
             (arrays[f"weight{i}"], arrays[f"bias{i}"]) for i in range(len(arrays) // 2)
         )

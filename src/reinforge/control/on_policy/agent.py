@@ -13,18 +13,18 @@ from reinforge.control.on_policy.actor import RolloutActor, is_small
 from reinforge.control.on_policy.constraint import Constraint
 from reinforge.control.on_policy.fused_mlp import FusedMLP
 from reinforge.control.on_policy.rollout import ReturnScale, Rollout
-from reinforge.control.on_policy.updates import Batch, Updates, load_surrogate
+from reinforge.control.on_policy.updates import Batch, SurrogateUpdater, load_surrogate
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.policy import Policy
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.control.spaces import ContinuousActions, Spaces
-from reinforge.control.state import State, Stateful, gather, scatter, under
+from reinforge.control.state import State, Stateful, join_states, load_states, substate
 from reinforge.runs.files import Row
 
 _ROWS_AT_ONCE = 2**22  # numbers in a pass without gradients, which bounds the memory of images
 
 
-class _Earlier(nn.Module):
+class _PreviousWeights(nn.Module):
     """The weights and the price with which the last rollout was judged, for optimism."""
 
     weights: Tensor
@@ -63,11 +63,13 @@ class OnPolicyAgent:
         ensemble.make_orthogonal([0.01] + [1.0] * critics)
         trained = nn.ModuleList([ensemble, policy.encoder, policy.head]).to(generator.device)
         self._optimizer = FlatAdam(trained.parameters(), settings.optim)
-        self._towers = FusedMLP(ensemble, network.activation, self._optimizer.gradients)
+        self._fused = FusedMLP(ensemble, network.activation, self._optimizer.gradients)
         for single, stacked in zip(policy.mlp.parameters(), ensemble.parameters(), strict=True):
             single.data = stacked.data[:1]
         self._scale = ReturnScale(critics, control.envs, control.discount).to(generator.device)
-        self._earlier = _Earlier(self._optimizer.flat) if limit and limit.optimism else None
+        self._previous = (
+            _PreviousWeights(self._optimizer.flat) if limit and limit.optimism else None
+        )
         self._steps: list[Transitions] = []
         self._is_small = is_small(policy, control.envs)
         self._actor: RolloutActor | None = None
@@ -97,21 +99,21 @@ class OnPolicyAgent:
         normalizer, is_first = self.policy.normalizer, self.policy.normalizer.is_unset
         if is_first:
             normalizer.update(rollout.observation[real])
-        metrics = self._train(self._judged(rollout)[real], step)
+        metrics = self._train(self._with_advantages(rollout)[real], step)
         if normalizer.enabled and not is_first:
             normalizer.update(rollout.observation[real])
         return metrics | ({"multiplier": constraint.price} if constraint else {})
 
     @torch.no_grad()
-    def _judged(self, rollout: Rollout) -> Batch:
+    def _with_advantages(self, rollout: Rollout) -> Batch:
         if self._objective.scale_rewards:
             rollout = dataclasses.replace(rollout, signals=self._scale.scaled(rollout))
         inputs = self.policy.normalizer(torch.cat([rollout.observation, rollout.beyond]))
         logprob, values, advantages = self._estimates(rollout, inputs)
         advantage = advantages[0]
         if self._constraint:
-            advantage = _priced(advantages, self._constraint.price)
-            if self._earlier:
+            advantage = _lagrangian(advantages, self._constraint.price)
+            if self._previous:
                 advantage = advantage + self._optimism(rollout, inputs, logprob, advantage)
         return Batch(
             inputs[: len(logprob)], rollout.action, logprob, advantage, advantages + values
@@ -122,7 +124,7 @@ class OnPolicyAgent:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Log-probabilities, values and advantages. `acted`: those of another policy that acted."""
         pieces = inputs.split(max(_ROWS_AT_ONCE // inputs.shape[1], 1))
-        outputs = torch.cat([self._towers.forward(self.policy.encoder(p)) for p in pieces], 2)
+        outputs = torch.cat([self._fused.forward(self.policy.encoder(p)) for p in pieces], 2)
         seen, beyond = outputs.split([len(rollout.action), len(rollout.beyond)], 2)
         logprob, values = self.policy.head.log_prob(seen[0].T, rollout.action), seen[1:, 0]
         decay: Tensor | float = self._objective.gae_lambda
@@ -133,20 +135,20 @@ class OnPolicyAgent:
 
     def _optimism(self, rollout: Rollout, inputs: Tensor, acted: Tensor, now: Tensor) -> Tensor:
         """The advantages' change since the last rollout's policy, critics and price."""
-        earlier, constraint, flat = self._earlier, self._constraint, self._optimizer.flat
+        earlier, constraint, flat = self._previous, self._constraint, self._optimizer.flat
         assert earlier and constraint
         before, present = now, flat.clone()
         if not earlier.price.isnan():
             flat.copy_(earlier.weights)
-            before = _priced(self._estimates(rollout, inputs, acted)[2], float(earlier.price))
+            before = _lagrangian(self._estimates(rollout, inputs, acted)[2], float(earlier.price))
             flat.copy_(present)
         earlier.weights.copy_(present)
         earlier.price.fill_(constraint.price)
         return constraint.settings.optimism * (now - before)
 
     def _train(self, batch: Batch, step: int) -> Row:
-        updates = Updates(
-            self.policy, self._towers, self._optimizer, self._surrogate, self._settings, step
+        updates = SurrogateUpdater(
+            self.policy, self._fused, self._optimizer, self._surrogate, self._settings, step
         )
         with torch.inference_mode(not updates.needs_autograd):
             for minibatch in self._minibatches(batch):
@@ -166,27 +168,27 @@ class OnPolicyAgent:
                 yield batch[rows].standardized() if standardize else batch[rows]
 
     @property
-    def _holders(self) -> dict[str, Stateful]:
+    def _stateful(self) -> dict[str, Stateful]:
         always = {"towers": self._ensemble, "optimizer": self._optimizer, "scale": self._scale}
-        parts = always | {"constraint": self._constraint, "earlier": self._earlier}
-        return {name: holder for name, holder in parts.items() if holder is not None}  # type: ignore[misc]
+        parts = always | {"constraint": self._constraint, "earlier": self._previous}
+        return {name: owner for name, owner in parts.items() if owner is not None}  # type: ignore[misc]
 
     def state_dict(self) -> State:
-        return gather(self._holders)
+        return join_states(self._stateful)
 
     def load_state_dict(self, state: State) -> None:
-        scatter(self._holders, state)
+        load_states(self._stateful, state)
 
     @torch.no_grad()
     def inherit(self, state: State) -> None:
         """The critics that both runs have, and the scale of what they predict."""
-        if not (towers := under("towers", state)):
+        if not (towers := substate("towers", state)):
             return
         shared = min(self._ensemble.members, len(next(iter(towers.values()))))
         for name, weights in self._ensemble.state_dict().items():
             weights[1:shared] = towers[name][1:shared]
         if shared == self._ensemble.members:
-            moments = under("scale.moments", state).items()
+            moments = substate("scale.moments", state).items()
             self._scale.moments.load_state_dict(
                 {k: t[: shared - 1] if t.ndim else t for k, t in moments}
             )
@@ -197,6 +199,6 @@ class OnPolicyAgent:
             self._constraint.abandon_episodes()
 
 
-def _priced(advantages: Tensor, price: float) -> Tensor:
+def _lagrangian(advantages: Tensor, price: float) -> Tensor:
     """The Lagrangian's advantage, scaled so that its size does not grow with the price."""
     return (advantages[0] - price * advantages[1]) / (1 + price)

@@ -8,9 +8,9 @@ from pydantic import Field
 from reinforge.config.parts import Result
 from reinforge.config.settings.control import ConstraintSettings
 from reinforge.config.slots import SLOTS
-from reinforge.control.episodes import Tally, mean_total
-from reinforge.control.records import Transitions
-from reinforge.control.state import State, from_json, gather, scatter, to_json
+from reinforge.control.episodes import EpisodeTracker, mean_total
+from reinforge.control.protocols import Transitions
+from reinforge.control.state import State, join_states, load_states, pack_json, unpack_json
 from reinforge.core.errors import UserError
 
 NotNegative = Annotated[float, Field(ge=0)]
@@ -37,7 +37,7 @@ def dual_ascent(
 class Constraint:
     def __init__(self, settings: ConstraintSettings, envs: int, longest: int = 10_000) -> None:
         self._longest = longest  # steps to wait for the first episode to end
-        self.settings, self._tally = settings, Tally(envs)
+        self.settings, self._tracker = settings, EpisodeTracker(envs)
         self.part = SLOTS["constraint.multiplier"].load(settings.multiplier)
         self.price = 0.0
         self._excess: float | None = None
@@ -45,9 +45,9 @@ class Constraint:
 
     def update(self, steps: Sequence[Transitions], step: int) -> None:
         """Set the price by the episodes that end in these steps."""
-        settings, ended = self.settings, self._tally.add(steps)
+        settings, ended = self.settings, self._tracker.add(steps)
         if not ended:
-            if self._excess is None and self._tally.lengths.min() > self._longest:
+            if self._excess is None and self._tracker.lengths.min() > self._longest:
                 raise UserError(
                     f"constraint.limit is for an episode, and none has ended in {self._longest} "
                     "steps. Give them a time limit with env.max_episode_steps, or raise "
@@ -70,12 +70,12 @@ class Constraint:
         self.price = float(price)
 
     def abandon_episodes(self) -> None:
-        self._tally.abandon_episodes()
+        self._tracker.abandon_episodes()
 
     def state_dict(self) -> State:
-        stored = from_json([self.price, self._excess, self._memory])
-        return {"price": stored} | gather({"tally": self._tally})
+        stored = pack_json([self.price, self._excess, self._memory])
+        return {"price": stored} | join_states({"tally": self._tracker})
 
     def load_state_dict(self, state: State) -> None:
-        self.price, self._excess, self._memory = to_json(state["price"])
-        scatter({"tally": self._tally}, state)
+        self.price, self._excess, self._memory = unpack_json(state["price"])
+        load_states({"tally": self._tracker}, state)

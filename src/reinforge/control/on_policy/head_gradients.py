@@ -8,14 +8,14 @@ from torch import Tensor
 from reinforge.control.heads import Factored, Gaussian, Head, normal_log_density
 
 
-class Scored(Protocol):
+class ActionLogProb(Protocol):
     logprob: Tensor  # [n], of the actions taken
 
     def backward(self, to_logprob: Tensor, to_entropy: Tensor | None) -> list[Tensor]:
         """From those two gradients [n], that of the outputs, then of the head's parameters."""
 
 
-def scored(head: Head, outputs: Tensor, action: Tensor) -> Scored:
+def action_log_prob(head: Head, outputs: Tensor, action: Tensor) -> ActionLogProb:
     if isinstance(head, Gaussian):
         return _Normal(outputs, action, head.log_std.detach())
     if isinstance(head, Factored):

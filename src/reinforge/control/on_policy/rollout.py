@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.control.networks import Moments
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.objectives.math.gae import gae
 
 

@@ -12,7 +12,7 @@ from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.slots import SLOTS
 from reinforge.control.on_policy.fused_mlp import FusedMLP
-from reinforge.control.on_policy.head_gradients import scored
+from reinforge.control.on_policy.head_gradients import action_log_prob
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.policy import Policy
 from reinforge.core.errors import UserError
@@ -48,7 +48,7 @@ class Batch:
         return replace(self, advantage=(self.advantage - mean) / (deviation + 1e-8))
 
 
-class Updates:
+class SurrogateUpdater:
     """Each lowers the mean of value_weight x (V - return)^2 - surrogate - entropy_weight x H."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Updates:
         step: int,
     ) -> None:
         assert settings.objective is not None
-        self._policy, self._towers, self._optimizer, self._step = policy, towers, optimizer, step
+        self._policy, self._fused, self._optimizer, self._step = policy, towers, optimizer, step
         self._surrogate = replace(surrogate, settings=surrogate.settings_at(step))
         self._lr = value_at(settings.optim.lr, step)
         self._value_weight = value_at(settings.objective.value_weight, step)
@@ -70,13 +70,13 @@ class Updates:
         self._gradients = optimizer.gradients
         self._is_clip = surrogate.function is surrogates.clip
         self.needs_autograd = bool(self._encoder) or not self._is_clip
-        self._noted: dict[str, list[Tensor]] = defaultdict(list)
+        self._history: dict[str, list[Tensor]] = defaultdict(list)
 
     def apply(self, batch: Batch) -> None:
         features = self._policy.encoder(batch.inputs) if self._encoder else batch.inputs
-        outputs = self._towers.forward(features)
+        outputs = self._fused.forward(features)
         logits, share = outputs[0], 1 / outputs.shape[2]
-        head = scored(self._policy.head, logits, batch.action)
+        head = action_log_prob(self._policy.head, logits, batch.action)
         result, to_logprob, to_entropy = self._gain(logits, head.logprob, batch)
         to_own, *rest = head.backward(
             to_logprob * -share, None if to_entropy is None else to_entropy * -share
@@ -84,7 +84,7 @@ class Updates:
         gradient, error = torch.zeros_like(outputs), outputs[1:, 0] - batch.returns
         gradient[0] = to_own
         torch.mul(error, 2 * self._value_weight * share, out=gradient[1:, 0])
-        to_features = self._towers.backward(gradient, bool(self._encoder))
+        to_features = self._fused.backward(gradient, bool(self._encoder))
         if to_features is not None:
             rest += torch.autograd.grad(features, self._encoder, to_features)
         for parameter, found in zip(self._head + self._encoder, rest, strict=True):
@@ -92,7 +92,7 @@ class Updates:
         norm = self._optimizer.step(self._lr)
         noted = {"gain": result.value, "error": error, "grad_norm": norm, **result.metrics}
         for name, value in noted.items():
-            self._noted[name].append(value)
+            self._history[name].append(value)
         self._last = logits.T, head.logprob, batch.old_logprob
 
     @torch.no_grad()
@@ -100,7 +100,7 @@ class Updates:
         """Means over the updates; but `kl` and `entropy` are of the last one's minibatch."""
         outputs, logprob, old_logprob = self._last
         log_ratio = logprob - old_logprob
-        values = {name: _joined(x) for name, x in self._noted.items()}
+        values = {name: _joined(x) for name, x in self._history.items()}
         gain, squares = values.pop("gain"), values.pop("error").square().sum(0)
         values |= {"loss": self._value_weight * squares - gain, "value_loss": squares}
         values |= {
@@ -117,14 +117,12 @@ class Updates:
         if weight or "entropy" in part.inputs:
             entropy = self._policy.head.entropy(outputs.T).detach()
         if self._is_clip:  # unclipped, r A is its own derivative
-            result = self._called(logprob, entropy, batch)
+            result = self._call_surrogate(logprob, entropy, batch)
             to_logprob = result.value.masked_fill(result.metrics["clipped"], 0)
             to_entropy = None if entropy is None else torch.zeros_like(entropy)
         else:
-            leaves = [
-                x.requires_grad_() for x in (logprob.detach(), entropy) if x is not None
-            ]
-            result = self._called(leaves[0], entropy, batch)
+            leaves = [x.requires_grad_() for x in (logprob.detach(), entropy) if x is not None]
+            result = self._call_surrogate(leaves[0], entropy, batch)
             if not result.value.requires_grad:
                 raise UserError(f"{part} does not depend on the policy. Use `ratio` or `logprob`.")
             found = torch.autograd.grad(result.value.sum(), leaves, materialize_grads=True)
@@ -137,7 +135,7 @@ class Updates:
             to_entropy + weight,
         )
 
-    def _called(self, logprob: Tensor, entropy: Tensor | None, batch: Batch) -> Result:
+    def _call_surrogate(self, logprob: Tensor, entropy: Tensor | None, batch: Batch) -> Result:
         part, log_ratio = self._surrogate, bounded(logprob - batch.old_logprob)
         inputs = {"advantage": batch.advantage, "logprob": logprob, "entropy": entropy}
         inputs |= {"log_ratio": log_ratio, "ratio": log_ratio.exp()}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from reinforge.control.preferences.segments import Comparisons, cut, fair_starts
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.core.errors import UserError
 from reinforge.data.readers.csv_rows import read_csv
 from reinforge.data.readers.json_rows import read_json

@@ -2,8 +2,8 @@
 
 import torch
 
-from reinforge.control.records import Transitions
-from reinforge.control.state import State, under
+from reinforge.control.protocols import Transitions
+from reinforge.control.state import State, substate
 
 _KEPT = ("observation", "action", "reward", "terminated", "truncated", "valid")
 
@@ -37,7 +37,7 @@ class RecentSteps:
         self._rows = []
         kept = {name: flat[name] for name in _KEPT}
         # A segment has no use for the next observations, so they are not kept.
-        return Transitions(**kept, next_observation=torch.empty(0), info=under("info", flat))
+        return Transitions(**kept, next_observation=torch.empty(0), info=substate("info", flat))
 
     def state_dict(self) -> State:
         """[length, environments, ...]. A key of `info` counts as 0 where it was not reported."""

@@ -20,9 +20,16 @@ from reinforge.control.preferences.comparison_file import read_comparisons
 from reinforge.control.preferences.ensemble import RewardEnsemble
 from reinforge.control.preferences.recent import RecentSteps
 from reinforge.control.preferences.segments import Comparisons, Segments, draw_pairs
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.control.spaces import Spaces
-from reinforge.control.state import State, from_json, gather, scatter, to_json, under
+from reinforge.control.state import (
+    State,
+    join_states,
+    load_states,
+    pack_json,
+    substate,
+    unpack_json,
+)
 from reinforge.core.errors import UserError
 from reinforge.runs.files import Row
 
@@ -31,11 +38,11 @@ log = logging.getLogger("reinforge")
 
 def learned_reward(
     settings: ControlSettings, spaces: Spaces, generator: Generator
-) -> "Preferences":
+) -> "RewardLearner":
     """Comparisons that can be had before the first step are learned at once."""
     options = settings.preferences
     assert options is not None
-    learned = Preferences(options, spaces, settings.network.image_features, generator)
+    learned = RewardLearner(options, spaces, settings.network.image_features, generator)
     source = options.data or (settings.data and settings.data.source)
     if options.file and not source:
         raise UserError(
@@ -61,7 +68,7 @@ def learned_reward(
     return learned
 
 
-class Preferences:
+class RewardLearner:
     """A `LearnedReward`."""
 
     def __init__(
@@ -119,18 +126,18 @@ class Preferences:
 
     def state_dict(self) -> State:
         known = vars(self._known) if self._known else {}
-        state = gather(self._holders) | {f"known.{name}": t for name, t in known.items()}
-        return state | {"resample": self._resample, "shown": from_json(self._shown)}
+        state = join_states(self._stateful) | {f"known.{name}": t for name, t in known.items()}
+        return state | {"resample": self._resample, "shown": pack_json(self._shown)}
 
     def load_state_dict(self, state: State) -> None:
-        self._shown = to_json(state["shown"])
+        self._shown = unpack_json(state["shown"])
         state = {name: tensor.to(self._generator.device) for name, tensor in state.items()}
-        scatter(self._holders, state)
-        known = under("known", state)
+        load_states(self._stateful, state)
+        known = substate("known", state)
         self._known, self._resample = Comparisons(**known) if known else None, state["resample"]
 
     @property
-    def _holders(self) -> dict[str, RewardEnsemble | FlatAdam | RecentSteps]:
+    def _stateful(self) -> dict[str, RewardEnsemble | FlatAdam | RecentSteps]:
         return {"ensemble": self._ensemble, "optimizer": self._optimizer, "recent": self._recent}
 
     @property

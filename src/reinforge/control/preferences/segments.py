@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Generator, Tensor
 
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 
 
 @dataclass(frozen=True)

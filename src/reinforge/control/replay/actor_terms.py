@@ -7,7 +7,7 @@ from torch import Tensor
 
 from reinforge.config.settings.base import Count, Positive
 from reinforge.control.replay.critics import Critic
-from reinforge.control.replay.inputs import Choice
+from reinforge.control.replay.inputs import ActionDist
 
 __all__ = [
     "action_distance",
@@ -28,7 +28,7 @@ def _valued(critic: Critic, action: Tensor, over: Over) -> Tensor:
 
 
 def soft_value_gain(
-    policy: Choice, critic: Critic, temperature: Tensor, *, over: Over = "min"
+    policy: ActionDist, critic: Critic, temperature: Tensor, *, over: Over = "min"
 ) -> Tensor:
     """temperature * log pi(b | s) - Q(s, b), through a draw b. `over` joins the critics."""
     action, log_prob = policy.drawn
@@ -36,7 +36,7 @@ def soft_value_gain(
 
 
 def value_gain(
-    policy: Choice, critic: Critic, *, over: Over = "first", normalize: bool = False
+    policy: ActionDist, critic: Critic, *, over: Over = "first", normalize: bool = False
 ) -> Tensor:
     """-Q(s, pi(s)). With `normalize`, divided by the minibatch's mean |Q|, held constant."""
     value = _valued(critic, policy.mode, over)
@@ -44,20 +44,20 @@ def value_gain(
 
 
 def action_distance(
-    policy: Choice, action: Tensor, *, reduce: Literal["mean", "sum"] = "mean"
+    policy: ActionDist, action: Tensor, *, reduce: Literal["mean", "sum"] = "mean"
 ) -> Tensor:
     """(pi(s) - a)^2. `reduce` joins the elements of the action."""
     squares = (policy.mode - action).square()
     return squares.mean(-1) if reduce == "mean" else squares.sum(-1)
 
 
-def likelihood(policy: Choice, action: Tensor) -> Tensor:
+def likelihood(policy: ActionDist, action: Tensor) -> Tensor:
     """-log pi(a | s)"""
     return -policy.log_prob(action)
 
 
 def advantage_weighted_likelihood(
-    policy: Choice,
+    policy: ActionDist,
     action: Tensor,
     trailing_q: Tensor,
     value: Tensor,
@@ -71,7 +71,7 @@ def advantage_weighted_likelihood(
 
 
 def critic_weighted_likelihood(
-    policy: Choice,
+    policy: ActionDist,
     action: Tensor,
     critic: Critic,
     *,

@@ -8,16 +8,24 @@ from torch import Generator, Tensor
 from reinforge.config.parts import Part
 from reinforge.config.settings.control import ControlSettings
 from reinforge.control.policy import Policy
-from reinforge.control.records import LearnedReward, Transitions
+from reinforge.control.protocols import LearnedReward, Transitions
 from reinforge.control.replay.checks import check_method, check_sources
 from reinforge.control.replay.experience import Experience
 from reinforge.control.replay.guide import load_guide
-from reinforge.control.replay.inputs import Choice
+from reinforge.control.replay.inputs import ActionDist
 from reinforge.control.replay.method import load_method
 from reinforge.control.replay.networks import Networks
 from reinforge.control.replay.update import Updater
 from reinforge.control.spaces import ContinuousActions, DiscreteActions, Spaces
-from reinforge.control.state import State, Stateful, from_json, gather, scatter, to_json, under
+from reinforge.control.state import (
+    State,
+    Stateful,
+    join_states,
+    load_states,
+    pack_json,
+    substate,
+    unpack_json,
+)
 from reinforge.core.errors import UserError
 from reinforge.runs.files import Row
 
@@ -66,7 +74,7 @@ class ReplayAgent:
         else:
             action = self._explore(observation, step)
         if self._guide:
-            action = self._guide.lead(observation, action)
+            action = self._guide.act(observation, action)
         actions = self.policy.spaces.action
         # The critics must be given the action that the environment really takes.
         is_bounded = isinstance(actions, ContinuousActions) and actions.is_bounded
@@ -74,7 +82,7 @@ class ReplayAgent:
 
     def observe(self, transitions: Transitions, step: int) -> None:
         self._seen += len(transitions.reward)
-        self._experience.own.add(transitions)
+        self._experience.buffer.add(transitions)
         if self._tracks_observations:
             self._uncounted.append(transitions)
         if self._guide:
@@ -100,23 +108,26 @@ class ReplayAgent:
 
     def state_dict(self) -> State:
         counts = [self._seen, self._updater.count, self._updater.memories]
-        return gather(self._holders()) | {"progress": from_json(counts)}
+        return join_states(self._stateful()) | {"progress": pack_json(counts)}
 
     def load_state_dict(self, state: State) -> None:
-        scatter(self._holders(), state)
-        self._seen, self._updater.count, self._updater.memories = to_json(state["progress"])
+        load_states(self._stateful(), state)
+        self._seen, self._updater.count, self._updater.memories = unpack_json(state["progress"])
 
     def inherit(self, state: State) -> None:
-        self._networks.inherit(under("networks", state))
+        self._networks.inherit(substate("networks", state))
 
     def abandon_episodes(self) -> None:
-        self._experience.own.abandon_episodes()
+        self._experience.buffer.abandon_episodes()
         if self._guide:
             self._guide.abandon_episodes()
 
-    def _holders(self) -> dict[str, Stateful]:
-        holders: dict[str, Stateful] = {"networks": self._networks, "buffer": self._experience.own}
-        return holders | {"guide": self._guide} if self._guide else holders
+    def _stateful(self) -> dict[str, Stateful]:
+        objects: dict[str, Stateful] = {
+            "networks": self._networks,
+            "buffer": self._experience.buffer,
+        }
+        return objects | {"guide": self._guide} if self._guide else objects
 
     def _updates_due(self) -> int:
         if not self._settings.control.envs:
@@ -127,7 +138,9 @@ class ReplayAgent:
     def _explore(self, observation: Tensor, step: int) -> Tensor:
         def lookup(name: str) -> object:
             if name == "policy":
-                return Choice(self.policy.head, self.policy.outputs(observation), self._generator)
+                return ActionDist(
+                    self.policy.head, self.policy.outputs(observation), self._generator
+                )
             if name == "uniform_action":
                 return self._uniform_action(len(observation))
             return observation if name == "observation" else self._generator

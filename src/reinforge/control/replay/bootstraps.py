@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 from reinforge.config.settings.base import Count
 from reinforge.control.heads import noise_like
 from reinforge.control.replay.critics import Critic
-from reinforge.control.replay.inputs import Choice
+from reinforge.control.replay.inputs import ActionDist
 from reinforge.core.errors import UserError
 
 __all__ = [
@@ -34,14 +34,14 @@ def greedy_value(target_critic: Critic, every_action: Tensor | None) -> Tensor:
     return target_critic(every_action).amin(0).amax(0)
 
 
-def double_greedy_value(target_critic: Critic, next_policy: Choice) -> Tensor:
+def double_greedy_value(target_critic: Critic, next_policy: ActionDist) -> Tensor:
     """Q'(s', argmax_a Q(s', a)): one network chooses and the other values (arXiv:1509.06461)."""
     return target_critic(next_policy.mode).amin(0)
 
 
 def soft_value(
     target_critic: Critic,
-    next_policy: Choice,
+    next_policy: ActionDist,
     temperature: Tensor,
     members: int,
     generator: Generator,
@@ -66,14 +66,14 @@ def soft_value(
     return value - temperature * log_prob if entropy else value
 
 
-def trailing_policy_value(target_critic: Critic, target_policy: Choice) -> Tensor:
+def trailing_policy_value(target_critic: Critic, target_policy: ActionDist) -> Tensor:
     """min_i Q'_i(s', a'), with a' drawn from the trailing policy."""
     return target_critic(target_policy.sample()).amin(0)
 
 
 def smoothed_value(
     target_critic: Critic,
-    target_policy: Choice,
+    target_policy: ActionDist,
     next_action: Tensor,
     has_next_action: Tensor,
     generator: Generator,

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.control.spaces import DiscreteActions, Spaces
 from reinforge.control.state import State
 
@@ -43,7 +43,7 @@ class Minibatch:
         return Minibatch(*(torch.cat([getattr(b, name) for b in batches]) for name in names))
 
 
-class Buffer:
+class ReplayBuffer:
     """It lives in the host's memory, as arrays: on a few rows they are faster than tensors."""
 
     def __init__(self, spaces: Spaces, capacity: int, envs: int) -> None:
@@ -60,7 +60,7 @@ class Buffer:
         self._steps: Rows | None = None
 
     @classmethod
-    def of_episodes(cls, spaces: Spaces, data: Transitions) -> "Buffer":
+    def of_episodes(cls, spaces: Spaces, data: Transitions) -> "ReplayBuffer":
         """From whole episodes, one after another."""
         ended = _array(data.terminated | data.truncated)
         rows = np.arange(len(ended)) + np.cumsum(ended) - ended

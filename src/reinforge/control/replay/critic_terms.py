@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from reinforge.config.settings.base import Count, Positive
 from reinforge.control.replay.critics import Critic
-from reinforge.control.replay.inputs import Choice
+from reinforge.control.replay.inputs import ActionDist
 
 __all__ = ["expectile_error", "huber_error", "logsumexp_gap", "squared_error"]
 
@@ -40,8 +40,8 @@ def logsumexp_gap(
     q: Tensor,
     critic: Critic,
     every_action: Tensor | None,
-    policy: Choice,
-    next_policy: Choice,
+    policy: ActionDist,
+    next_policy: ActionDist,
     action: Tensor,
     generator: Generator,
     *,

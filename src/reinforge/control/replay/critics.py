@@ -18,7 +18,7 @@ class Critic(Protocol):
         """[members, n] for an action at each, or [members, k, n] for k at each."""
 
 
-class Tower(nn.Module):
+class _ValueNetwork(nn.Module):
     """An ensemble of the policy's shape, over observations as the policy normalises them."""
 
     def __init__(self, policy: Policy, extra_inputs: int, members: int, layer_norm: bool) -> None:
@@ -39,7 +39,7 @@ class Tower(nn.Module):
         return self.encoder(self.normalizer(observation))
 
 
-class StateValue(Tower):
+class StateValue(_ValueNetwork):
     def __init__(self, policy: Policy, layer_norm: bool) -> None:
         super().__init__(policy, 0, 1, layer_norm)
 
@@ -47,7 +47,7 @@ class StateValue(Tower):
         return self.mlp(self.features(observation)).reshape(-1)
 
 
-class Ensemble(Tower):
+class QEnsemble(_ValueNetwork):
     """Critics that take the action as an input. They share one encoder of images."""
 
     def __init__(self, policy: Policy, members: int, layer_norm: bool) -> None:
@@ -88,11 +88,11 @@ class PolicyValues(nn.Module):
 class TargetNetwork:
     """A target network. It shares the normaliser of the one that it trails."""
 
-    def __init__(self, leader: nn.Module, normalizer: nn.Module) -> None:
-        self.network = copy.deepcopy(leader, {id(normalizer): normalizer}).requires_grad_(False)
-        self._own: list[Tensor] = list(self.network.parameters())
-        self._leader: list[Tensor] = list(leader.parameters())
+    def __init__(self, online: nn.Module, normalizer: nn.Module) -> None:
+        self.network = copy.deepcopy(online, {id(normalizer): normalizer}).requires_grad_(False)
+        self._target: list[Tensor] = list(self.network.parameters())
+        self._online: list[Tensor] = list(online.parameters())
 
     @torch.no_grad()
-    def follow(self, rate: float) -> None:
-        torch._foreach_lerp_(self._own, self._leader, rate)
+    def soft_update(self, rate: float) -> None:
+        torch._foreach_lerp_(self._target, self._online, rate)

@@ -7,8 +7,8 @@ from torch import Generator
 
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import ReplaySettings
-from reinforge.control.records import LearnedReward, Transitions
-from reinforge.control.replay.buffer import Buffer, Minibatch, Rows
+from reinforge.control.protocols import LearnedReward, Transitions
+from reinforge.control.replay.buffer import Minibatch, ReplayBuffer, Rows
 from reinforge.control.spaces import Spaces
 from reinforge.core.errors import UserError
 
@@ -25,12 +25,14 @@ class Experience:
     ) -> None:
         self._control, self._replay, self._generator = settings.control, replay, generator
         self._reward = reward.reward if reward else None
-        self.own = Buffer(spaces, _capacity(settings, replay, spaces), settings.control.envs)
-        self._data = None if data is None else Buffer.of_episodes(spaces, data)
+        self.buffer = ReplayBuffer(
+            spaces, _capacity(settings, replay, spaces), settings.control.envs
+        )
+        self._data = None if data is None else ReplayBuffer.of_episodes(spaces, data)
 
     @property
     def is_empty(self) -> bool:
-        return self._data is None and not len(self.own.steps)
+        return self._data is None and not len(self.buffer.steps)
 
     def sample(self) -> Minibatch:
         n_step, discount = self._replay.n_step, self._control.discount
@@ -42,8 +44,8 @@ class Experience:
             ]
         )
 
-    def _choose(self, size: int) -> list[tuple[Buffer, Rows]]:
-        online, data = self.own, self._data
+    def _choose(self, size: int) -> list[tuple[ReplayBuffer, Rows]]:
+        online, data = self.buffer, self._data
         if data is None:
             return [(online, online.steps[self._below(len(online.steps), size)])]
         recorded, made = len(data.steps), len(online.steps)

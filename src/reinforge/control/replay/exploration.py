@@ -7,18 +7,18 @@ from pydantic import Field
 from torch import Generator, Tensor
 
 from reinforge.control.heads import noise_like
-from reinforge.control.replay.inputs import Choice
+from reinforge.control.replay.inputs import ActionDist
 
 __all__ = ["epsilon_greedy", "noisy_action", "sampled_action"]
 
 
-def sampled_action(policy: Choice) -> Tensor:
+def sampled_action(policy: ActionDist) -> Tensor:
     """A draw from the policy."""
     return policy.sample()
 
 
 def noisy_action(
-    policy: Choice, generator: Generator, *, noise: Annotated[float, Field(ge=0)] = 0.1
+    policy: ActionDist, generator: Generator, *, noise: Annotated[float, Field(ge=0)] = 0.1
 ) -> Tensor:
     """The likeliest action plus normal noise, in units of half the action's range."""
     mode = policy.mode
@@ -26,7 +26,7 @@ def noisy_action(
 
 
 def epsilon_greedy(
-    policy: Choice,
+    policy: ActionDist,
     uniform_action: Tensor,
     generator: Generator,
     *,

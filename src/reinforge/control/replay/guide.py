@@ -12,10 +12,10 @@ from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import GuideSettings
 from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.policy import Policy, read_policy
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.control.saved_runs import load_policy
 from reinforge.control.spaces import Spaces
-from reinforge.control.state import State, from_json, to_json, under
+from reinforge.control.state import State, pack_json, substate, unpack_json
 from reinforge.core.errors import UserError
 
 
@@ -45,7 +45,7 @@ class Guide:
         """Of its horizon, in episodes that begin now."""
         return 1 - self._curriculum.stage / self._settings.stages
 
-    def lead(self, observation: Tensor, action: Tensor) -> Tensor:
+    def act(self, observation: Tensor, action: Tensor) -> Tensor:
         """`action`, with the guide's in its place early in each episode."""
         stages, horizon = self._settings.stages, self._curriculum.horizon
         leads = [e.length * stages < horizon * (stages - e.stage) for e in self._episodes]
@@ -63,7 +63,7 @@ class Guide:
                 episode.length += 1
                 episode.reward += reward
                 if ended[env]:
-                    self._judge(episode)
+                    self._count_episode(episode)
                     self._episodes[env] = _Episode(self._curriculum.stage)
 
     def abandon_episodes(self) -> None:
@@ -71,15 +71,15 @@ class Guide:
 
     def state_dict(self) -> State:
         progress = [asdict(self._curriculum), *map(asdict, self._episodes)]
-        return self._policy.state_dict(prefix="policy.") | {"progress": from_json(progress)}
+        return self._policy.state_dict(prefix="policy.") | {"progress": pack_json(progress)}
 
     def load_state_dict(self, state: State) -> None:
-        self._policy.load_state_dict(under("policy", state))
-        curriculum, *episodes = to_json(state["progress"])
+        self._policy.load_state_dict(substate("policy", state))
+        curriculum, *episodes = unpack_json(state["progress"])
         self._curriculum = _Curriculum(**curriculum)
         self._episodes = [_Episode(**episode) for episode in episodes]
 
-    def _judge(self, episode: _Episode) -> None:
+    def _count_episode(self, episode: _Episode) -> None:
         now, settings = self._curriculum, self._settings
         if episode.stage != now.stage or now.stage == settings.stages:
             return
@@ -110,6 +110,8 @@ def load_guide(
             "with --set replay.guide=RUN."
         )
     if policy.spaces != spaces:
-        cure = RETRAIN if policy.spaces.is_guessed else "Choose a run on the same environment."
-        raise UserError(f"The guide has {policy.spaces}, and the environment has {spaces}. {cure}")
+        advice = RETRAIN if policy.spaces.is_guessed else "Choose a run on the same environment."
+        raise UserError(
+            f"The guide has {policy.spaces}, and the environment has {spaces}. {advice}"
+        )
     return Guide(policy.to(device), guide, settings.control.envs)

@@ -15,7 +15,7 @@ from reinforge.control.spaces import DiscreteActions
 
 
 @dataclass
-class Choice:
+class ActionDist:
     """A policy at some observations."""
 
     head: Head
@@ -37,9 +37,9 @@ class Choice:
     def log_prob(self, action: Tensor) -> Tensor:
         return self.head.log_prob(self.outputs, action)
 
-    def repeated(self, count: int) -> "Choice":
+    def repeated(self, count: int) -> "ActionDist":
         """For [count, n] actions, without gradients."""
-        return Choice(self.head, self.outputs.detach().expand(count, -1, -1), self.generator)
+        return ActionDist(self.head, self.outputs.detach().expand(count, -1, -1), self.generator)
 
 
 class Inputs:
@@ -59,18 +59,18 @@ class Inputs:
 
     @cached_property
     @torch.enable_grad()
-    def policy(self) -> Choice:
+    def policy(self) -> ActionDist:
         return self._choice(self._networks.policy, self._batch.observation)
 
     @cached_property
     @torch.no_grad()
-    def next_policy(self) -> Choice:
+    def next_policy(self) -> ActionDist:
         return self._choice(self._networks.policy, self._batch.next_observation)
 
     @cached_property
-    def target_policy(self) -> Choice:
+    def target_policy(self) -> ActionDist:
         """The trailing policy, at the next observations."""
-        return self._choice(self._networks.trailing["policy"].network, self._batch.next_observation)
+        return self._choice(self._networks.targets["policy"].network, self._batch.next_observation)
 
     @cached_property
     @torch.enable_grad()
@@ -80,7 +80,7 @@ class Inputs:
     @cached_property
     def target_critic(self) -> Critic:
         """The trailing critics, at the next observations."""
-        return self._networks.trailing["q"].network(self._batch.next_observation)
+        return self._networks.targets["q"].network(self._batch.next_observation)
 
     @cached_property
     @torch.enable_grad()
@@ -91,7 +91,7 @@ class Inputs:
     @cached_property
     def trailing_q(self) -> Tensor:
         """The same, by the trailing critics."""
-        return self._networks.trailing["q"].network(self._batch.observation)(self._batch.action)
+        return self._networks.targets["q"].network(self._batch.observation)(self._batch.action)
 
     @cached_property
     @torch.enable_grad()
@@ -119,8 +119,8 @@ class Inputs:
             return None
         return torch.arange(actions.size, device=reward.device)[:, None].expand(-1, len(reward))
 
-    def _choice(self, policy: Any, observation: Tensor) -> Choice:
-        return Choice(policy.head, policy.outputs(observation), self.generator)
+    def _choice(self, policy: Any, observation: Tensor) -> ActionDist:
+        return ActionDist(policy.head, policy.outputs(observation), self.generator)
 
 
 _RECORDED = frozenset(field.name for field in fields(Minibatch))

@@ -12,8 +12,8 @@ from reinforge.config.settings.control_replay import ReplaySettings
 from reinforge.control.heads import Greedy
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.policy import Policy
-from reinforge.control.replay.critics import Ensemble, PolicyValues, StateValue, TargetNetwork
-from reinforge.control.state import State, gather, scatter, under
+from reinforge.control.replay.critics import PolicyValues, QEnsemble, StateValue, TargetNetwork
+from reinforge.control.state import State, join_states, load_states, substate
 
 log = logging.getLogger("reinforge")
 
@@ -31,7 +31,7 @@ class Networks:
         if is_greedy:
             self.critics["q"] = PolicyValues(policy)
         elif named & READS_Q:
-            self.critics["q"] = Ensemble(policy, replay.critics, replay.critic_layer_norm)
+            self.critics["q"] = QEnsemble(policy, replay.critics, replay.critic_layer_norm)
         if named & READS_VALUE:
             self.critics["value"] = StateValue(policy, replay.critic_layer_norm)
         if "temperature" in named:
@@ -48,15 +48,15 @@ class Networks:
             for name, module in learned.items()
             if list(module.parameters())
         }
-        self.trailing: dict[str, TargetNetwork] = {}
+        self.targets: dict[str, TargetNetwork] = {}
         if "target_policy" in named:
-            self.trailing["policy"] = TargetNetwork(policy, policy.normalizer)
+            self.targets["policy"] = TargetNetwork(policy, policy.normalizer)
         if named & {"target_critic", "trailing_q"}:
-            self.trailing["q"] = TargetNetwork(self.critics["q"], policy.normalizer)
+            self.targets["q"] = TargetNetwork(self.critics["q"], policy.normalizer)
 
-    def follow(self, rate: float) -> None:
-        for trailing in self.trailing.values():
-            trailing.follow(rate)
+    def soft_update(self, rate: float) -> None:
+        for target in self.targets.values():
+            target.soft_update(rate)
 
     def state_dict(self) -> State:
         weights = {
@@ -64,28 +64,28 @@ class Networks:
             for label, module in self._modules().items()
             for name, values in self._weights(module).items()
         }
-        return weights | gather(self._optimizers())
+        return weights | join_states(self._optimizers())
 
     def load_state_dict(self, state: State) -> None:
         for label, module in self._modules().items():
-            self._load(module, under(label, state))
-        scatter(self._optimizers(), state)
+            self._load(module, substate(label, state))
+        load_states(self._optimizers(), state)
 
     def inherit(self, state: State) -> None:
         """Another run's critics and temperature, where they fit. Optimisers start afresh."""
         for label, module in self._modules().items():
             if label.startswith("trailing"):
                 continue
-            theirs = under(label, state)
+            theirs = substate(label, state)
             if _shapes(theirs) == _shapes(self._weights(module)):
                 self._load(module, theirs)
             elif module is not self.temperature:
                 log.warning(f"The earlier run has no {label} of this shape, so they start afresh.")
-        self.follow(1.0)
+        self.soft_update(1.0)
 
     def _modules(self) -> dict[str, nn.Module]:
         modules = {f"critics.{name}": critic for name, critic in self.critics.items()}
-        modules |= {f"trailing.{name}": target.network for name, target in self.trailing.items()}
+        modules |= {f"trailing.{name}": target.network for name, target in self.targets.items()}
         modules["temperature"] = self.temperature
         return {label: module for label, module in modules.items() if self._weights(module)}
 

@@ -49,9 +49,9 @@ class Updater:
             norm = self._minimize("policy", self._loss(method.actor_terms, inputs, step), step)
             self._note("grad_norm", norm)
             if self._networks.temperature:
-                self._steer_entropy(inputs, step)
+                self._tune_temperature(inputs, step)
         if self.count % replay.target_every == 0:
-            self._networks.follow(replay.target_rate)
+            self._networks.soft_update(replay.target_rate)
 
     def take_metrics(self) -> dict[str, float]:
         """Means over the updates since the last call."""
@@ -82,7 +82,7 @@ class Updater:
             losses.append(loss if weight == 1 else weight * loss)
         return sum(losses[1:], losses[0])
 
-    def _steer_entropy(self, inputs: Inputs, step: int) -> None:
+    def _tune_temperature(self, inputs: Inputs, step: int) -> None:
         """The temperature falls while the entropy is above its aim (arXiv:1812.05905)."""
         action, log_prob = inputs.policy.drawn
         entropy = -log_prob.detach().mean()

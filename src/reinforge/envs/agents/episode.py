@@ -24,8 +24,8 @@ from reinforge.envs.tool_calling.execution import checked_arguments
 from reinforge.envs.tool_calling.signatures import BadArguments
 from reinforge.envs.tool_calling.toolbox import Setup
 from reinforge.models.text.chat_template import as_tool_call
-from reinforge.models.text.dialogue import Refused
-from reinforge.models.text.transcript import Said
+from reinforge.models.text.dialogue import TemplateRefused
+from reinforge.models.text.transcript import SampledTurn
 
 _LOSSES = 8  # for each turn that an episode may have
 
@@ -108,7 +108,7 @@ class _Desk:
                 request.token_limit,
                 request.parallel_tool_calls,
             )
-        except (Refused, ValueError, TypeError, AttributeError, RecursionError) as error:
+        except (TemplateRefused, ValueError, TypeError, AttributeError, RecursionError) as error:
             return Answer(BadRequest(str(error)))
         if turn is None:
             return Answer(self._at_limit(number), at_limit=True)
@@ -175,9 +175,11 @@ class _Desk:
                 turns[place] = equal[-1][1]
         return turns
 
-    def _messages(self, sent: list[ChatMessage], turns: dict[int, Turn]) -> list[Message | Said]:
+    def _messages(
+        self, sent: list[ChatMessage], turns: dict[int, Turn]
+    ) -> list[Message | SampledTurn]:
         untrusted = self._conversation.transcript.untrusted
-        messages: list[Message | Said] = []
+        messages: list[Message | SampledTurn] = []
         asked: dict[str | None, tuple[str, Turn | None, int]] = {}  # by the agent's id of a call
         for place, message in enumerate(sent):
             role = "system" if message.role == "developer" else message.role

@@ -24,7 +24,7 @@ from reinforge.envs.tool_calling.formats import Format, Messages, TemplateFormat
 from reinforge.models.text.call_syntax import Schema
 from reinforge.models.text.chat_template import as_tool_call
 from reinforge.models.text.dialogue import Dialogue
-from reinforge.models.text.transcript import Context, Said, Transcript
+from reinforge.models.text.transcript import Context, SampledTurn, Transcript
 
 
 class SamplerFailure(Exception):
@@ -48,7 +48,7 @@ class EpisodeRules:
 
 @dataclass(eq=False)
 class Turn:
-    said: Said
+    said: SampledTurn
     exchange: Exchange  # replaced as it is answered
     content: str  # without thinking and calls
     call_ids: list[str]
@@ -164,7 +164,7 @@ class EpisodeState:
         if context.after is not None and not rewritten:
             self._open.append(context.after)
 
-    def _read(self, said: Said, schemas: Sequence[Schema], parallel: bool) -> Turn:
+    def _read(self, said: SampledTurn, schemas: Sequence[Schema], parallel: bool) -> Turn:
         form, chat = self.rules.format, self.rules.dialogue.chat
         reading = chat.read(said.context.segment.path_ids, spoken_ids(said.turn))
         is_native = isinstance(form, TemplateFormat)

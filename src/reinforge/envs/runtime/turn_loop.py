@@ -8,7 +8,7 @@ from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.env_session import EnvSession, scene_of
 from reinforge.envs.runtime.episode_state import EpisodeState, Turn
 from reinforge.envs.tool_calling.toolbox import Setup
-from reinforge.models.text.transcript import Said, Transcript
+from reinforge.models.text.transcript import SampledTurn, Transcript
 
 
 async def play(env_factory: EnvFactory, conversation: EpisodeState, setup: Setup) -> Finish:
@@ -18,7 +18,9 @@ async def play(env_factory: EnvFactory, conversation: EpisodeState, setup: Setup
     return finish
 
 
-def first_messages(task: Task, observation: str, transcript: Transcript) -> list[Message | Said]:
+def first_messages(
+    task: Task, observation: str, transcript: Transcript
+) -> list[Message | SampledTurn]:
     """A first observation replaces all of the prompt but the system's messages."""
     prompt = task.prompt
     messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

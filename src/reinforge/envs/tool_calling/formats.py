@@ -14,9 +14,9 @@ from reinforge.core.records import Message
 from reinforge.models.text.call_syntax import Schema, Syntax, TagCalls, lone_parameter
 from reinforge.models.text.chat_template import as_tool
 from reinforge.models.text.dialogue import Dialogue
-from reinforge.models.text.transcript import Said
+from reinforge.models.text.transcript import SampledTurn
 
-Messages = Sequence[Message | Said]
+Messages = Sequence[Message | SampledTurn]
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class TagFormat:
     def shown(self, messages: Messages, schemas: Sequence[Schema]) -> tuple[Messages, list[Any]]:
         shown: list[Any] = []
         for message in messages:
-            if isinstance(message, Said):
+            if isinstance(message, SampledTurn):
                 shown.append(message)
             elif message["role"] == "tool":
                 result = f"<{self.result_tag}>{message['content']}</{self.result_tag}>"
-                if shown and not isinstance(shown[-1], Said) and shown[-1]["role"] == "user":
+                if shown and not isinstance(shown[-1], SampledTurn) and shown[-1]["role"] == "user":
                     result = f"{shown.pop()['content']}\n{result}"
                 shown.append({"role": "user", "content": result})
             else:
@@ -78,7 +78,7 @@ class TagFormat:
 
     def _with(self, description: str, messages: list[Any]) -> list[Any]:
         first, *rest = messages
-        if not isinstance(first, Said) and first["role"] == "system":
+        if not isinstance(first, SampledTurn) and first["role"] == "system":
             return [{**first, "content": f"{first['content']}\n\n{description}"}, *rest]
         return [{"role": "system", "content": description}, *messages]
 

@@ -22,7 +22,7 @@ from reinforge.experiments.audit.world import (
     WORDS,
     World,
 )
-from reinforge.sampling.next_token import Drawn, draw
+from reinforge.sampling.next_token import SampledToken, draw
 
 _ROUNDING = 1e-12
 
@@ -68,8 +68,8 @@ class Outcomes:
     def _of(self, ids: tuple[int, ...], sampling: Sampling) -> Replies:
         prompt, start = state_of(ids)
         last = min(start + sampling.max_tokens, MAX_TOKENS) - 1
-        paths: list[list[Drawn]] = []
-        thought: list[Drawn] = []
+        paths: list[list[SampledToken]] = []
+        thought: list[SampledToken] = []
         for depth in range(start, last + 1):
             tokens = list(self._tokens(prompt, depth, sampling))
             paths += [[*thought, t] for t in tokens if t.token != THINK or depth == last]
@@ -81,7 +81,7 @@ class Outcomes:
         chances = (1.0 if greedy else math.exp(sum(reply.draw.logprobs)) for reply in replies)
         return Replies(replies, tuple(chances))
 
-    def _tokens(self, prompt: int, depth: int, sampling: Sampling) -> Iterator[Drawn]:
+    def _tokens(self, prompt: int, depth: int, sampling: Sampling) -> Iterator[SampledToken]:
         """Each token that can be drawn, found by walking along the distribution function."""
         passed = 0.0
         for _ in WORDS:
@@ -92,7 +92,7 @@ class Outcomes:
                 return
 
 
-def _reply(path: list[Drawn], context: tuple[int, ...], sampling: Sampling) -> Reply:
+def _reply(path: list[SampledToken], context: tuple[int, ...], sampling: Sampling) -> Reply:
     record = Draw(
         sampling,
         logprobs=tuple(token.logprob for token in path),

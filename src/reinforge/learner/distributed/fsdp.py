@@ -17,7 +17,7 @@ from reinforge.models.networks.network import Network, Outputs
 from reinforge.models.networks.probe import choose_path
 
 
-class Trunk:
+class ShardedNetwork:
     """Each pass gathers the layers one by one, so all learners must make it together.
 
     The rest stays whole from the first pass until `release`: embeddings, output layer and any

@@ -18,7 +18,7 @@ from reinforge.models.loading.quantization import quantized
 
 
 @dataclass(frozen=True)
-class _Outline:
+class _Metadata:
     """All of a loaded model that its skeleton may lack, but for the parameters' values."""
 
     shapes: dict[str, torch.Size]
@@ -28,9 +28,9 @@ class _Outline:
     generation: Any
 
     @staticmethod
-    def of(model: Any) -> "_Outline":
+    def of(model: Any) -> "_Metadata":
         named = dict(model.named_parameters())
-        return _Outline(
+        return _Metadata(
             {name: parameter.shape for name, parameter in named.items()},
             {name: parameter.dtype for name, parameter in named.items()},
             {name for name, parameter in named.items() if parameter.requires_grad},
@@ -40,12 +40,16 @@ class _Outline:
 
     def completes(self, model: nn.Module) -> bool:
         """Not where loading unties weights, or an adapter keeps tensors outside its state."""
-        built, tables = _Outline.of(model), ("_parameters", "_buffers")
+        built, tables = _Metadata.of(model), ("_parameters", "_buffers")
         loose = [
             v for module in model.modules() for k, v in vars(module).items() if k not in tables
         ]
         lacks = any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves(loose))
-        return built.shapes == self.shapes and built.buffers.keys() == self.buffers.keys() and not lacks
+        return (
+            built.shapes == self.shapes
+            and built.buffers.keys() == self.buffers.keys()
+            and not lacks
+        )
 
 
 def load_whole(source: ModelSource, hardware: Hardware, seed: int, trains: bool = True) -> Any:
@@ -63,23 +67,23 @@ def load_scattered(
     """
     if is_quantized := quantized(source, not frozen):
         wrapper = load_whole(source, hardware, seed, not frozen)
-        outline = _Outline.of(inner(wrapper))
+        metadata = _Metadata.of(inner(wrapper))
     else:
-        wrapper, outline = _outlined(source, hardware, seed, not frozen)
+        wrapper, metadata = _load_on_first(source, hardware, seed, not frozen)
 
     def scattered(name: str, parameter: Tensor) -> Tensor:
-        if is_quantized and name not in outline.trained:
+        if is_quantized and name not in metadata.trained:
             return parameter
         if not parameter.ndim:
             raise UserError(
                 f"{source.settings.name} cannot be sharded, since its {name} is a single number. "
                 "Set cluster.learners=1."
             )
-        dtype = hardware.dtype if frozen else outline.dtypes[name]
+        dtype = hardware.dtype if frozen else metadata.dtypes[name]
         whole = torch.empty(parameter.shape, dtype=dtype, device=hardware.device)
         if distributed.get_rank() == 0:
             whole.copy_(parameter.detach())
-        return nn.Parameter(distribute_tensor(whole, mesh, [Shard(0)]), name in outline.trained)
+        return nn.Parameter(distribute_tensor(whole, mesh, [Shard(0)]), name in metadata.trained)
 
     swap_parameters(inner(wrapper), scattered)
     return wrapper
@@ -96,22 +100,22 @@ def swap_parameters(model: nn.Module, new: Callable[[str, Tensor], Tensor]) -> N
             _assign(model, name, replacement)
 
 
-def _outlined(
+def _load_on_first(
     source: ModelSource, hardware: Hardware, seed: int, trains: bool
-) -> tuple[Any, _Outline]:
+) -> tuple[Any, _Metadata]:
     """The first learner's model has its weights. The others' need only their shapes."""
     is_first = distributed.get_rank() == 0
     wrapper = load_whole(source, hardware, seed, trains) if is_first else skeleton(source)
-    sent: list[Any] = [_Outline.of(inner(wrapper)) if is_first else None]
+    sent: list[Any] = [_Metadata.of(inner(wrapper)) if is_first else None]
     distributed.broadcast_object_list(sent)
-    outline: _Outline = sent[0]
-    if not outline.completes(inner(wrapper)):
+    metadata: _Metadata = sent[0]
+    if not metadata.completes(inner(wrapper)):
         wrapper = load_whole(source, hardware, seed, trains)
     model = inner(wrapper)
-    model.generation_config = outline.generation
-    for name, buffer in outline.buffers.items():
+    model.generation_config = metadata.generation
+    for name, buffer in metadata.buffers.items():
         _assign(model, name, buffer.to(hardware.device))
-    return wrapper, outline
+    return wrapper, metadata
 
 
 def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from reinforge.core.errors import UserError
 from reinforge.core.records import Segment
-from reinforge.learner.distributed.fsdp import Trunk
+from reinforge.learner.distributed.fsdp import ShardedNetwork
 from reinforge.learner.distributed.sharded_loading import load_scattered, load_whole
 from reinforge.learner.micro_batches import divide
 from reinforge.learner.ranks import SingleRank
@@ -42,7 +42,7 @@ class ShardedRanks(SingleRank):
         self._rank, self._count = distributed.get_rank(), distributed.get_world_size()
         self.is_first = self._rank == 0
         self._origins: dict[Network, tuple[ModelSource, int]] = {}
-        self._trunks: dict[str, Trunk] = {}
+        self._trunks: dict[str, ShardedNetwork] = {}
         self._cuts: list[tuple[Tensor, Tensor]] = []  # of each trunk: its end, and our leaf
 
     def load(
@@ -62,14 +62,16 @@ class ShardedRanks(SingleRank):
         self._origins[network] = source, seed
         return network
 
-    def adopt(self, networks: Mapping[str, Network]) -> None:
-        self._trunks = {k: Trunk(net, self._mesh, self._longest) for k, net in networks.items()}
+    def register(self, networks: Mapping[str, Network]) -> None:
+        self._trunks = {
+            k: ShardedNetwork(net, self._mesh, self._longest) for k, net in networks.items()
+        }
 
     def share(self, items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]]) -> Sequence[T]:
         return divide(items, turns_of, self._count)[self._rank]
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def synchronized(self) -> Iterator[None]:
         yield  # after an error the others are not waited for, since they may be anywhere
         while self._next_passes({}) is not None:
             self.backward()

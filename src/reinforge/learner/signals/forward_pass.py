@@ -30,10 +30,10 @@ class ForwardPass:
     sampled: bool = False  # the network is the one that drew the turns
 
     def trunk(self) -> Outputs:
-        watches = any(signal.attention for signal in self.signals.values())
+        with_stats = any(signal.attention for signal in self.signals.values())
         sequences = [inputs_of(turn) for turn in self.turns]
         routes = list(map(_routes, self.turns, sequences)) if self.sampled else None
-        return self.network.outputs(sequences, watches, routes)
+        return self.network.outputs(sequences, with_stats, routes)
 
     def values(self, outputs: Outputs) -> TurnValues:
         network, turns, signals = self.network, self.turns, self.signals

@@ -11,7 +11,7 @@ from reinforge.core.protocols import Moment, Signal, View
 from reinforge.core.records import Author, Episode, Segment
 
 
-class Place(NamedTuple):
+class ModelTurn(NamedTuple):
     model: str
     turn: Segment
 
@@ -20,29 +20,32 @@ class SignalRequest(NamedTuple):
     """One signal at one turn's tokens."""
 
     name: str
-    place: Place
-    beside: tuple[Place, ...] = ()
+    place: ModelTurn
+    beside: tuple[ModelTurn, ...] = ()
 
 
 Values = dict[SignalRequest, Tensor]
 
 
-class SignalRequests:
-    """`homes` gives the model that each head sits on."""
+class RequestTable:
+    """`head_models` gives the model that each head sits on."""
 
     def __init__(
-        self, episodes: Sequence[Episode], signals: Mapping[str, Signal], homes: Mapping[str, str]
+        self,
+        episodes: Sequence[Episode],
+        signals: Mapping[str, Signal],
+        head_models: Mapping[str, str],
     ) -> None:
-        self.signals, self._episodes, self._homes = signals, episodes, homes
+        self.signals, self._episodes, self._head_models = signals, episodes, head_models
         self._probes: dict[Segment, Segment] = {}
-        self._asks = {
+        self._requests = {
             name: [self._locate(name, signal, episode) for episode in episodes]
             for name, signal in signals.items()
         }
 
-    def asks(self, rows: Sequence[int]) -> list[SignalRequest]:
+    def requests(self, rows: Sequence[int]) -> list[SignalRequest]:
         """Each once, however many episodes share it."""
-        every = (ask for row in rows for column in self._asks.values() for ask in column[row])
+        every = (req for row in rows for column in self._requests.values() for req in column[row])
         return list(dict.fromkeys(every))
 
     def by_episode(self, rows: Sequence[int], values: Values) -> dict[str, Tensor]:
@@ -52,7 +55,7 @@ class SignalRequests:
     def _table(self, name: str, rows: Sequence[int], values: Values) -> Tensor:
         signal, found = self.signals[name], {}
         for row in rows:
-            pieces = [values[ask] for ask in self._asks[name][row]]
+            pieces = [values[req] for req in self._requests[name][row]]
             if signal.at == "after":  # each turn is followed by its probe
                 pieces[::2] = [piece[1:] for piece in pieces[::2]]
             if pieces:
@@ -67,14 +70,14 @@ class SignalRequests:
         return pad_sequence(column, batch_first=True).cpu()
 
     def _locate(self, name: str, signal: Signal, episode: Episode) -> list[SignalRequest]:
-        main = View(self._homes[signal.head] if signal.head else signal.model, signal.context)
+        main = View(self._head_models[signal.head] if signal.head else signal.model, signal.context)
         columns = []
         for view in (main, *signal.beside):
             model = view.model if isinstance(view.model, str) else view.model.get(episode)
             shown = episode if view.context is None else view.context.get(episode)
             if model is None or shown is None:
                 return []
-            columns.append([Place(model, turn) for turn in self._turns(shown, signal.at)])
+            columns.append([ModelTurn(model, turn) for turn in self._turns(shown, signal.at)])
         return [
             SignalRequest(name, first, tuple(rest)) for first, *rest in zip(*columns, strict=True)
         ]

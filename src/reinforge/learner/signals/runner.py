@@ -14,86 +14,84 @@ from reinforge.learner.model_set import ModelSet
 from reinforge.learner.ranks import SingleRank
 from reinforge.learner.signals.forward_pass import ForwardPass
 from reinforge.learner.signals.multi_model import compare
-from reinforge.learner.signals.requests import Place, SignalRequest, Values
+from reinforge.learner.signals.requests import ModelTurn, SignalRequest, Values
 
 K = TypeVar("K", bound=Hashable)
 _STATES = "<states>"
 
 
 class SignalRunner:
-    def __init__(self, members: ModelSet, micro_batch_tokens: int, ranks: SingleRank) -> None:
-        self._members, self._tokens, self._ranks = members, micro_batch_tokens, ranks
+    def __init__(self, model_set: ModelSet, micro_batch_tokens: int, ranks: SingleRank) -> None:
+        self._models, self._tokens, self._ranks = model_set, micro_batch_tokens, ranks
 
-    def budget(self, asks: Iterable[SignalRequest]) -> Budget:
+    def budget(self, requests: Iterable[SignalRequest]) -> Budget:
         """The plain path shares nothing between sequences."""
-        models = {place.model for ask in asks for place in (ask.place, *ask.beside)}
-        return Budget(self._tokens, all(self._members.networks[m].fast for m in models))
+        models = {place.model for req in requests for place in (req.place, *req.beside)}
+        return Budget(self._tokens, all(self._models.networks[m].fast for m in models))
 
-    def micro_batches(self, asks: Sequence[SignalRequest]) -> Iterator[list[SignalRequest]]:
+    def micro_batches(self, requests: Sequence[SignalRequest]) -> Iterator[list[SignalRequest]]:
         """One model at a time, with all that is asked of a turn together."""
-        for group in _grouped(asks, lambda ask: ask.place.model).values():
-            by_turn = _grouped(group, lambda ask: ask.place.turn)
+        for group in _grouped(requests, lambda req: req.place.model).values():
+            by_turn = _grouped(group, lambda req: req.place.turn)
             for turns in pack(list(by_turn), lambda turn: [turn], self.budget(group)):
-                yield [ask for turn in turns for ask in by_turn[turn]]
+                yield [req for turn in turns for req in by_turn[turn]]
 
     @torch.no_grad()
-    def measure(self, asks: Sequence[SignalRequest], signals: Mapping[str, Signal]) -> Values:
+    def measure(self, requests: Sequence[SignalRequest], signals: Mapping[str, Signal]) -> Values:
         """Any number of asks, without gradients."""
         values: Values = {}
-        for batch in self.micro_batches(asks):
+        for batch in self.micro_batches(requests):
             values |= self(batch, signals)
         return values
 
-    def __call__(self, asks: Sequence[SignalRequest], signals: Mapping[str, Signal]) -> Values:
+    def __call__(self, requests: Sequence[SignalRequest], signals: Mapping[str, Signal]) -> Values:
         """One micro-batch. Each model runs once."""
         beat()
-        beside = self._beside(asks)  # first, so that its working memory is free again
-        values = self._scored(asks, signals)
-        derived = [ask for ask in asks if ask.beside or signals[ask.name].head]
-        for group in _grouped(derived, lambda ask: (ask.name, *_models(ask))).values():
-            signal, states = signals[group[0].name], torch.cat([values[ask] for ask in group])
+        beside = self._beside(requests)  # first, so that its working memory is free again
+        values = self._scored(requests, signals)
+        derived = [req for req in requests if req.beside or signals[req.name].head]
+        for group in _grouped(derived, lambda req: (req.name, *_models(req))).values():
+            signal, states = signals[group[0].name], torch.cat([values[req] for req in group])
             found = self._derive(signal, group, states, beside)
-            lengths = [len(ask.place.turn.ids) for ask in group]
+            lengths = [len(req.place.turn.ids) for req in group]
             values.update(zip(group, found.split(lengths), strict=True))
         return values
 
-    def _scored(self, asks: Sequence[SignalRequest], signals: Mapping[str, Signal]) -> Values:
-        sources = {ask: _source(ask.name, signals[ask.name]) for ask in asks}
+    def _scored(self, requests: Sequence[SignalRequest], signals: Mapping[str, Signal]) -> Values:
+        sources = {req: _source(req.name, signals[req.name]) for req in requests}
         passes = {}
-        for model, group in _grouped(asks, lambda ask: ask.place.model).items():
-            turns = list(dict.fromkeys(ask.place.turn for ask in group))
-            needs = dict(sources[ask] for ask in group)
-            passes[model] = ForwardPass(
-                self._members.networks[model], turns, needs, model == POLICY
-            )
+        for model, group in _grouped(requests, lambda req: req.place.model).items():
+            turns = list(dict.fromkeys(req.place.turn for req in group))
+            needs = dict(sources[req] for req in group)
+            passes[model] = ForwardPass(self._models.networks[model], turns, needs, model == POLICY)
         outputs = self._ranks.forward({model: group.trunk for model, group in passes.items()})
         scored = {model: group.values(outputs.pop(model)) for model, group in passes.items()}
-        return {ask: scored[ask.place.model][ask.place.turn][sources[ask][0]] for ask in asks}
+        return {req: scored[req.place.model][req.place.turn][sources[req][0]] for req in requests}
 
-    def _beside(self, asks: Sequence[SignalRequest]) -> dict[Place, Tensor]:
-        places = dict.fromkeys(place for ask in asks for place in ask.beside)
+    def _beside(self, requests: Sequence[SignalRequest]) -> dict[ModelTurn, Tensor]:
+        places = dict.fromkeys(place for req in requests for place in req.beside)
         if not places:
             return {}
         values = self.measure(
             [SignalRequest(_STATES, place) for place in places], {_STATES: Signal()}
         )
-        return {ask.place: value for ask, value in values.items()}
+        return {req.place: value for req, value in values.items()}
 
     def _derive(
         self,
         signal: Signal,
-        asks: list[SignalRequest],
+        requests: list[SignalRequest],
         states: Tensor,
-        beside: Mapping[Place, Tensor],
+        beside: Mapping[ModelTurn, Tensor],
     ) -> Tensor:
-        members = self._members
+        model_set = self._models
         if signal.head:
-            detach = members.aux_spec.heads[signal.head].detach
-            return members.heads[signal.head](states.detach() if detach else states)
-        columns = zip(*(ask.beside for ask in asks), strict=True)
+            detach = model_set.aux_spec.heads[signal.head].detach
+            return model_set.heads[signal.head](states.detach() if detach else states)
+        columns = zip(*(req.beside for req in requests), strict=True)
         others = [torch.cat([beside[place] for place in column]) for column in columns]
-        networks = [members.networks[model] for model in _models(asks[0])]
-        return compare(signal, [ask.place.turn for ask in asks], networks, [states, *others])
+        networks = [model_set.networks[model] for model in _models(requests[0])]
+        return compare(signal, [req.place.turn for req in requests], networks, [states, *others])
 
 
 def _source(name: str, signal: Signal) -> tuple[str, Signal]:
@@ -101,14 +99,14 @@ def _source(name: str, signal: Signal) -> tuple[str, Signal]:
     return (_STATES, Signal()) if signal.head or signal.beside else (name, signal)
 
 
-def _models(ask: SignalRequest) -> list[str]:
-    return [place.model for place in (ask.place, *ask.beside)]
+def _models(req: SignalRequest) -> list[str]:
+    return [place.model for place in (req.place, *req.beside)]
 
 
 def _grouped(
-    asks: Iterable[SignalRequest], key: Callable[[SignalRequest], K]
+    requests: Iterable[SignalRequest], key: Callable[[SignalRequest], K]
 ) -> dict[K, list[SignalRequest]]:
     groups = defaultdict(list)
-    for ask in asks:
-        groups[key(ask)].append(ask)
+    for req in requests:
+        groups[key(req)].append(req)
     return groups

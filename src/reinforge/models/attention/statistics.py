@@ -25,7 +25,7 @@ class AttentionWithStats(TreeAttention):
     def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         if layer not in self._layers:  # a recomputed layer comes here twice
             self._layers.add(layer)
-            self._watch(q, k, v, rule)
+            self._accumulate(q, k, v, rule)
         return super().__call__(layer, q, k, v, rule)
 
     def summary(self) -> Attention:
@@ -42,7 +42,7 @@ class AttentionWithStats(TreeAttention):
         return Attention(entropy, torch.cat(weights) / layers, torch.cat(distances))
 
     @torch.no_grad()
-    def _watch(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> None:
+    def _accumulate(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> None:
         for index, (tile, mask) in enumerate(self.tiles(rule, q.dtype)):
             queries, keys, _ = operands_of(tile, q, k, v)
             keys = keys.repeat_interleave(q.shape[1] // k.shape[1], dim=1)

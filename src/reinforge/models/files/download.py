@@ -20,14 +20,14 @@ def fetching(name: str) -> Iterator[None]:
     except Exception as error:  # the Hub client, safetensors and the tokenizers each have their own
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         if "trust_remote_code" in str(error):
-            cure = "If you trust the code that ships with it, set model.trust_remote_code=true."
+            advice = "If you trust the code that ships with it, set model.trust_remote_code=true."
         elif isinstance(error, ImportError):
-            cure = "Install what it needs."
+            advice = "Install what it needs."
         elif os.path.isdir(name):  # noqa: PTH112
-            cure = "The folder must hold a language model saved with `save_pretrained`."
+            advice = "The folder must hold a language model saved with `save_pretrained`."
         else:
-            cure = "Check its name and your connection; a gated model needs `hf auth login`."
-        raise UserError(f"Cannot load the model {name}: {cause.rstrip('.')}. {cure}") from error
+            advice = "Check its name and your connection; a gated model needs `hf auth login`."
+        raise UserError(f"Cannot load the model {name}: {cause.rstrip('.')}. {advice}") from error
 
 
 def file_of(name: str, filename: str, revision: str | None) -> Path | None:

@@ -70,7 +70,7 @@ class ImageProcessor:
         pieces = images.split(text)
         return "".join(p if isinstance(p, str) else self.expansion(p)[0] for p in pieces)
 
-    def stand_in(self, ids: Sequence[int], keys: Sequence[int]) -> list[int]:
+    def with_image_ids(self, ids: Sequence[int], keys: Sequence[int]) -> list[int]:
         """The ids of an expanded text, with a stand-in in each of its images' places."""
         rows = [image_id(key, row) for key in keys for row in range(self.expansion(key)[1])]
         if Counter(ids)[self.token_id] != len(rows):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.models.layers.linear import Outputs, uses_own_kernel
+from reinforge.models.layers.linear import Outputs, uses_cpu_kernel
 from reinforge.models.layers.projections import Layers, projection_groups
 from reinforge.models.tree import Branch
 
@@ -28,7 +28,7 @@ class ActivationCache:
         self._rows, self._head = rows, model.get_output_embeddings()
         # A group's array is written whole, and each layer reads its own columns.
         self._arrays: dict[Hashable, Tensor] = {}
-        candidates: list[Any] = [*groups, *[(self._head,)] * uses_own_kernel(self._head)]
+        candidates: list[Any] = [*groups, *[(self._head,)] * uses_cpu_kernel(self._head)]
         self.layers: list[nn.Module] = []
         for group in sorted(candidates, key=lambda group: -group[0].in_features):
             sizes = [layer.out_features for layer in group]
@@ -119,7 +119,7 @@ class ActivationCache:
 
 def groups_by_token(body: nn.Module, forward: Callable[[], object], tokens: int) -> list[Layers]:
     """Those that a pass runs once, on all its tokens in order: not a mixture's experts."""
-    groups = [group for group in projection_groups(body) if all(map(uses_own_kernel, group))]
+    groups = [group for group in projection_groups(body) if all(map(uses_cpu_kernel, group))]
     inputs = defaultdict[nn.Module, list[Tensor]](list)
     with torch.no_grad(), ExitStack() as hooks:
         for layer in (layer for group in groups for layer in group):

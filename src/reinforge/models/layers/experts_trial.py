@@ -18,9 +18,9 @@ from reinforge.models.layers.experts import Lora, factored_forward, grouped_forw
 from reinforge.models.layers.experts_weights import (
     expand_experts,
     experts_in,
-    hold,
     is_quantized,
     projections,
+    register_four_bit,
     stack_of,
 )
 
@@ -80,7 +80,7 @@ def agrees(experts: Any, form: str, ranks: Mapping[str, int], hardware: Hardware
             lora[name] = Lora.of(a, b, rank**-0.5, _COUNT)
         if is_quantized(experts):
             for name in projections(small):
-                hold(small, name, quantize(stack_of(small, name), "nf4"))  # type: ignore[arg-type]
+                register_four_bit(small, name, quantize(stack_of(small, name), "nf4"))  # type: ignore[arg-type]
         found = []
         for tokens in _TOKENS:
             x, shares = random(tokens, _WIDTH, dtype=hardware.dtype), random(tokens, 2)

@@ -64,10 +64,10 @@ def quantizing_experts(kind: Format) -> Iterator[None]:
     ):
         yield
     for module, name, stack in rounded:  # only now, since loading ends by emptying such buffers
-        hold(module, name, stack)
+        register_four_bit(module, name, stack)
 
 
-def hold(experts: nn.Module, name: str, stack: FourBit) -> None:
+def register_four_bit(experts: nn.Module, name: str, stack: FourBit) -> None:
     """Let `stack` stand for the parameter."""
     for part in _BUFFERS:
         experts.register_buffer(f"{name}_{part}", getattr(stack, part), persistent=False)

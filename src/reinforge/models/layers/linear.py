@@ -99,12 +99,12 @@ class Embedding(nn.Embedding):
 
 
 class Linear(nn.Linear):
-    own_kernel = False
+    cpu_kernel = False
 
     def forward(self, input: Tensor) -> Tensor:
         if faster := derived(self):
             return faster(input)
-        if not self.own_kernel or input.numel() == 0:
+        if not self.cpu_kernel or input.numel() == 0:
             return nn.functional.linear(input, self.weight, self.bias)
         output = partial(output_of, self, partial(product, input, self.weight, self.bias))
         if torch.is_grad_enabled():
@@ -133,16 +133,16 @@ def lora_of(layer: Any) -> Lora | None:
     return Lora(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
 
 
-def uses_own_kernel(layer: nn.Module) -> bool:
+def uses_cpu_kernel(layer: nn.Module) -> bool:
     """Whether its forward asks `output_of`, and so can be given what sampling computed."""
-    return getattr(layer.base_layer if lora_of(layer) else layer, "own_kernel", False)
+    return getattr(layer.base_layer if lora_of(layer) else layer, "cpu_kernel", False)
 
 
 def _lora_forward(layer: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
     if faster := derived(layer):
         return faster(x)
     base = layer.base_layer
-    if not getattr(base, "own_kernel", False) or not x.numel() or not (lora := lora_of(layer)):
+    if not getattr(base, "cpu_kernel", False) or not x.numel() or not (lora := lora_of(layer)):
         return type(layer).forward(layer, x, *args, **options)
 
     def compute() -> Tensor:
@@ -154,7 +154,7 @@ def _lora_forward(layer: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
     return _LoraProduct.apply(x, base.weight, *lora, partial(output_of, layer, compute))
 
 
-def has_own_kernels(hardware: Hardware) -> bool:
+def has_cpu_kernels(hardware: Hardware) -> bool:
     return hardware.tuned and hardware.is_cpu and hardware.dtype == torch.float32
 
 
@@ -163,8 +163,8 @@ def install_kernels(model: nn.Module, hardware: Hardware) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
-            module.own_kernel = has_own_kernels(hardware)  # type: ignore[assignment]
-        elif type(module) is nn.Embedding and has_own_kernels(hardware) and not module.max_norm:
+            module.cpu_kernel = has_cpu_kernels(hardware)  # type: ignore[assignment]
+        elif type(module) is nn.Embedding and has_cpu_kernels(hardware) and not module.max_norm:
             module.__class__ = Embedding
         elif lora_of(module):
             module.forward = types.MethodType(_lora_forward, module)
@@ -172,7 +172,7 @@ def install_kernels(model: nn.Module, hardware: Hardware) -> None:
 
 def derived_bytes(hardware: Hardware, dtype: torch.dtype) -> int:
     """The size of the sampler's copy of one linear weight that is stored as `dtype`."""
-    packs = has_own_kernels(hardware) and products.onednn_instructions() is not None
+    packs = has_cpu_kernels(hardware) and products.onednn_instructions() is not None
     return hardware.dtype.itemsize if packs or dtype != hardware.dtype else 0
 
 

@@ -71,7 +71,7 @@ class Projection:
             self._weight = _side_by_side(weights)
         elif copies and linear.derived_bytes(hardware, weights[0].dtype):
             joined = _joined([weight.detach().to(self._dtype) for weight in weights])
-            if not linear.has_own_kernels(hardware):
+            if not linear.has_cpu_kernels(hardware):
                 self._weight = joined
                 return
             if self._factors:  # in 16 bits this would round small updates away
@@ -116,7 +116,7 @@ class Projection:
     def _base_output(self, base: Any, x: Tensor) -> Tensor:
         if not isinstance(base, Linear):
             return base.forward(x).to(self._dtype)
-        multiply = product if base.own_kernel and x.numel() else nn.functional.linear
+        multiply = product if base.cpu_kernel and x.numel() else nn.functional.linear
         return multiply(x, base.weight, base.bias)
 
     def _joined_factors(self) -> tuple[Tensor, Tensor] | None:

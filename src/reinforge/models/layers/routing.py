@@ -21,7 +21,7 @@ Route = Callable[[int, Tensor], Tensor]
 UNKNOWN = -1
 
 
-class _Choosing(TorchFunctionMode):
+class _TopkOverride(TorchFunctionMode):
     """Routers differ in how they weigh experts, and all choose them with one `topk`."""
 
     def __init__(self, router: Any) -> None:
@@ -59,7 +59,7 @@ class FixedChoices(TorchFunctionMode):
 def _router_forward(router: Any, *args: Any, **options: Any) -> Any:
     if router.route is None:
         return type(router).forward(router, *args, **options)
-    with _Choosing(router):
+    with _TopkOverride(router):
         return type(router).forward(router, *args, **options)
 
 

@@ -310,13 +310,16 @@ def _check_trained(config: Any, source: ModelSource) -> None:
     _check_bits(source, kind.__name__ == "LoraConfig", getattr(config, "init_lora_weights", None))
     if settings is None:
         return
-    cure = "and training goes on with it. Unset model.adapter, or merge it first."
+    advice = "and training goes on with it. Unset model.adapter, or merge it first."
     if _config_class(settings.name) is not kind:
-        raise UserError(f"{source.adapter} is a {config.peft_type.value.lower()} adapter, {cure}")
+        raise UserError(f"{source.adapter} is a {config.peft_type.value.lower()} adapter, {advice}")
     for name, value in ({"use_dora": False, "use_rslora": False} | _options(settings)).items():
         if name not in _TARGETS and getattr(config, name, value) != value:
-            name, stored = {"r": "rank", "lora_alpha": "alpha"}.get(name, name), getattr(config, name)
-            raise UserError(f"{source.adapter} is an adapter with {name} = {stored}, {cure}")
+            name, stored = (
+                {"r": "rank", "lora_alpha": "alpha"}.get(name, name),
+                getattr(config, name),
+            )
+            raise UserError(f"{source.adapter} is an adapter with {name} = {stored}, {advice}")
 
 
 def _check_bits(source: ModelSource, is_lora: bool, init: Any) -> None:

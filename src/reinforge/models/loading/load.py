@@ -21,14 +21,14 @@ from reinforge.models.files.source import ModelSource
 from reinforge.models.layers.experts_trial import install_experts
 from reinforge.models.layers.experts_weights import experts_in, quantizing_experts
 from reinforge.models.layers.fusion import fuse
-from reinforge.models.layers.linear import has_own_kernels, install_kernels
+from reinforge.models.layers.linear import has_cpu_kernels, install_kernels
 from reinforge.models.layers.routing import install_routing
 from reinforge.models.loading.adapters import merged, with_adapter
 from reinforge.models.loading.quantization import (
     finish_loading,
     loading_options,
     quantized,
-    refuse_idle_bits,
+    refuse_unused_bits,
 )
 from reinforge.models.networks.network import Network, trainable
 from reinforge.models.networks.probe import choose_path
@@ -63,7 +63,7 @@ def load_network(
     elif hardware.device.type == "cuda" and hardware.device.index is not None:
         torch.cuda.set_device(hardware.device)  # Triton launches on the current one
     network = network_of(load_model(source, hardware, seed, trains), source, hardware)
-    if has_own_kernels(hardware):
+    if has_cpu_kernels(hardware):
         fuse(network.model)
     choose_path(network, longest)
     return network
@@ -96,7 +96,9 @@ def load_model(source: ModelSource, hardware: Hardware, seed: int, trains: bool 
     """
     transformers.utils.logging.disable_progress_bar()  # a worker has not opened the model itself
     kind = quantized(source, trains).experts
-    rounding = quantizing_experts(kind) if kind and experts_in(_outline(source)) else nullcontext()
+    rounding = (
+        quantizing_experts(kind) if kind and experts_in(_meta_model(source)) else nullcontext()
+    )
     with fetching(source.base), rounding, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="You passed `quantization_config`")
         model, report = source.auto_class.from_pretrained(
@@ -124,7 +126,7 @@ def load_model(source: ModelSource, hardware: Hardware, seed: int, trains: bool 
 def skeleton(source: ModelSource) -> Any:
     """The model with its adapter and no weights, to count its parameters."""
     with torch.device("meta"):
-        return _with_trained_parts(_outline(source), source, weights=False)
+        return _with_trained_parts(_meta_model(source), source, weights=False)
 
 
 def load_trained(
@@ -159,14 +161,14 @@ def load_published(network: Network, tensors: Iterable[tuple[str, Tensor]]) -> N
         raise ReinforgeError(f"The learner's weights lack {min(left)}, which the sampler needs.")
 
 
-def _outline(source: ModelSource) -> Any:
+def _meta_model(source: ModelSource) -> Any:
     with torch.device("meta"), fetching(source.base):
         model = source.auto_class.from_config(
             copy.deepcopy(source.config),
             trust_remote_code=source.settings.trust_remote_code,
             **_attention(source),
         )
-    refuse_idle_bits(model, source)
+    refuse_unused_bits(model, source)
     return model
 
 

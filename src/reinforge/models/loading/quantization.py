@@ -95,7 +95,7 @@ def quantized(source: ModelSource, trains: bool = True) -> Quantized:
     return Quantized()
 
 
-def refuse_idle_bits(model: nn.Module, source: ModelSource) -> None:
+def refuse_unused_bits(model: nn.Module, source: ModelSource) -> None:
     method = stored_method(source)
     if source.settings.bits and method in _EXPANDED and not experts_in(model):
         raise UserError(

@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from reinforge.models.devices import Hardware
-from reinforge.models.layers.linear import has_own_kernels
+from reinforge.models.layers.linear import has_cpu_kernels
 
 log = logging.getLogger("reinforge")
 _ATTENTION = "reinforge_sizes"
@@ -50,7 +50,7 @@ def measure_layers(model: Any, hardware: Hardware) -> LayerSizes:
 
 class _Trace:
     def __init__(self, hardware: Hardware) -> None:
-        self._low, self._fused = hardware.dtype.itemsize, has_own_kernels(hardware)
+        self._low, self._fused = hardware.dtype.itemsize, has_cpu_kernels(hardware)
         self._sizes, self._kept = LayerSizes(), 0
         self._seen: dict[int, Tensor] = {}  # held, so that no id is used twice
 
@@ -60,7 +60,7 @@ class _Trace:
         inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
         with ExitStack() as stack:
             stack.enter_context(_quiet())
-            self._watch(model, stack)
+            self._add_hooks(model, stack)
             output = model(input_ids=ids, use_cache=True, **inputs)
         sizes = self._sizes
         cache = next(x for x in output.values() if isinstance(x, transformers.Cache))
@@ -71,7 +71,7 @@ class _Trace:
         sizes.activations = [kept + states for kept in sizes.activations]
         return sizes
 
-    def _watch(self, model: Any, stack: ExitStack) -> None:
+    def _add_hooks(self, model: Any, stack: ExitStack) -> None:
         transformers.AttentionInterface.register(_ATTENTION, self._attention)
         stack.callback(transformers.AttentionInterface.register, _ATTENTION, None)
         if model._supports_attention_backend:

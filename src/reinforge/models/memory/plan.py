@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from reinforge.config.settings import LearnerSettings, Settings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware, host_memory
-from reinforge.models.layers.linear import has_own_kernels
+from reinforge.models.layers.linear import has_cpu_kernels
 from reinforge.models.memory.shape import Shape
 from reinforge.models.memory.update_time import update_seconds
 from reinforge.models.memory.workload import Workload
@@ -202,7 +202,7 @@ def plan_memory(
         plan = derived
     states = 2 * rows + 2 * work.prompts  # running, and saved at prompts' and replies' ends
     reuses = trains and work.on_policy and not plan.activation_checkpointing
-    if reuses and has_own_kernels(hardware):
+    if reuses and has_cpu_kernels(hardware):
         full = replace(plan, cache_tokens=batch_tokens, states=states)
         budget = allowed - full.peak if learner.reuse_gb is None else int(learner.reuse_gb * GB)
         tokens = prompt_tokens + work.prompts * work.replies * work.reply_tokens

@@ -72,12 +72,15 @@ class Network:
         return [self.model]
 
     def outputs(
-        self, sequences: Sequence[np.ndarray], watches: bool = False, routes: Routes | None = None
+        self,
+        sequences: Sequence[np.ndarray],
+        with_stats: bool = False,
+        routes: Routes | None = None,
     ) -> Outputs:
-        """The states at every token of the sequences. `watches` asks for attention too."""
+        """The states at every token of the sequences. `with_stats` asks for attention too."""
         if self.fast:
-            return self._shared(sequences, watches, routes)
-        if watches:
+            return self._shared(sequences, with_stats, routes)
+        if with_stats:
             raise UserError(
                 "The objective reads attention, which this model does not give on the plain path. "
                 "Choose another recipe or model."
@@ -98,15 +101,15 @@ class Network:
         return np.arange(len(sequence))
 
     def tree_attention(
-        self, ids: np.ndarray, branches: Sequence[Branch], watched: bool = False
+        self, ids: np.ndarray, branches: Sequence[Branch], with_stats: bool = False
     ) -> Any:
         """The `Attend` for branches whose new tokens are `ids`."""
-        make = AttentionWithStats if watched else self.attention.tree
+        make = AttentionWithStats if with_stats else self.attention.tree
         return make(branches, self.hardware.device)
 
     def trunk(self, ids: np.ndarray, positions: np.ndarray, context: ForwardContext) -> Tensor:
         """[tokens, width]: the last hidden states."""
-        self._refuse_stand_ins(ids)
+        self._refuse_virtual_tokens(ids)
         return self.text_trunk(self.tensor(ids), self.tensor(positions), context)
 
     def text_trunk(self, ids: Tensor, positions: Tensor, context: ForwardContext) -> Tensor:
@@ -132,7 +135,7 @@ class Network:
         layer = self.model.get_output_embeddings()
         if not self.head_is_known:  # its own forward on one token, given these states at its end
             with layer.register_forward_pre_hook(lambda *_: (hidden[None],)):
-                return self._own_forward(np.zeros((1, 1), dtype=np.int64))[0][0]
+                return self._model_forward(np.zeros((1, 1), dtype=np.int64))[0][0]
         with self.hardware.autocast():
             logits = self._known(layer(hidden))
         if scale := self._setting("logit_scale", "lm_head_multiplier"):
@@ -159,7 +162,7 @@ class Network:
             return inputs if all_logits else (inputs[0][:, -1:],)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(watch):
-            logits, cache = self._own_forward(ids, **options)
+            logits, cache = self._model_forward(ids, **options)
         return seen[-1], logits, cache
 
     def probe_sequences(self) -> list[np.ndarray]:
@@ -180,12 +183,12 @@ class Network:
                 self.activation_cache = ActivationCache(self.model, groups, tokens, budget)
 
     def _shared(
-        self, sequences: Sequence[np.ndarray], watches: bool, routes: Routes | None
+        self, sequences: Sequence[np.ndarray], with_stats: bool, routes: Routes | None
     ) -> Outputs:
         (ids, branches, paths), device = build_tree(sequences), self.hardware.device
         kernels = self.recurrence
         context = ForwardContext(
-            self.tree_attention(ids, branches, watches),
+            self.tree_attention(ids, branches, with_stats),
             TreeRecurrence(*segments_of(branches), kernels, device) if kernels else None,
             routing.replaying(routes, paths, device) if routes and self.routers else None,
         )
@@ -194,16 +197,16 @@ class Network:
         rows = cache.rows_of(ids, branches) if cache else None
         with linear.outputs_through(cache.replaying(rows) if cache and rows is not None else None):
             hidden = self.trunk(ids, np.concatenate(positions, -1), context)
-        watcher: Any = context.attend
-        return Outputs(hidden, rows, watcher.summary() if watches else None, paths)
+        stats: Any = context.attend
+        return Outputs(hidden, rows, stats.summary() if with_stats else None, paths)
 
-    def _own_forward(self, ids: np.ndarray, **options: Any) -> tuple[Tensor, Any]:
-        self._refuse_stand_ins(ids)
+    def _model_forward(self, ids: np.ndarray, **options: Any) -> tuple[Tensor, Any]:
+        self._refuse_virtual_tokens(ids)
         with self.hardware.autocast():
             output = self.model(input_ids=self.tensor(ids), **{"use_cache": False} | options)
         return self._known(output.logits), output.get("cache")
 
-    def _refuse_stand_ins(self, ids: np.ndarray) -> None:
+    def _refuse_virtual_tokens(self, ids: np.ndarray) -> None:
         if ids.max() >= virtual_tokens.FIRST:
             raise UserError(
                 f"{self.model.name_or_path} cannot read prompts that were made for a "

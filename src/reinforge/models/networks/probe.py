@@ -32,7 +32,7 @@ def choose_path(network: Network, longest: int) -> None:
     implementation = network.body.config._attn_implementation
     recurrent = install_recurrent_layers(network.body)
     network.recurrence = Recurrence() if recurrent else None
-    expected, choices = _own_results(network)
+    expected, choices = _plain_results(network)
     reason = _beyond_the_probe(network, recurrent, longest) or _mismatch(network, expected, choices)
     network.fast = reason is None
     if network.fast:
@@ -50,7 +50,7 @@ def choose_path(network: Network, longest: int) -> None:
     )
 
 
-def _own_results(network: Network) -> tuple[Tensor, list[list[Tensor]]]:
+def _plain_results(network: Network) -> tuple[Tensor, list[list[Tensor]]]:
     """The logits at the probe's tokens, and each sequence's choices of experts.
 
     Finds on the way whether `head` gives those logits.
@@ -89,7 +89,7 @@ def _beyond_the_probe(network: Network, recurrent: list[nn.Module], longest: int
     return None
 
 
-class _Survey(TreeAttention):
+class _LayerRecorder(TreeAttention):
     """Notes each attention layer's shape, and which layers read the keys of another."""
 
     def __init__(self, network: Network, branches: list[Branch], device: torch.device) -> None:
@@ -124,7 +124,9 @@ def _mismatch(network: Network, expected: Tensor, choices: list[list[Tensor]]) -
             return reason
         network.body.set_attn_implementation(network.attention_name)
         network.fast = True
-        network.attention = AttentionBackend(lambda b, device: _Survey(network, list(b), device))
+        network.attention = AttentionBackend(
+            lambda b, device: _LayerRecorder(network, list(b), device)
+        )
         with FixedChoices(_in_tree(choices, sequences)):
             hidden, _, _, paths = network.outputs(sequences)
         found = network.head(hidden[network.tensor(np.concatenate(paths))]).log_softmax(-1)

@@ -78,14 +78,14 @@ class Seq2SeqNetwork(Network):
         """[rows, tokens, width], and any cache. `input_of` rises, and leaves no input out."""
         counts = np.bincount(input_of)
         firsts = np.cumsum(counts) - counts
-        seats = firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
-        seat_of = input_of * counts.max() + np.arange(len(input_of)) - firsts[input_of]
+        grid = firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+        cell_of = input_of * counts.max() + np.arange(len(input_of)) - firsts[input_of]
         with self.hardware.autocast():
             output = self.model.get_decoder()(
                 input_ids=ids,
                 encoder_hidden_states=encoded.states,
                 encoder_attention_mask=encoded.mask,
-                reinforge_seats=(self.tensor(seats), self.tensor(seat_of)),
+                reinforge_rows=(self.tensor(grid), self.tensor(cell_of)),
                 **{"use_cache": False} | options,
             )
         scaled = getattr(self._config, "scale_decoder_outputs", False)
@@ -113,7 +113,7 @@ class Seq2SeqNetwork(Network):
         return [np.array([*prompt, *reply]) for prompt, reply in replies]
 
     def _shared(
-        self, sequences: Sequence[np.ndarray], watches: bool, routes: Routes | None
+        self, sequences: Sequence[np.ndarray], with_stats: bool, routes: Routes | None
     ) -> Outputs:
         pairs = [self.split(sequence) for sequence in sequences]
         rows = {pair: row for row, pair in enumerate(sorted(set(pairs)))}
@@ -122,13 +122,13 @@ class Seq2SeqNetwork(Network):
         encoded = Encoded.of(self.encode(list(inputs)))
         # The decoder is causal, so padding on the right needs no mask.
         targets = Encoded.of([self.tensor(target) for _, target in rows]).states
-        watcher = _Watcher(encoded.mask, self.tensor(input_of)) if watches else None
-        hidden, _ = self.decode(targets, encoded, input_of, reinforge_watcher=watcher)
+        stats = _AttentionStats(encoded.mask, self.tensor(input_of)) if with_stats else None
+        hidden, _ = self.decode(targets, encoded, input_of, reinforge_stats=stats)
         paths = [
             rows[pair] * targets.shape[1] + _path(len(sequence), len(pair[1]))
             for pair, sequence in zip(pairs, sequences, strict=True)
         ]
-        return Outputs(hidden.flatten(0, 1), None, watcher.summary() if watcher else None, paths)
+        return Outputs(hidden.flatten(0, 1), None, stats.summary() if stats else None, paths)
 
     @property
     def _start(self) -> int:
@@ -140,7 +140,7 @@ def _path(length: int, decoded: int) -> np.ndarray:
     return np.arange(decoded - length, decoded).clip(min=0)
 
 
-class _Watcher:
+class _AttentionStats:
     """Where the decoder looked: at the input, which lies before its start, and at itself."""
 
     def __init__(self, mask: Tensor, input_of: Tensor) -> None:
@@ -189,21 +189,21 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    reinforge_seats: tuple[Tensor, Tensor] | None = None,
-    reinforge_watcher: _Watcher | None = None,
+    reinforge_rows: tuple[Tensor, Tensor] | None = None,
+    reinforge_stats: _AttentionStats | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if reinforge_watcher:
-        reinforge_watcher(layer, query, key, options)
-    if reinforge_seats is None or len(key) == len(query):
+    if reinforge_stats:
+        reinforge_stats(layer, query, key, options)
+    if reinforge_rows is None or len(key) == len(query):
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
     # The replies to an input become one long row of queries. [inputs, heads, seats x tokens, width]
-    seats, seat_of = reinforge_seats
-    together = query[seats].transpose(1, 2).flatten(2, 3)
+    grid, cell_of = reinforge_rows
+    together = query[grid].transpose(1, 2).flatten(2, 3)
     mask = None if attention_mask is None else attention_mask[:, :, :1]
     options |= {"position_bias": None, "is_causal": False}
     output, _ = sdpa_attention_forward(layer, together, key, value, mask, **options)
-    return output.unflatten(1, (seats.shape[1], -1)).flatten(0, 1)[seat_of], None
+    return output.unflatten(1, (grid.shape[1], -1)).flatten(0, 1)[cell_of], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -44,8 +44,8 @@ def _keys(ids: np.ndarray) -> list[int]:
     return [key for key, row in map(image_row, ids[ids >= FIRST_IMAGE].tolist()) if row == 0]
 
 
-class _Kept(OrderedDict[int, Tensor]):
-    def __deepcopy__(self, memo: Any) -> "_Kept":
+class _FeatureCache(OrderedDict[int, Tensor]):
+    def __deepcopy__(self, memo: Any) -> "_FeatureCache":
         return self  # copies of a network share its frozen tower
 
 
@@ -67,25 +67,28 @@ class VisionNetwork(Network):
         self.body = model.get_decoder()
         self._processing = processing
         self._frozen = not any(p.requires_grad for p in vision_parameters(model))
-        self._kept = _Kept()
+        self._kept = _FeatureCache()
         self.looking_ahead: set[nn.Module] = set()  # layers where an image's tokens see each other
 
     def language_parts(self) -> list[nn.Module]:
         return language_parts(self.model)
 
     def outputs(
-        self, sequences: Sequence[np.ndarray], watches: bool = False, routes: Routes | None = None
+        self,
+        sequences: Sequence[np.ndarray],
+        with_stats: bool = False,
+        routes: Routes | None = None,
     ) -> Outputs:
         """The ids may come from another model's processor, as when this one is a teacher."""
-        stand_ins = np.unique(np.concatenate([ids[ids >= FIRST_IMAGE] for ids in sequences]))
-        keys, counts = np.unique((stand_ins - FIRST_IMAGE) >> ROW_BITS, return_counts=True)
+        image_ids = np.unique(np.concatenate([ids[ids >= FIRST_IMAGE] for ids in sequences]))
+        keys, counts = np.unique((image_ids - FIRST_IMAGE) >> ROW_BITS, return_counts=True)
         for key, count in zip(keys.tolist(), counts.tolist(), strict=True):
             if count != (taken := self._processing.expansion(key)[1]):
                 raise UserError(
                     f"{self.model.name_or_path} takes {taken} tokens for an image, and the prompt "
                     f"was made with {count}. Choose models with the same processor."
                 )
-        return super().outputs(sequences, watches, routes)
+        return super().outputs(sequences, with_stats, routes)
 
     def positions(self, sequence: np.ndarray) -> np.ndarray:
         """Qwen's models count an image's tokens by time, row and column."""
@@ -101,7 +104,7 @@ class VisionNetwork(Network):
         return positions[:, 0].numpy()
 
     def tree_attention(
-        self, ids: np.ndarray, branches: Sequence[Branch], watched: bool = False
+        self, ids: np.ndarray, branches: Sequence[Branch], with_stats: bool = False
     ) -> Any:
         if self.looking_ahead and ids.max() >= FIRST_IMAGE:
             pieces = np.split(ids, np.cumsum([branch.new for branch in branches])[:-1])
@@ -109,7 +112,7 @@ class VisionNetwork(Network):
                 replace(branch, ahead=ahead_of(piece))
                 for branch, piece in zip(branches, pieces, strict=True)
             ]
-        return super().tree_attention(ids, branches, watched)
+        return super().tree_attention(ids, branches, with_stats)
 
     def trunk(self, ids: np.ndarray, positions: np.ndarray, context: ForwardContext) -> Tensor:
         """The model embeds the tokens, and the images' rows then take their places."""

@@ -14,7 +14,7 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Author, CallStatus, Message, Prompt, Segment, Task
 from reinforge.models.files.source import ModelSource
 from reinforge.models.text.chat_template import ChatTemplate, as_schema
-from reinforge.models.text.reasoning import THINK, Reading, ReasoningFormat, format_of
+from reinforge.models.text.reasoning import THINK, ParsedReply, ReasoningFormat, format_of
 from reinforge.models.text.reply_format import ReplyFormat, reply_format
 
 log = logging.getLogger("reinforge")
@@ -72,10 +72,10 @@ class Chat:
         """Ids, with stand-ins for any images. `special` adds the tokenizer's own frame."""
         keys = images.keys_in(text)
         if keys and not self._vision:
-            raise self._blind()
+            raise self._text_only_error()
         text = self._vision.expand(text) if self._vision else text
         ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
-        return self._vision.stand_in(ids, keys) if self._vision and keys else ids
+        return self._vision.with_image_ids(ids, keys) if self._vision and keys else ids
 
     def image_tokens(self, task: Task) -> int:
         """At least as many as the prompt's images take."""
@@ -88,7 +88,7 @@ class Chat:
             return 0
         with _naming(task):
             if not self._vision:
-                raise self._blind()
+                raise self._text_only_error()
             expansions = [self._vision.expansion(key) for key in keys]
         return sum(len(expansion.encode()) for expansion, _ in expansions)
 
@@ -146,7 +146,7 @@ class Chat:
         context: Sequence[int],
         reply: Sequence[int],
         tools: Sequence[Mapping[str, Any]] | None = None,
-    ) -> Reading:
+    ) -> ParsedReply:
         """A reply's reasoning, what follows it, and its calls if all can be read."""
         text, prompt = self.decode(reply), self.decode(context[-32:])
         reading = format_of(text, self.reasoning_formats, prompt).read(text, prompt)
@@ -156,7 +156,7 @@ class Chat:
         is_sound = all(call.status is not CallStatus.MALFORMED for call in calls)
         return replace(reading, calls=tuple(calls)) if is_sound else reading
 
-    def _blind(self) -> UserError:
+    def _text_only_error(self) -> UserError:
         return UserError(
             f"there is an image, and {self._name} reads only text. Choose a vision-language "
             "model, or leave the images out with --set data.image_column=false."

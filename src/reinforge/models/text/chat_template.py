@@ -44,12 +44,12 @@ def as_tool_call(name: str, arguments: Any, key: str) -> dict[str, Any]:
     return {"id": key, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def calling(*calls: Any, key: str = "call0000") -> Message:
+def call_message(*calls: Any, key: str = "call0000") -> Message:
     written = [as_tool_call(TOOL.name, call, f"{key}{n}") for n, call in enumerate(calls)]
     return {"role": "assistant", "content": "", "tool_calls": written}
 
 
-def answering(key: str = "call00000") -> Message:
+def tool_message(key: str = "call00000") -> Message:
     return {"role": "tool", "name": TOOL.name, "tool_call_id": key, "content": RESULT}
 
 
@@ -95,13 +95,13 @@ class ChatTemplate:
     def writes_two_calls(self) -> bool:
         calls: list[Any] = [TEXTS, {"key_a": "value_c"}]
         calls = list(map(json.dumps, calls)) if self._takes_json else calls
-        return "value_c" in self._tried([ASK, calling(*calls)], tools=True)
+        return "value_c" in self._tried([ASK, call_message(*calls)], tools=True)
 
     @cached_property
     def writes_reasoning(self) -> bool:
         """From a message's `reasoning_content`, if only beside a call."""
         thought = {"reasoning_content": THOUGHT}
-        said = {"role": "assistant", "content": ANSWER}, calling(TEXTS)
+        said = {"role": "assistant", "content": ANSWER}, call_message(TEXTS)
         return any(THOUGHT in self.trial({**message, **thought}, tools=True) for message in said)
 
     @cached_property
@@ -118,7 +118,9 @@ class ChatTemplate:
         return ANSWER in self._tried([{"role": "system", "content": ANSWER}, ASK])
 
     def _writes(self, arguments: Any, key: str = "call0000") -> bool:
-        text = self._tried([ASK, calling(arguments, key=key), answering(f"{key}0")], tools=True)
+        text = self._tried(
+            [ASK, call_message(arguments, key=key), tool_message(f"{key}0")], tools=True
+        )
         return "value_a" in text and RESULT in text and str(TEXTS) not in text
 
     def _tried(self, messages: Sequence[Message], tools: bool = False) -> str:

@@ -48,7 +48,9 @@ def demonstration(
     leaves: list[Segment] = []
     for index in trained:
         turn_task = task if index == len(asked) else replace(task, prompt=messages[:index])
-        turn_task = _thinking(turn_task, chat) if messages[index].get("reasoning_content") else turn_task
+        turn_task = (
+            _thinking(turn_task, chat) if messages[index].get("reasoning_content") else turn_task
+        )
         context = prompt if prompt and turn_task is task else chat.prompt(turn_task)
         known = leaves[-1].path_ids if leaves and not chat.is_encoder_decoder else None
         if known and context.parent is None and context.ids[: len(known)] == known:

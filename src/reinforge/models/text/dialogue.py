@@ -12,7 +12,7 @@ from reinforge.models.text.chat import Chat
 _PLAIN = "{% for message in messages %}{{ message.content }}{{ '\\n\\n' }}{% endfor %}"
 
 
-class Refused(Exception):
+class TemplateRefused(Exception):
     """The template will not render these messages."""
 
 
@@ -51,7 +51,9 @@ class Dialogue:
         try:
             return self.chat.template(messages, **options)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise Refused(f"the model's chat template refuses the messages: {error}") from None
+            raise TemplateRefused(
+                f"the model's chat template refuses the messages: {error}"
+            ) from None
 
     def as_text(self, value: Any) -> Any:
         """Strings, at any depth, with their control tokens marked so that `encode` spells them."""

@@ -10,7 +10,7 @@ _LAST_TOKENS = re.compile(r"(<\|\w+\|>\s*){1,3}\Z")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedReply:
     completion: str  # what follows the reasoning, with any tool calls as they were written
     reasoning: str = ""
     answered: bool = True
@@ -41,14 +41,14 @@ class ReasoningFormat:
         opened = text.rfind(self.opening)
         return text.find(self.closing, opened) if opened >= 0 else -1
 
-    def read(self, text: str, prompt: str = "") -> Reading:
+    def read(self, text: str, prompt: str = "") -> ParsedReply:
         """A block that is left open is no answer."""
         text = self.opening + text if self.header and self.is_open(prompt) else text
         at = self.closed_at(text)
         rest = text[at + len(self.closing) :].lstrip() if at >= 0 else text
         if self.opening in rest or (at < 0 and self.is_open(prompt)):
-            return Reading("", self._thought(text), answered=False)
-        return Reading(self._answer(rest), self._thought(text[: max(at, 0)]))
+            return ParsedReply("", self._thought(text), answered=False)
+        return ParsedReply(self._answer(rest), self._thought(text[: max(at, 0)]))
 
     def written(self, reasoning: str, prompt: str = "") -> str:
         """The block, as it follows this prompt."""
@@ -99,6 +99,6 @@ def format_of(text: str, formats: Sequence[ReasoningFormat], prompt: str = "") -
     return next((f for f in formats if f.is_open(prompt) or f.is_in(text)), formats[0])
 
 
-def read_written(text: str, tags: tuple[str, str]) -> Reading:
+def read_written(text: str, tags: tuple[str, str]) -> ParsedReply:
     """A reply whose model is not known."""
     return format_of(text, (ReasoningFormat(*tags), *KNOWN_FORMATS)).read(text)

@@ -23,9 +23,9 @@ from reinforge.models.text.chat_template import (
     THOUGHT,
     TOOL,
     ChatTemplate,
-    answering,
     as_tool,
-    calling,
+    call_message,
+    tool_message,
 )
 from reinforge.models.text.reasoning import KNOWN_FORMATS, THINK, ReasoningFormat
 
@@ -62,14 +62,14 @@ def reply_format(template: ChatTemplate, special: Collection[str]) -> ReplyForma
     after = template.trial(_SAID).partition(ANSWER)[2].strip()
     after = after or template.trial(_SAID, {**ASK, "content": "a"}).partition(ANSWER)[2]
     answer_end = call_end = first(after)
-    one = template.trial(calling(TEXTS), tools=True)
+    one = template.trial(call_message(TEXTS), tools=True)
     tail = tokens(one.partition("value_b")[2])
     if template.writes_calls and answer_end not in tail:
-        two = template.trial(calling(TEXTS, TEXTS), tools=True)
+        two = template.trial(call_message(TEXTS, TEXTS), tools=True)
         if tail and one.rstrip().endswith(tail[-1]) and two.count(tail[-1]) <= one.count(tail[-1]):
             call_end = tail[-1]
         else:
-            whole = template.trial(calling(TEXTS), answering(), tools=True)
+            whole = template.trial(call_message(TEXTS), tool_message(), tools=True)
             call_end = first(whole[len(one) :]) if whole.startswith(one) else ""
     found = ReplyFormat(reasoning, None, answer_end, call_end or answer_end, markers)
     written = _written(template, found, _MIXED)
@@ -112,7 +112,7 @@ def _named_reasoning(tokenizer: Any) -> ReasoningFormat | None:
 
 def _written(template: ChatTemplate, form: ReplyFormat, arguments: dict[str, Any]) -> str:
     """What the model would write for a call, after any reasoning and before its stop token."""
-    whole = template.trial(calling(arguments), tools=True)
+    whole = template.trial(call_message(arguments), tools=True)
     reply = after_common(template.trial(tools=True, prompt=True), whole)
     reasoning = form.reasoning or THINK
     if (at := reasoning.closed_at(reply)) >= 0:

@@ -30,7 +30,7 @@ class Context:
 
 
 @dataclass(frozen=True, eq=False)
-class Said:
+class SampledTurn:
     """A sampled turn, which stands among the messages of a later context."""
 
     turn: Segment
@@ -56,11 +56,15 @@ class Transcript:
         return self._dialogue.as_text(_without_holes(value))
 
     def context(
-        self, messages: Sequence[Message | Said], tools: Sequence[Mapping[str, Any]] = ()
+        self, messages: Sequence[Message | SampledTurn], tools: Sequence[Mapping[str, Any]] = ()
     ) -> Context:
-        shown = [self._message(m) if isinstance(m, Said) else _without_holes(m) for m in messages]
+        shown = [
+            self._message(m) if isinstance(m, SampledTurn) else _without_holes(m) for m in messages
+        ]
         text = self._dialogue.render(shown, _without_holes(tools), self._template_args)
-        turns = [(index, said) for index, said in enumerate(messages) if isinstance(said, Said)]
+        turns = [
+            (index, said) for index, said in enumerate(messages) if isinstance(said, SampledTurn)
+        ]
         for index, said in reversed(turns):
             if index == said.context.messages and (end := self._end_of(said, text)):
                 ids = self._encode(text[end:], [s for later, s in turns if later > index])
@@ -76,7 +80,7 @@ class Transcript:
         ids = self._encode(text, [said for _, said in turns], opening=True)
         return Context(Segment(tuple(ids), Author.PROMPT), text, len(messages), None)
 
-    def said(self, context: Context, turn: Segment, spoken: Sequence[int]) -> Said:
+    def said(self, context: Context, turn: Segment, spoken: Sequence[int]) -> SampledTurn:
         """`spoken` is the turn without its stop token."""
         chat = self._dialogue.chat
         pieces = chat.pieces(spoken)
@@ -102,14 +106,14 @@ class Transcript:
             body = spoken[after(form.header, at) :]
             body = body[:-1] if pieces[-1][1:] and form.closing.startswith(pieces[-1]) else body
         raw = self._dialogue.raw(body)
-        return Said(turn, context, thought, self._hole(body), raw, form, whole)
+        return SampledTurn(turn, context, thought, self._hole(body), raw, form, whole)
 
     def _hole(self, ids: Sequence[int]) -> str:
         name = f"{_HOLE}{len(self._ids)}{_HOLE}"
         self._ids[name] = ids
         return name
 
-    def _message(self, said: Said) -> Message:
+    def _message(self, said: SampledTurn) -> Message:
         message: dict[str, Any] = {"role": "assistant", "content": said.body}
         if said.calls:
             message["content"], message["tool_calls"] = self.untrusted([said.content, said.calls])
@@ -121,7 +125,7 @@ class Transcript:
             message["content"] = said.format.written(said.thought) + message["content"]
         return message
 
-    def _end_of(self, said: Said, text: str) -> int | None:
+    def _end_of(self, said: SampledTurn, text: str) -> int | None:
         """Where the turn ends in `text`, if it is whole there and follows the context it had."""
         start = len(said.context.text)
         if not text.startswith(said.context.text):
@@ -133,7 +137,7 @@ class Transcript:
             end = at + len(said.body) if (at := text.find(said.body, start)) >= 0 else None
         return end if end and said.thought in text[start:end] else None
 
-    def _encode(self, text: str, turns: Sequence[Said], opening: bool = False) -> list[int]:
+    def _encode(self, text: str, turns: Sequence[SampledTurn], opening: bool = False) -> list[int]:
         for said in turns:
             if said.calls:  # the template has written them out, most often just as they were
                 text = text.replace(said.text, said.body, 1)

@@ -22,7 +22,7 @@ class _Row:
     target: list[int]  # the decoder's tokens
     size: int  # the most that there will be
     computed: int = 0
-    cohort: "_Cohort | None" = None
+    batch: "_Batch | None" = None
     hidden: Tensor | None = None
     retired: bool = False
 
@@ -32,7 +32,7 @@ class _Row:
 
 
 @dataclass(eq=False)
-class _Cohort:
+class _Batch:
     """Rows that began together at the same length, and so stay in step in the model's own cache."""
 
     wave: int
@@ -56,7 +56,7 @@ class Seq2SeqDecoder(Decoder):
         source, target = self._network.split(ids)
         rows = [*self._rows.values(), row := _Row(source, list(target), len(target) + room)]
         held = sum(r.size for r in rows) + sum(map(len, {r.source for r in rows}))
-        if held > self._capacity or len({r.cohort.wave for r in rows if r.cohort}) >= _WAVES:
+        if held > self._capacity or len({r.batch.wave for r in rows if r.batch}) >= _WAVES:
             return False
         self._rows[key] = row
         return True
@@ -65,10 +65,10 @@ class Seq2SeqDecoder(Decoder):
         self._rows[key].target += tokens
 
     def logits(self, keys: Sequence[Hashable], ahead: int = 0) -> Tensor:
-        self._form_cohorts()
-        for cohort in dict.fromkeys(r.cohort for r in self._rows.values() if r.pending):
-            assert cohort is not None
-            self._advance(cohort)
+        self._form_batches()
+        for batch in dict.fromkeys(r.batch for r in self._rows.values() if r.pending):
+            assert batch is not None
+            self._advance(batch)
         hidden = [state for key in keys if (state := self._rows[key].hidden) is not None]
         return self._network.head(torch.stack(hidden))
 
@@ -81,10 +81,10 @@ class Seq2SeqDecoder(Decoder):
 
     def retire(self, key: Hashable) -> None:
         row = self._rows.pop(key)
-        row.retired, row.cohort = True, None  # so that a cohort's cache goes with its last row
+        row.retired, row.batch = True, None  # so that a cohort's cache goes with its last row
 
-    def _form_cohorts(self) -> None:
-        new = sorted((r for r in self._rows.values() if not r.cohort), key=lambda r: r.source)
+    def _form_batches(self) -> None:
+        new = sorted((r for r in self._rows.values() if not r.batch), key=lambda r: r.source)
         if not new:
             return
         self._wave += 1
@@ -93,17 +93,17 @@ class Seq2SeqDecoder(Decoder):
             rows = [row for row in new if len(row.pending) == length]
             inputs = {ids: i for i, ids in enumerate(dict.fromkeys(row.source for row in rows))}
             encoded = Encoded.of([states[ids] for ids in inputs])
-            cohort = _Cohort(self._wave, rows, encoded, np.array([inputs[r.source] for r in rows]))
+            batch = _Batch(self._wave, rows, encoded, np.array([inputs[r.source] for r in rows]))
             for row in rows:
-                row.cohort = cohort
+                row.batch = batch
 
     def _encode(self, inputs: list[Ids]) -> dict[Ids, Tensor]:
         new = sorted((ids for ids in inputs if ids not in self._states), key=len, reverse=True)
         while new:  # like lengths go together, so that there is little padding
             count = max(PREFILL_TOKENS // len(new[0]), 1)
-            batch, new = new[:count], new[count:]
-            self._states.update(zip(batch, self._network.encode(batch), strict=True))
-            self.tokens_computed += sum(map(len, batch))
+            chunk, new = new[:count], new[count:]
+            self._states.update(zip(chunk, self._network.encode(chunk), strict=True))
+            self.tokens_computed += sum(map(len, chunk))
         for ids in inputs:
             self._states.move_to_end(ids)
         states = {ids: self._states[ids] for ids in inputs}
@@ -111,21 +111,21 @@ class Seq2SeqDecoder(Decoder):
             self._states.popitem(last=False)
         return states
 
-    def _advance(self, cohort: _Cohort) -> None:
+    def _advance(self, batch: _Batch) -> None:
         network = self._network
-        live = np.flatnonzero([not row.retired for row in cohort.rows])
-        if len(live) < len(cohort.rows):
-            cohort.rows = [cohort.rows[index] for index in live]
-            cohort.cache.self_attention_cache.batch_select_indices(network.tensor(live))
-            inputs, cohort.input_of = np.unique(cohort.input_of[live], return_inverse=True)
-            if len(inputs) < len(cohort.encoded.mask):
+        live = np.flatnonzero([not row.retired for row in batch.rows])
+        if len(live) < len(batch.rows):
+            batch.rows = [batch.rows[index] for index in live]
+            batch.cache.self_attention_cache.batch_select_indices(network.tensor(live))
+            inputs, batch.input_of = np.unique(batch.input_of[live], return_inverse=True)
+            if len(inputs) < len(batch.encoded.mask):
                 kept = network.tensor(inputs)
-                cohort.cache.cross_attention_cache.batch_select_indices(kept)
-                cohort.encoded = Encoded(cohort.encoded.states[kept], cohort.encoded.mask[kept])
-        ids = network.tensor(np.array([row.pending for row in cohort.rows]))
-        hidden, cohort.cache = network.decode(
-            ids, cohort.encoded, cohort.input_of, use_cache=True, cache=cohort.cache
+                batch.cache.cross_attention_cache.batch_select_indices(kept)
+                batch.encoded = Encoded(batch.encoded.states[kept], batch.encoded.mask[kept])
+        ids = network.tensor(np.array([row.pending for row in batch.rows]))
+        hidden, batch.cache = network.decode(
+            ids, batch.encoded, batch.input_of, use_cache=True, cache=batch.cache
         )
-        for row, state in zip(cohort.rows, hidden[:, -1], strict=True):
+        for row, state in zip(batch.rows, hidden[:, -1], strict=True):
             row.hidden, row.computed = state, len(row.target)
         self.tokens_computed += ids.numel()

@@ -33,7 +33,7 @@ class LoadedWeights:
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedWeights:
     version: int
     files: Path
     since: float  # when the transfer began, which has one timeout for all its stages
@@ -47,30 +47,30 @@ class Engine:
     """
 
     def __init__(
-        self, server: Server, carrier: WeightFiles, folder: Path, *, discards: bool
+        self, server: Server, weight_files: WeightFiles, folder: Path, *, discards: bool
     ) -> None:
         self.server = server
-        self._carrier, self._folder, self._discards = carrier, folder, discards
-        self._held: LoadedWeights | Exception = ReinforgeError(
+        self._files, self._folder, self._discards = weight_files, folder, discards
+        self._loaded: LoadedWeights | Exception = ReinforgeError(
             f"{server} has not been sent the weights."
         )
         self._asleep = True  # an earlier run may have left it so
 
     async def ready(self) -> LoadedWeights:
-        if isinstance(self._held, Exception):
-            raise self._held
-        held = self._held
+        if isinstance(self._loaded, Exception):
+            raise self._loaded
+        loaded = self._loaded
         if self._asleep and self._discards:
             # If the request that needs it were cancelled meanwhile, no weights would be held.
-            files = self._folder / held.label
-            await unbroken(self.load(Staged(held.version, files, time.monotonic())))
+            files = self._folder / loaded.label
+            await unbroken(self.load(StagedWeights(loaded.version, files, time.monotonic())))
         elif self._asleep:
             async with self.within("did not wake up"):
                 await self.server.call("/wake_up")
             self._asleep = False
-        return held
+        return loaded
 
-    async def stage(self, weights: Weights) -> Staged:
+    async def stage(self, weights: Weights) -> StagedWeights:
         """Write the files. The server can go on sampling meanwhile."""
         if weights.tensors is None:
             raise ReinforgeError("A vLLM sampler needs the weights themselves, and got none.")
@@ -79,7 +79,7 @@ class Engine:
         async with self.within(f"was not handed the weights of step {weights.version}"):
             try:
                 files.mkdir(parents=True)
-                await asyncio.to_thread(self._carrier.write, weights.tensors, files)
+                await asyncio.to_thread(self._files.write, weights.tensors, files)
             except TimeoutError:
                 raise
             except (OSError, SafetensorError) as error:
@@ -88,19 +88,19 @@ class Engine:
                     f"The weights for vLLM could not be written in {self._folder}: {error}. "
                     "Make room there; for a server that is started, TMPDIR names the place."
                 ) from None
-        return Staged(weights.version, files, since)
+        return StagedWeights(weights.version, files, since)
 
-    async def load(self, staged: Staged) -> None:
+    async def load(self, staged: StagedWeights) -> None:
         """Until one succeeds, requests fail as it did: the server may hold a mixture."""
         what = f"did not load the weights of step {staged.version}"
-        self._held = ReinforgeError(f"{self.server} {what}.")
+        self._loaded = ReinforgeError(f"{self.server} {what}.")
         try:
             async with self.within(what, staged.since):
-                self._held = held = await self._swap(staged)
+                self._loaded = loaded = await self._swap(staged)
         except ReinforgeError as error:
-            self._held = error
+            self._loaded = error
             raise
-        is_needed = self._discards or held.model  # the server may read an adapter's again
+        is_needed = self._discards or loaded.model  # the server may read an adapter's again
         for files in self._folder.iterdir():
             if not (is_needed and files == staged.files):
                 await asyncio.to_thread(shutil.rmtree, files, ignore_errors=True)
@@ -112,47 +112,47 @@ class Engine:
             async with self.within("did not go to sleep"):
                 await self.server.call(f"/sleep?level={2 if self._discards else 1}")
 
-    def confirm(self, choice: Mapping[str, Any], held: LoadedWeights) -> None:
+    def confirm(self, choice: Mapping[str, Any], loaded: LoadedWeights) -> None:
         """Check the stamp on a reply's last piece."""
-        if other := {span["version"] for span in choice["weight_versions"] or ()} - {held.label}:
+        if other := {span["version"] for span in choice["weight_versions"] or ()} - {loaded.label}:
             raise SamplerLost(
                 f"{self.server} sampled from the weights {other.pop()!r}, and was sent "
-                f"{held.label!r}. It has been restarted, or another run uses it too."
+                f"{loaded.label!r}. It has been restarted, or another run uses it too."
             )
 
     def close(self) -> None:
         self.server.stop()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _swap(self, staged: Staged) -> LoadedWeights:
+    async def _swap(self, staged: StagedWeights) -> LoadedWeights:
         server = self.server
         if self._asleep:  # the cache's memory comes later, which leaves room for loading
             await server.call("/wake_up?tags=weights")
         await server.call("/pause?mode=abort")
         try:
-            model = await self._carrier.load(server, staged.files)
+            model = await self._files.load(server, staged.files)
         except ReinforgeError as error:
             raise type(error)(f"{error}\nIt must be able to read {staged.files}.") from None
         if self._asleep:
             await server.call("/wake_up?tags=kv_cache")
             self._asleep = False
-        held = LoadedWeights(staged.version, staged.files.name, model)
+        loaded = LoadedWeights(staged.version, staged.files.name, model)
         if not (await server.call("/reset_prefix_cache")).json()["success"]:
             raise ReinforgeError(server.report("could not drop what the old weights cached."))
-        await server.call("/update_weight_version", {"new_version": held.label})
+        await server.call("/update_weight_version", {"new_version": loaded.label})
         await server.call("/resume")
-        await self._try(held)
-        return held
+        await self._try(loaded)
+        return loaded
 
-    async def _try(self, held: LoadedWeights) -> None:
+    async def _try(self, loaded: LoadedWeights) -> None:
         """Draw the only token allowed. Its probability is 1 if the server reports it as drawn."""
         options = {"max_tokens": 1, "allowed_token_ids": [0], "logprobs": 0, "ignore_eos": True}
-        (choice,) = (await self.server.generate(held.body([0], options)))["choices"]
+        (choice,) = (await self.server.generate(loaded.body([0], options)))["choices"]
         if not choice.get("weight_versions"):
             raise UserError(
                 f"{self.server} does not say which weights drew a reply. Use vLLM 0.32."
             )
-        self.confirm(choice, held)
+        self.confirm(choice, loaded)
         if IMPOSSIBLE < choice["logprobs"]["content"][0]["logprob"] < -1e-6:
             raise UserError(
                 f"{self.server} reports log-probabilities without the temperature. "

@@ -43,8 +43,8 @@ async def open_sampler(
     """
     vllm, timeout = cluster.vllm, cluster.timeout
     spare, folder = spare_ids(source), folder.resolve()
-    carrier = weight_files_for(source, hardware.dtype)
-    needed = [*command.NEEDED_OPTIONS, *carrier.options]
+    weight_files = weight_files_for(source, hardware.dtype)
+    needed = [*command.NEEDED_OPTIONS, *weight_files.options]
     if vllm.url:
         variables = [f"{name}={value}" for name, value in command.NEEDED_VARIABLES.items()]
         advice = f"Start it with: {shlex.join([*variables, 'vllm', 'serve', source.base, *needed])}"
@@ -60,14 +60,14 @@ async def open_sampler(
         server = Server(url, timeout, f"Use vLLM {_TESTED}, and check cluster.vllm.args.", process)
     # Another's server must keep its weights, and these options give one weights that are not sent.
     has_more = vllm.url or any(re.match("--.*(spec|lora|config)", word) for word in vllm.args)
-    discards = colocated and carrier.is_complete and not has_more
-    engine = Engine(server, carrier, scratch, discards=discards)
+    discards = colocated and weight_files.is_complete and not has_more
+    engine = Engine(server, weight_files, scratch, discards=discards)
     try:
         await server.wait_until_up()
         await _check_context(server, min(memory.longest, source.context or memory.longest))
         await _check_version(server)
         async with engine.within("did not describe its model"):
-            await carrier.meet(server)
+            await weight_files.inspect(server)
     except BaseException:
         engine.close()
         raise

@@ -9,7 +9,7 @@ import numpy as np
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Sampling
 from reinforge.models.files.source import ModelSource
-from reinforge.sampling.next_token import Drawn
+from reinforge.sampling.next_token import SampledToken
 
 BUILT_IN = "set cluster.engine=builtin"
 _COLDEST = 0.01  # vLLM raises any lower temperature but 0 to this
@@ -79,7 +79,7 @@ def may_be_cut(entry: Mapping[str, Any], sampling: Sampling, spare: range, ties:
     return sum(each["logprob"] > IMPOSSIBLE for each in entry["top_logprobs"]) >= listed
 
 
-def drawn(entry: Mapping[str, Any], sampling: Sampling) -> Drawn:
+def drawn(entry: Mapping[str, Any], sampling: Sampling) -> SampledToken:
     """The entropy is exact on a known support. Elsewhere it is -log p, whose mean it is."""
     token, logprob = entry["token_id"], entry["logprob"]
     if logprob <= IMPOSSIBLE:
@@ -89,11 +89,13 @@ def drawn(entry: Mapping[str, Any], sampling: Sampling) -> Drawn:
         )
     temperature = sampling.temperature or 1.0
     if not _keeps_support(sampling):
-        return Drawn(token, logprob, -logprob, temperature, None)
+        return SampledToken(token, logprob, -logprob, temperature, None)
     top = entry["top_logprobs"]
     kept = {each["token_id"]: each["logprob"] for each in top if each["logprob"] > IMPOSSIBLE}
     entropy = -sum(math.exp(value) * value for value in kept.values())
-    return Drawn(token, logprob, entropy, temperature, np.array(sorted(kept), dtype=np.int32))
+    return SampledToken(
+        token, logprob, entropy, temperature, np.array(sorted(kept), dtype=np.int32)
+    )
 
 
 def _listed(sampling: Sampling, spare: range, ties: int) -> int:

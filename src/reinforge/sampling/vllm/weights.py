@@ -29,7 +29,7 @@ class WeightFiles(Protocol):
     options: list[str]  # that the server needs for it
     is_complete: bool  # the files hold every weight that the server has
 
-    async def meet(self, server: Server) -> None:
+    async def inspect(self, server: Server) -> None:
         """Learn what this server needs, before anything is written."""
 
     def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None: ...
@@ -62,10 +62,10 @@ def weight_files_for(source: ModelSource, dtype: torch.dtype) -> WeightFiles:
         )
     model = skeleton(source)
     unserved = vision_parameters(model) if source.vision else []
-    carrier = _Adapter(model) if source.has_adapter else _WholeModel(model, dtype, unserved)
+    weight_files = _Adapter(model) if source.has_adapter else _WholeModel(model, dtype, unserved)
     if source.vision:
-        carrier.options.append("--language-model-only")
-    return carrier
+        weight_files.options.append("--language-model-only")
+    return weight_files
 
 
 class _WholeModel:
@@ -77,7 +77,7 @@ class _WholeModel:
         self._model, self._dtype = model, dtype
         self._tied: str | None = None  # the parameter that is sent as the output layer too
 
-    async def meet(self, server: Server) -> None:
+    async def inspect(self, server: Server) -> None:
         """An output layer that is tied to the embeddings may hold a packed copy of them, as it does
         on a CPU. A reload leaves that copy stale, unless the layer is sent under its own name.
         """
@@ -138,7 +138,7 @@ class _Adapter:
             self.options.append("--enable-mixed-moe-lora-format")
         self._loaded: str | None = None
 
-    async def meet(self, server: Server) -> None:
+    async def inspect(self, server: Server) -> None:
         """It would pass over factors for experts that it knows by another name, and not say so."""
         layers = await server.layers() if self._layout.experts else ""
         for name in self._layout.experts:

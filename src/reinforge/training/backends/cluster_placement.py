@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reinforge.cluster.layout import Node, Size, choose_layout
+from reinforge.cluster.layout import MemorySizes, Node, choose_layout
 from reinforge.config.settings import ClusterSettings, Settings
 from reinforge.models.devices import Hardware
 from reinforge.models.memory.plan import plan_memory
@@ -24,7 +24,7 @@ def place_on(
         excess = (4 - hardware.dtype.itemsize) * shape.trained_count
         shape = replace(shape, weights=shape.weights - excess, derived=0)
     gpu = 0 if hardware.is_cpu else hardware.memory()
-    size = Size(state * work.trains, shape.weights * work.samples, gpu)
+    size = MemorySizes(state * work.trains, shape.weights * work.samples, gpu)
     layout = choose_layout(cluster, nodes, size)
     learners, samplers = layout.shares["learner"], layout.shares["sampler"]
     # What one role keeps on a shared GPU while the other works. vLLM moves its weights off.

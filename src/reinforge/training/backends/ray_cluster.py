@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from reinforge.cluster.envs import playing_on
+from reinforge.cluster.envs import remote_envs
 from reinforge.cluster.layout import Layout
 from reinforge.cluster.learners import RemoteLearner
-from reinforge.cluster.rewards import grading_on
+from reinforge.cluster.rewards import remote_rewards
 from reinforge.cluster.sampler_service import SamplerService
 from reinforge.cluster.samplers import SamplerPool
 from reinforge.cluster.session import Cluster, Factory
@@ -92,7 +92,10 @@ class RayBackend:
     def serving(self, parts: Sequence[Part]) -> Iterator[None]:
         """Workers get the user's code and images. Rewards and environments get their workers."""
         self.cluster.preparations += [pack(parts).install, images.copier()]
-        with grading_on(self.cluster, self.rewards), playing_on(self.cluster, self.env_factory):
+        with (
+            remote_rewards(self.cluster, self.rewards),
+            remote_envs(self.cluster, self.env_factory),
+        ):
             yield
 
     def start(self, placement: Placement, folder: Path | None) -> "RayEngines":
@@ -150,7 +153,7 @@ class RayEngines:
         self.learner.each(functools.partial(self._plan.export, folder.absolute()))
 
     def details(self) -> dict[str, Any]:
-        pairs = zip(self.learner.holdings, self.learner.workers, strict=True)
+        pairs = zip(self.learner.shards, self.learner.workers, strict=True)
         samplers = sorted(self.sampler.workers, key=lambda worker: worker.index)
         return {
             "learners": [asdict(held) | {"host": w.place.host} for held, w in pairs if w.place],

@@ -68,7 +68,7 @@ class AuxModelPlan:
         """For the sampler, if a model has a mask."""
         for label, model in self.aux_spec.models.items():
             if model.mask:
-                return Masker(learner.members.networks[label], model.mask, memory.longest)
+                return Masker(learner.model_set.networks[label], model.mask, memory.longest)
         return None
 
     def _load(
@@ -84,7 +84,7 @@ class AuxModelPlan:
 
     def _warm_start(self, learner: LocalLearner, start: Path) -> None:
         """Go on from what an earlier run trained under the same label, or left in a named model."""
-        members = learner.members
+        members = learner.model_set
         for label, model in self.aux_spec.models.items():
             if model.follows:
                 members.move(label, model.follows)

@@ -12,8 +12,10 @@ from reinforge.core.errors import UserError
 _ROUNDING = 1e-4  # of an action's range
 
 
-def fitted(dataset: Dataset, source: str, observation_space: Space, action_space: Space) -> Dataset:
-    fit, number = _Fit(dataset, source), spaces.Box(-np.inf, np.inf, ())
+def validated(
+    dataset: Dataset, source: str, observation_space: Space, action_space: Space
+) -> Dataset:
+    fit, number = _Validator(dataset, source), spaces.Box(-np.inf, np.inf, ())
     log_probs = dataset.log_probs
     return replace(
         dataset,
@@ -56,7 +58,7 @@ def _mismatch(source: str, finding: str, space: Space) -> UserError:
     )
 
 
-class _Fit:
+class _Validator:
     def __init__(self, dataset: Dataset, source: str) -> None:
         self._ended, self._source = dataset.ended, source
 

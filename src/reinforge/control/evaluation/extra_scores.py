@@ -11,8 +11,8 @@ from reinforge.control.datasets.sources import metadata_of, read_dataset
 from reinforge.control.episodes import summary
 from reinforge.control.evaluation.actors import actor_for
 from reinforge.control.evaluation.candidates import likeliest
-from reinforge.control.evaluation.episode import film_episode
 from reinforge.control.evaluation.recorder import BEHAVIOURS, Behaviour
+from reinforge.control.evaluation.single_episode import record_video
 from reinforge.control.evaluation.variation import Point, Vary, grid_of, varied
 from reinforge.control.evaluator import Evaluator
 from reinforge.control.policy import Policy
@@ -23,7 +23,7 @@ from reinforge.runs.files import Row
 log = logging.getLogger("reinforge")
 
 
-def further(
+def extra_scores(
     settings: ControlSettings,
     policy: Policy,
     seed: int,
@@ -32,9 +32,9 @@ def further(
 ) -> Row:
     row: Row = {}
     if video is not None:
-        row["video"] = _filmed(settings, policy, seed, Path(video).expanduser())
+        row["video"] = _video(settings, policy, seed, Path(video).expanduser())
     if vary:
-        row["varied"] = _over(grid_of(vary), settings, policy, seed)
+        row["varied"] = _grid_scores(grid_of(vary), settings, policy, seed)
     if settings.data:
         try:
             row["behaviour"] = _behaviour(settings.data.source, policy)
@@ -43,14 +43,14 @@ def further(
     return row
 
 
-def _filmed(settings: ControlSettings, policy: Policy, seed: int, path: Path) -> Row:
+def _video(settings: ControlSettings, policy: Policy, seed: int, path: Path) -> Row:
     assert settings.env is not None
     actor = actor_for(functools.partial(likeliest, policy), as_gymnasium(policy.spaces)[1], 0.0)
-    episode = film_episode(settings.env, actor, seed % 2**31, path)
+    episode = record_video(settings.env, actor, seed % 2**31, path)
     return {"file": str(path), "return": float(episode.returns()[0]), "length": len(episode)}
 
 
-def _over(grid: list[Point], settings: ControlSettings, policy: Policy, seed: int) -> Row:
+def _grid_scores(grid: list[Point], settings: ControlSettings, policy: Policy, seed: int) -> Row:
     """Every point has the same seed, so their differences are the parameters' doing."""
     points: list[Row] = []
     for point in grid:
@@ -71,6 +71,8 @@ def _behaviour(source: str, policy: Policy) -> Row:
     if not (shares := [Behaviour(**row) for row in metadata_of(source).get(BEHAVIOURS, ())]):
         returns = read_dataset(source, *as_gymnasium(policy.spaces)).returns()
         return {"mean_return": float(returns.mean()), "best_without_noise": None}
-    calm = [b.mean_return_without_noise for b in shares if b.mean_return_without_noise is not None]
+    noiseless = [
+        b.mean_return_without_noise for b in shares if b.mean_return_without_noise is not None
+    ]
     mean = fmean([b.mean_return for b in shares], [b.episodes for b in shares])
-    return {"mean_return": mean, "best_without_noise": max(calm, default=None)}
+    return {"mean_return": mean, "best_without_noise": max(noiseless, default=None)}

@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete
 
 from reinforge.config.settings import PartSpec
 from reinforge.control.datasets.dataset import Dataset, concatenate, map_arrays
-from reinforge.control.envs.faults import blame
+from reinforge.control.envs.errors import raise_env_error
 from reinforge.control.evaluation.actors import Actor
 from reinforge.control.evaluation.video import VideoWriter
 
@@ -46,7 +46,7 @@ def play_episode(
             if terminated or truncated:
                 break
     except Exception as error:
-        blame(error)
+        raise_env_error(error)
     taken = np.concatenate(actions)
     log_probs = actor.log_probs(concatenate(seen[:-1]), taken)
     return Dataset.of_episode(
@@ -54,8 +54,8 @@ def play_episode(
     )
 
 
-def film_episode(spec: PartSpec, actor: Actor, seed: int, path: Path) -> Dataset:
-    with contextlib.closing(VideoWriter(spec, path)) as film:
-        episode = play_episode(film.env, actor, seed, film.shoot)
-        film.save()
+def record_video(spec: PartSpec, actor: Actor, seed: int, path: Path) -> Dataset:
+    with contextlib.closing(VideoWriter(spec, path)) as writer:
+        episode = play_episode(writer.env, actor, seed, writer.add_frame)
+        writer.save()
     return episode

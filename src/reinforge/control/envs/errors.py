@@ -5,12 +5,12 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from reinforge.control.records import Transitions
+from reinforge.control.protocols import Transitions
 from reinforge.control.spaces import Spaces
 from reinforge.core.errors import ReinforgeError, UserError
 
 
-def blame(error: Exception) -> NoReturn:
+def raise_env_error(error: Exception) -> NoReturn:
     if isinstance(error, ReinforgeError):
         raise error
     raise UserError(
