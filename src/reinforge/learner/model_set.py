@@ -100,7 +100,11 @@ class ModelSet:
         return files
 
     def _add(
-        self, label: str, parameters: dict[str, nn.Parameter], trained: bool, rule: MovingAverageSettings
+        self,
+        label: str,
+        parameters: dict[str, nn.Parameter],
+        trained: bool,
+        rule: MovingAverageSettings,
     ) -> None:
         for parameter in parameters.values():
             parameter.requires_grad_(trained)
