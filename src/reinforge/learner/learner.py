@@ -24,8 +24,8 @@ from reinforge.learner.micro_batches import Budget, fit_together, pack
 from reinforge.learner.model_set import ModelSet
 from reinforge.learner.optimizer import Optimizer
 from reinforge.learner.ranks import SingleRank
+from reinforge.learner.signals.requests import RequestTable, SignalRequest
 from reinforge.learner.signals.runner import SignalRunner
-from reinforge.learner.signals.table import SignalRequest, SignalRequests
 from reinforge.models.networks.network import Network
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class LocalLearner:
     def signals(
         self, episodes: Sequence[Episode], signals: Mapping[str, Signal]
     ) -> dict[str, Tensor]:
-        table, rows = SignalRequests(episodes, signals, self._head_models), range(len(episodes))
+        table, rows = RequestTable(episodes, signals, self._head_models), range(len(episodes))
         requests = table.requests(rows)
         indices = self.ranks.share(range(len(requests)), lambda index: [requests[index].place.turn])
         mine = [requests[index] for index in indices]
@@ -158,7 +158,7 @@ class LocalLearner:
 
     def _gradients(self, loss: Loss) -> tuple[list[_Report], dict[str, float | None]]:
         """With each one's norm. If they overflow in float16, it starts again at a lower scale."""
-        table = SignalRequests(loss.episodes, loss.signals, self._head_models)
+        table = RequestTable(loss.episodes, loss.signals, self._head_models)
         requests, scale = table.requests(range(len(loss.episodes))), self._scale
         while True:
             factor = scale.value if scale else 1.0
@@ -178,7 +178,7 @@ class LocalLearner:
                 return reports, norms
             self._discard_gradients()
 
-    def _accumulate(self, loss: Loss, table: SignalRequests, scale: float) -> list[_Report]:
+    def _accumulate(self, loss: Loss, table: RequestTable, scale: float) -> list[_Report]:
         """The gradients of this learner's share of the loss, times `scale`; or none at all."""
         budget, reports = self._signal_runner.budget(table.requests(range(len(loss.episodes)))), []
 
@@ -200,7 +200,7 @@ class LocalLearner:
             optimizer.discard_gradients()
 
     def _backward(
-        self, loss: Loss, table: SignalRequests, rows: list[int], budget: Budget, scale: float
+        self, loss: Loss, table: RequestTable, rows: list[int], budget: Budget, scale: float
     ) -> _Report:
         requests, signal_runner = table.requests(rows), self._signal_runner
         if fit_together(_turns(requests), budget):
