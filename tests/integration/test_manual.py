@@ -25,6 +25,7 @@ USES = {
     "next_two_turns": "train --model MODEL --env wordle --set rollout.max_turns=2 "
     "--set objective.advantage={}",
     "against_running_mean": "train config.toml --set objective.advantage={}",
+    "double_on_hard": "train config.toml --set objective.credit.mine={}",
     "more_for_repeat_failures": "train config.toml --set strategy.explore={}",
     "first_good_enough": "eval runs/a --set eval.search={} --set eval.scorer=likelihood",
     "nearer_the_centre": "control train --recipe preference_ppo --env CartPole-v1 "
