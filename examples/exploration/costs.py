@@ -4,12 +4,12 @@ import sys
 from collections import defaultdict
 from statistics import fmean
 
-from reinforge.analysis.comparison.run_scores import score_run, study_runs
+import reinforge
 
 MARK = 0.5
 variants = defaultdict(list)
-for entry in study_runs(sys.argv[1]):
-    variants[entry.method].append(score_run(entry, "mean_reward"))
+for run in reinforge.compare(sys.argv[1], metric="mean_reward").scores:
+    variants[run.method].append(run)
 
 print(f"| Recipe | Each seed | Tokens | Seconds | Tokens to {MARK} | Seconds to {MARK} |")
 print("|---|---|---|---|---|---|")

@@ -104,7 +104,7 @@ def test_a_long_run_of_errors_is_reported_and_does_not_stop_it():
         ({"completions": "4"}, {"reward": lambda: 1}, "Did you mean 'completions'"),
         ({"completion": ["4", "5"]}, {"reward": lambda: 1}, "a row of its own"),
         ({"completion": "4"}, {"reward": "math"}, "needs an answer"),
-        ({"completion": "4"}, {"reward": "math", "set": "optim.lr=1"}, "no bearing"),
+        ({"completion": "4"}, {"reward": "math", "set": "optim.lr=1"}, "no effect on scores"),
     ],
 )
 def test_a_mistake_is_named(row, options, message):

@@ -9,6 +9,7 @@ from reinforge import UserError
 from reinforge.config.resolve import flag_layers, resolve_control
 from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ConstraintSettings, ControlOptimSettings
+from reinforge.config.slots import SLOTS
 from reinforge.control.envs.factory import open_envs
 from reinforge.control.heads import Factored
 from reinforge.control.networks import MLP
@@ -21,7 +22,6 @@ from reinforge.control.on_policy.rollout import ReturnScale, Rollout
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.protocols import Transitions
 from reinforge.control.spaces import describe_spaces
-from reinforge.objectives.parts import surrogates
 
 QUICK = {"control.rollout_steps": 8, "control.epochs": 4, "optim.lr": 0.01, "eval.episodes": 0}
 QUICK |= {"network.hidden": [16], "checkpoint.every": 10**6}
@@ -159,10 +159,11 @@ def test_acting_in_arrays_draws_from_the_policy(env, activation):
         assert (noise.mean().item(), noise.std().item()) == pytest.approx((0, 1), abs=0.03)
 
 
+SURROGATES = SLOTS["objective.surrogate"].parts
 NEED_MORE = {"clip_to_bounds", "flipped_weight", "mixed_clip"}
 
 
-@pytest.mark.parametrize("name", [name for name in surrogates.__all__ if name not in NEED_MORE])
+@pytest.mark.parametrize("name", [name for name in SURROGATES if name not in NEED_MORE])
 def test_each_fitting_surrogate_moves_towards_the_reward(name):
     envs = open_envs(PartSpec(name=control_envs.Toll), 8)
     agent = agent_for(envs.spaces, **QUICK, **{"objective.surrogate": name})

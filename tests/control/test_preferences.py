@@ -8,7 +8,7 @@ from gymnasium import spaces
 from support.control_envs import Dials
 
 from reinforge import UserError, control
-from reinforge.config.settings.control_data import ControlDataSettings
+from reinforge.config.settings.control import ControlDataSettings
 from reinforge.config.settings.control_preferences import PreferenceSettings
 from reinforge.control.datasets import Dataset, load_data, write_dataset
 from reinforge.control.preferences import Segments

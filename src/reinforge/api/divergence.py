@@ -79,24 +79,15 @@ def _starting_model(run: Run, longest: int) -> LocalLearner:
     source, info = _source(run), run.info
     budget = info["memory_plan"]["micro_batch_tokens"]
     longest = min(longest, source.context or longest)
-    network = load_network(
-        source,
-        choose_hardware(source.settings, source.config.model_type),
-        info["seed"],
-        longest,
-        trains=False,
-    )
+    hardware = choose_hardware(source.settings, source.config.model_type)
+    network = load_network(source, hardware, info["seed"], longest, trains=False)
     return LocalLearner(network, OptimSettings(), budget)
 
 
 def _source(run: Run) -> ModelSource:
     # The report may be made on another machine than the run was.
-    table, revision = (
-        file_layer(run.config)["model"] | {"device": "auto"},
-        run.info["model_revision"],
-    )
-    if run.info["hardware"]["device"] == "cpu":
-        table["device"] = "cpu"
+    table, revision = file_layer(run.config)["model"], run.info["model_revision"]
+    table["device"] = "cpu" if run.info["hardware"]["device"] == "cpu" else "auto"
     if not Path(table["name"]).is_absolute():
         table["revision"] = revision.rpartition("+")[2]
     for place in (table["name"], table.get("checkpoint", "")):

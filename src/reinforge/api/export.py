@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,28 +44,27 @@ def export(
 
     from reinforge.models.devices import choose_hardware
     from reinforge.models.files.source import open_model
-    from reinforge.models.heads import read_heads
+    from reinforge.models.heads import HEADS_FOLDER, read_heads
     from reinforge.models.loading.classifiers import save_reward_model
     from reinforge.models.loading.load import load_model, merged
     from reinforge.models.loading.save import save_model
     from reinforge.models.text.chat import Chat  # these import torch, which takes seconds
-    from reinforge.training.planning.aux_models import copy_aux_models
 
     source = open_model(settings.model)
     model = load_model(source, choose_hardware(settings.model), settings.seed)
     if merge and source.has_adapter and not label:
         model = merged(model)
-    chat, start = Chat(source, settings.data.chat), settings.model.checkpoint or settings.model.name
+    chat = Chat(source, settings.data.chat)
+    start = Path(settings.model.checkpoint or settings.model.name)
     try:
         with folder_aside(folder) as aside:
             if label:
-                save_reward_model(
-                    model, read_heads(Path(start))[label], source, chat, aside, others
-                )
+                save_reward_model(model, read_heads(start)[label], source, chat, aside, others)
             else:
                 system = _system_to_keep(settings, chat.is_templated(""))
                 save_model(model, source, settings.rollout.sampling(chat.stop_ids), aside, system)
-                copy_aux_models(Path(start), aside)
+                if (start / HEADS_FOLDER).is_dir():
+                    shutil.copytree(start / HEADS_FOLDER, aside / HEADS_FOLDER)
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error}. Choose another place.") from None
     _say_which(run, settings.model.checkpoint)

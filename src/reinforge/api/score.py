@@ -1,6 +1,5 @@
 """`score`: rewards on replies that are already written, and on the data's own references."""
 
-import functools
 import itertools
 import json
 import logging
@@ -9,10 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reinforge.config.resolve import Overrides, flag_layers, validate
+from reinforge.config.resolve import Overrides, flag_layers, resolve_some
 from reinforge.config.settings import DataSettings, GradingSettings, ModelSettings, PartSpec
 from reinforge.config.settings.base import Table
-from reinforge.config.tables import merge
 from reinforge.core.column_names import find_column
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, suggest
@@ -27,6 +25,7 @@ from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import show_messages
 from reinforge.training.planning.inputs import ReadingSettings, with_private_columns_hidden
 
+_ONLY = "has no effect on scores. Only data.*, reward.*, grading.* and model.reasoning_tags do."
 _AT_ONCE = 512  # rows
 log = logging.getLogger("reinforge")
 
@@ -100,7 +99,7 @@ def score(
     With `on_row`, each row is passed to it in order, and none is kept.
     """
     show_messages()
-    settings = _settings(data, reward, set)
+    settings = resolve_some(_Settings, flag_layers({"data": data, "reward": reward}, set), _ONLY)
     with Rewards(settings.reward, {}, settings.grading, max_tokens=1) as rewards:
         rewards.require()
         by_prompt = any(each.scorer.compares for each in rewards.rewards)
@@ -192,18 +191,6 @@ class _Grading:
                 detail = checks[label].detail or "the reference does not pass its own verifier"
                 scores[label], value = Score(None, Status.ERROR, detail), None
         return _summed_up(episode.task, value, scores, bool(bad))
-
-
-def _settings(data: Any, reward: Any, overrides: Overrides) -> _Settings:
-    layers = flag_layers({"data": data, "reward": reward}, overrides)
-    tables = functools.reduce(merge, layers, dict[str, Any]())
-    tables.pop("only_rewards", None)
-    if other := tables.keys() - _Settings.model_fields.keys():
-        raise UserError(
-            f"{min(other)} has no bearing on scores. Only data.*, reward.*, grading.* and "
-            "model.reasoning_tags do."
-        )
-    return validate(_Settings, tables)
 
 
 def _chunks(tasks: Iterator[Task], size: int | None) -> Iterator[list[Task]]:

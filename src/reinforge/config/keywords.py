@@ -27,7 +27,7 @@ def called_from_python(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        for name in (name for name in kwargs if name not in known):
+        if name := next((name for name in kwargs if name not in known), None):
             raise UserError(
                 f"{function.__name__}() has no argument {name!r}. "
                 f"{peer_hint(name) or suggest(name, known)} A setting that is not an argument "

@@ -1,7 +1,8 @@
 """From a recipe, files and flags to checked settings. Later layers beat earlier ones."""
 
+import functools
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,8 +23,8 @@ T = TypeVar("T", bound=BaseModel)
 Overrides = Mapping[str, Any] | Iterable[str | Mapping[str, Any]] | None
 
 RESOLVED = "resolved"  # marks a file that holds every setting: its recipe is not applied again
-_METHOD = ("strategy", "shaping", "dense_reward", "offline", "objective", "objectives")
-# What a control run lends to one with another method.
+METHOD_TABLES = ("strategy", "shaping", "dense_reward", "offline", "objective", "objectives")
+# What a control run passes on to one with another recipe.
 _CONTROL_TASK = (
     *("seed", "env.", "control.vector", "control.device", "network.", "checkpoint.", "tracking."),
     *("eval.every", "eval.episodes", "eval.max_steps"),
@@ -46,25 +47,14 @@ def flag_layers(flags: Mapping[str, Any], overrides: Overrides) -> list[Tables]:
         table = parse_override(item) if isinstance(item, str) else item
         layers += [{key: value} for key, value in table.items()]
     expanded = [anchor(expand(layer), Path.cwd()) for layer in layers]
-    if "reward" in expanded[0]:
-        expanded[0]["only_rewards"] = list(expanded[0]["reward"] or ())
-    if "tool" in expanded[0]:
-        expanded[0]["only_tools"] = list(expanded[0]["tool"] or ())
+    for kind in sorted(expanded[0].keys() & {"reward", "tool"}):
+        expanded[0][f"only_{kind}s"] = list(expanded[0][kind] or ())
     return expanded
 
 
 def resolve(layers: Sequence[Tables], defaults: Defaults | None = None) -> Settings:
-    """`defaults` stand in for today's."""
-    tables, whole = _foundation(layers, Settings, "language")
-    for layer in map(dict, layers):
-        if layer.pop(RESOLVED, False):
-            if whole:
-                tables = {}
-            else:  # the settings of one run, with another method
-                if _examples_of(layer) != _examples_of(tables):  # they learn at other rates
-                    layer = merge(layer, {"optim": {"lr": None}})
-                layer = {key: value for key, value in layer.items() if key not in _METHOD}
-        tables = laid_over(tables, layer)
+    """The settings of a language model's run. `defaults` are those of an earlier release."""
+    tables = _on_recipe(layers, Settings, "language", _without_method)
     if "stages" in tables:
         raise UserError(
             "These settings have stages, which only `reinforge train` runs. Name one stage's "
@@ -76,16 +66,49 @@ def resolve(layers: Sequence[Tables], defaults: Defaults | None = None) -> Setti
 
 
 def resolve_control(layers: Sequence[Tables], defaults: Defaults | None = None) -> ControlSettings:
-    tables, whole = _foundation(layers, ControlSettings, "control")
+    tables = _on_recipe(layers, ControlSettings, "control", _control_task)
+    return _completed(ControlSettings, tables, defaults)
+
+
+def resolve_some(kind: type[T], layers: Sequence[Tables], refusal: str) -> T:
+    """For a command that takes only the tables of `kind`. `refusal` follows any other's name."""
+    tables = functools.reduce(laid_over, layers, Tables())
+    if other := tables.keys() - kind.model_fields.keys():
+        raise UserError(f"{min(other)} {refusal}")
+    return validate(kind, tables)
+
+
+def _on_recipe(
+    layers: Sequence[Tables],
+    kind: type[BaseModel],
+    family: Family,
+    reusable: Callable[[Tables, Tables], Tables],
+) -> Tables:
+    """The layers over the last recipe that they name, unless a stored run has applied it already.
+
+    `reusable(stored, tables)` is what a run with another recipe passes on.
+    """
+    named = [layer["recipe"] for layer in layers if layer.get("recipe")]
+    recipe = named[-1] if named else kind.model_fields["recipe"].default
+    is_applied = any(layer.get(RESOLVED) and layer.get("recipe") == recipe for layer in layers)
+    tables = {} if is_applied else load_recipe(recipe, family).tables
     for layer in map(dict, layers):
         if layer.pop(RESOLVED, False):
-            if whole:
-                tables = {}
-            else:  # the settings of one run, with another method
-                kept = (*_CONTROL_TASK, *(["data."] if "replay" in tables else []))
-                layer = expand({k: v for k, v in leaves(layer) if k.startswith(kept)})
-        tables = merge(tables, layer)
-    return _completed(ControlSettings, tables, defaults)
+            tables, layer = ({}, layer) if is_applied else (tables, reusable(layer, tables))
+        tables = laid_over(tables, layer)
+    return tables
+
+
+def _without_method(stored: Tables, tables: Tables) -> Tables:
+    before, now = (each.get("offline", {}).get("examples") for each in (stored, tables))
+    if before != now:  # the two need different learning rates
+        stored = merge(stored, {"optim": {"lr": None}})
+    return {key: value for key, value in stored.items() if key not in METHOD_TABLES}
+
+
+def _control_task(stored: Tables, tables: Tables) -> Tables:
+    kept = (*_CONTROL_TASK, *(["data."] if "replay" in tables else []))
+    return expand({key: value for key, value in leaves(stored) if key.startswith(kept)})
 
 
 def _completed(kind: type[T], tables: Tables, defaults: Defaults | None) -> T:
@@ -93,22 +116,8 @@ def _completed(kind: type[T], tables: Tables, defaults: Defaults | None) -> T:
     return validate(kind, with_defaults(tables, defaults(tables))) if defaults else settings
 
 
-def _foundation(
-    layers: Sequence[Tables], kind: type[BaseModel], family: Family
-) -> tuple[Tables, bool]:
-    """The tables of the last recipe named; or none, and true, if a layer has applied it already."""
-    named = [layer["recipe"] for layer in layers if layer.get("recipe")]
-    recipe = named[-1] if named else kind.model_fields["recipe"].default
-    whole = any(layer.get(RESOLVED) and layer.get("recipe") == recipe for layer in layers)
-    return {} if whole else load_recipe(recipe, family).tables, whole
-
-
-def _examples_of(tables: Tables) -> str | None:
-    return tables.get("offline", {}).get("examples")
-
-
 def laid_over(tables: Tables, top: Tables, *, layer: bool = False) -> Tables:
-    """`merge`, where a setting also displaces those that it stands for."""
+    """`merge`, where a setting also removes its alternatives: `steps` removes `epochs`."""
     top, tables = dict(top), dict(tables)
     if top.get("steps") is not None and top.get("epochs") is not None:
         raise UserError("Both steps and epochs are set. One stands for the other: drop one.")

@@ -1,6 +1,7 @@
 """The slots: each setting that holds a part, with its built-in parts and the inputs it offers."""
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,27 +16,41 @@ from reinforge.config.settings import PartSpec
 @dataclass(frozen=True)
 class Slot:
     key: str
-    package: str  # or one module; the parts are the names in each module's `__all__`
+    package: str  # or one module
     inputs: tuple[str, ...] = ()  # the arguments that a part may name in any run
     reserved: tuple[str, ...] = ()  # settings of the slot, which the part is not given
+    several: bool = False  # it holds a table of parts, by label
     only_in: tuple[str, ...] = ()  # the modules and packages within it that hold parts, if not all
 
     @cached_property
     def parts(self) -> dict[str, Any]:
+        """The built-in ones: each module's `__all__`, or without that its public functions.
+
+        Where `only_in` is given, modules of helpers lie among the parts, so only `__all__` counts.
+        """
         homes = [f"{self.package}.{name}" for name in self.only_in] or [self.package]
-        modules = (module for home in homes for module in _modules(f"reinforge.{home}"))
-        return {name: getattr(m, name) for m in modules for name in getattr(m, "__all__", ())}
+        return {
+            name: getattr(module, name)
+            for home in homes
+            for module in _modules(f"reinforge.{home}")
+            for name in getattr(module, "__all__", () if self.only_in else _functions(module))
+        }
 
     def load(self, spec: PartSpec, key: str | None = None, more: Collection[str] = ()) -> Part:
-        """`key` is the part's own, if the slot holds several. `more` are this run's inputs."""
+        """`key` is the part's full setting, in a slot with several. `more` are further inputs."""
         return load_part(key or self.key, spec, self.parts, {*self.inputs, *more}, self.reserved)
 
 
 def _modules(name: str) -> list[ModuleType]:
-    if hasattr(home := importlib.import_module(name), "__all__"):
+    if hasattr(home := importlib.import_module(name), "__all__") or not hasattr(home, "__path__"):
         return [home]
     found = pkgutil.iter_modules(home.__path__, f"{name}.")
     return [importlib.import_module(module.name) for module in found]
+
+
+def _functions(module: ModuleType) -> list[str]:
+    functions = inspect.getmembers(module, inspect.isfunction)
+    return [name for name, f in functions if f.__module__ == module.__name__ and name[0] != "_"]
 
 
 _STRATEGY = ("step", "seed", "memory", "rollouts", "tasks", "group_size")
@@ -49,7 +64,10 @@ _SHAPING = (
 _CONTEXT = ("episode", "task", "peers", "chat", "tokenizer", "step", "correct_at")
 _ONCE = ("state", "noise")  # not for parts with gradients: a micro-batch must not remember, or draw
 _TERM = ("weight", "placement", "where", "scale", "aggregate")
+_REWARD = ("weight", "sources", "only_if")
 _REWARDS = ("verifiers", "judges", "reward_models", "returns", "voting", "reasoning_gym")
+_SIGNAL = ("chunk", "tokenizer")
+_REPLAY_TERM = ("target",), ("weight",)  # inputs, and reserved settings
 _SETUP = ("task", "seed", "step")
 _ACTING = ("observation", "policy", "uniform_action", "generator", "state")
 
@@ -58,26 +76,26 @@ _LANGUAGE = (
     Slot("strategy.tasks", "strategies.tasks", (*_IN_TURN, "shuffle", "weights")),
     Slot("strategy.explore", "strategies.explore", (*_STRATEGY, "task", "replies")),
     Slot("strategy.draw", "strategies.draw", (*_IN_TURN, *_DRAW)),
-    Slot("strategy.batch", "strategies.batch", (*_IN_TURN, *_BATCH)),
-    Slot("offline.prepare", "strategies.prepare", ("groups", "chat")),
-    Slot("tool", "envs.tools", _SETUP),
+    Slot("strategy.batch", "strategies.batch", (*_IN_TURN, *_BATCH), several=True),
+    Slot("offline.prepare", "strategies.prepare", ("groups", "chat"), several=True),
+    Slot("tool", "envs.tools", _SETUP, several=True),
     Slot("env", "envs.builtin", _SETUP),
-    Slot("reward", "rewards", reserved=("weight", "sources", "only_if"), only_in=_REWARDS),
+    Slot("reward", "rewards", reserved=_REWARD, only_in=_REWARDS, several=True),
     Slot("dense_reward", "rewards.dense", ("score", "prefix_scores", "attention")),
-    Slot("shaping", "rewards.shapers", _SHAPING, ("outcome",)),
+    Slot("shaping", "rewards.shapers", _SHAPING, ("outcome",), several=True),
     Slot("objective.contexts", "objectives.parts.contexts", _CONTEXT),
-    Slot("objective.signals", "objectives.parts.signals", ("chunk", "tokenizer"), ("at",)),
-    Slot("objective.targets", "objectives.parts.targets", _ONCE),
+    Slot("objective.signals", "objectives.parts.signals", _SIGNAL, ("at",), several=True),
+    Slot("objective.targets", "objectives.parts.targets", _ONCE, several=True),
     Slot("objective.advantage", "objectives.parts.advantage", _ONCE),
-    Slot("objective.credit", "objectives.parts.credit", _ONCE),
+    Slot("objective.credit", "objectives.parts.credit", _ONCE, several=True),
     Slot("objective.order", "objectives.parts.orders", _ONCE),
-    Slot("objective.statistics", "objectives.parts.statistics", _ONCE),
-    Slot("objective.select", "objectives.parts.select", _ONCE),
-    Slot("objective.weights", "objectives.parts.weights", _ONCE),
+    Slot("objective.statistics", "objectives.parts.statistics", _ONCE, several=True),
+    Slot("objective.select", "objectives.parts.select", _ONCE, several=True),
+    Slot("objective.weights", "objectives.parts.weights", _ONCE, several=True),
     Slot("objective.ratio", "objectives.parts.ratios"),
     Slot("objective.surrogate", "objectives.parts.surrogates", ("ratio",)),
     Slot("objective.correction", "objectives.parts.corrections"),
-    Slot("objective.terms", "objectives.parts.terms", reserved=_TERM),
+    Slot("objective.terms", "objectives.parts.terms", reserved=_TERM, several=True),
     Slot("objective.aggregate", "objectives.parts.aggregates"),
     Slot("optim.reset", "learner.resets", ("step", "held_out", "reward", "state")),
     Slot("eval.search", "evaluation.searches", ("task", "rollouts", "score", "ballot")),
@@ -85,8 +103,8 @@ _LANGUAGE = (
 _CONTROL = (
     Slot("replay.explore", "control.replay.exploration", _ACTING),
     Slot("replay.bootstrap", "control.replay.bootstraps"),
-    Slot("replay.critic_terms", "control.replay.critic_terms", ("target",), ("weight",)),
-    Slot("replay.actor_terms", "control.replay.actor_terms", ("target",), ("weight",)),
+    Slot("replay.critic_terms", "control.replay.critic_terms", *_REPLAY_TERM, several=True),
+    Slot("replay.actor_terms", "control.replay.actor_terms", *_REPLAY_TERM, several=True),
     Slot("constraint.multiplier", "control.on_policy.constraint", ("excess", "state")),
     Slot("preferences.teacher", "control.preferences.teachers", ("first", "second")),
 )

@@ -9,49 +9,16 @@ from typing import Any
 
 from reinforge.config.lookup import label_of
 from reinforge.config.schedules import is_schedule
+from reinforge.config.slots import SLOTS
 from reinforge.core.errors import UserError
 
 Tables = dict[str, Any]
 
 # Where a bare value stands for a table: `model = "gpt2"` is `model.name = "gpt2"`.
 _PART_SLOTS = (
-    "model.adapter",
-    "reward.*",
-    "data.mix.*.reward.*",
-    "tool.*",
-    "env",
-    "agent",
-    "shaping.*",
-    "strategy.tasks",
-    "strategy.explore",
-    "strategy.draw",
-    "strategy.batch.*",
-    "offline.prepare.*",
-    "dense_reward",
-    "eval.search",
-    "eval.scorer",
-    "objective.advantage",
-    "objective.credit.*",
-    "objective.select.*",
-    "objective.ratio",
-    "objective.surrogate",
-    "objective.terms.*",
-    "objective.terms.*.aggregate",
-    "objective.aggregate",
-    "objective.statistics.*",
-    "objective.weights.*",
-    "objective.order",
-    "objective.signals.*",
-    "objective.correction",
-    "objective.targets.*",
-    "objective.models.*.context",
-    "optim.reset",
-    "constraint.multiplier",
-    "preferences.teacher",
-    "replay.explore",
-    "replay.bootstrap",
-    "replay.critic_terms.*",
-    "replay.actor_terms.*",
+    *(f"{key}.*" if slot.several else key for key, slot in SLOTS.items()),
+    *("model.adapter", "data.mix.*.reward.*", "agent", "eval.scorer"),
+    *("objective.terms.*.aggregate", "objective.models.*.context"),
 )
 _SHORTHAND = {
     "model": "name",

@@ -21,15 +21,6 @@ from reinforge.objectives.ranges import Margin
 if TYPE_CHECKING:
     from reinforge.models.text.chat import Chat
 
-__all__ = [
-    "above_prompt_value",
-    "best_replies",
-    "length_harmonized",
-    "marked_by_return",
-    "standardized_in_group",
-    "with_mismatched_replies",
-]
-
 
 def best_replies(
     groups: list[Group], *, at_least: float | None = None, most: Count | None = None

@@ -39,9 +39,7 @@ class Rollouts:
     sampling: Sampling
     grader: Callable[[Group], Awaitable[Group]]
     path: tuple[int | str, ...] = ()
-    episode_runner: EpisodeRunner | None = (
-        None  # where tools, an environment or an agent answer the policy
-    )
+    episode_runner: EpisodeRunner | None = None  # with tools, an environment or an agent
     step: int = 0  # of training
     signals: Measure = _no_learner  # the learner's `signals`
     cap_unfinished: Callable[[Sequence[Group]], list[Group]] = list  # across graded groups

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from reinforge.config.resolve import file_layer
+from reinforge.config.resolve import file_layer, flag_layers
 from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
 from reinforge.core.revisions import revision_of
+from reinforge.runs.files import PathLike
 from reinforge.runs.run import Run
 
 
@@ -25,6 +26,12 @@ def weights_layer(run: Run, which: str | int = "last") -> Tables:
             raise UserError(f"{run.path} began from {model['name']}, which is gone. Restore it.")
         model |= unset | {"name": str(run.model.resolve())}  # only its architecture is used
     return {"model": model | {"checkpoint": checkpoint}}
+
+
+def model_table(name: PathLike) -> Tables:
+    """The `model` settings that load a model, or a run's last weights."""
+    run = Run(name)
+    return (weights_layer(run) if run.exists else flag_layers({"model": name}, None)[0])["model"]
 
 
 def _refuse_a_changed_base(run: Run) -> None:

@@ -6,7 +6,7 @@ from support import builders
 from reinforge.core.records import Author, Episode, Exchange, Group, Segment
 from reinforge.objectives.frame import Frame
 from reinforge.objectives.parts.select.by_token import outside_tag
-from reinforge.strategies.batch.spread import most_varied_groups
+from reinforge.strategies.batch.filters import most_varied_groups
 
 
 def episode(lengths, rewards, outcome=0.0, observation=2, ends_observed=False):

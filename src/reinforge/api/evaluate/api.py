@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from reinforge.api.evaluate.objective_loss import measure_run
 from reinforge.config.keywords import called_from_python
-from reinforge.config.resolve import Overrides, flag_layers, resolve
-from reinforge.config.settings import DataSettings, Settings
+from reinforge.config.resolve import METHOD_TABLES, Overrides, flag_layers, resolve
+from reinforge.config.settings import Settings
 from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
@@ -26,32 +26,15 @@ from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.progress import show_messages
 from reinforge.runs.run import Run
-from reinforge.training.planning.inputs import (
-    as_prompts,
-    load_data,
-    load_rewards,
-    load_task_sets,
-    loss_metric,
-)
-from reinforge.training.start_weights import weights_layer
+from reinforge.training.planning.inputs import load_data, load_rewards, load_task_sets, loss_metric
+from reinforge.training.start_weights import model_table, weights_layer
 
 if TYPE_CHECKING:
     from reinforge.evaluation.results import Evaluation
 
 _TRAINING_ONLY = (
-    "steps",
-    "epochs",
-    "recipe",
-    "shaping",
-    "dense_reward",
-    "strategy",
-    "offline",
-    "objective",
-    "objectives",
-    "optim",
-    "cluster",
-    "checkpoint",
-    "tracking",
+    *("steps", "epochs", "recipe", "optim", "cluster", "checkpoint", "tracking"),
+    *METHOD_TABLES,
 )
 _WEIGHTS = ("revision", "checkpoint", "adapter", "bits")  # the settings that go with a model's name
 log = logging.getLogger("reinforge")
@@ -83,32 +66,30 @@ def evaluate(
     show_messages()
     flags = {"data": data, "reward": reward, "eval.samples": samples, "seed": seed}
     given = flag_layers(flags | {"tool": tool, "env": env, "agent": agent}, set)
-    for key in _TRAINING_ONLY:
-        if any(key in layer for layer in given):
-            raise UserError(f"{key} is a setting of training, and does nothing in eval. Remove it.")
+    if key := next((key for layer in given for key in layer if key in _TRAINING_ONLY), None):
+        raise UserError(f"{key} is a setting of training, and does nothing in eval. Remove it.")
     export = None if unsolved is None else _new_file(Path(unsolved).expanduser())
-    run = Run(model)
+    run, which = Run(model), "last" if checkpoint is None else checkpoint
     if run.exists and _is_measured(run, stored := resolve([run_layer(run), *given]), given):
         if export or (samples and stored.offline.examples):
             flag = "--unsolved" if export else "--samples"
             raise UserError(f"{flag} is for replies that a reward scores. Pass --reward.")
-        tasks = _tasks(stored, given, run)
+        tasks = _tasks(stored, given, run, sampled=False)
         _check_overlap(run, tasks)
-        return measure_run(run, "last" if checkpoint is None else checkpoint, given, tasks, against)
+        return measure_run(run, which, given, tasks, against)
     if run.exists:
-        base = [run_layer(run), weights_layer(run, "last" if checkpoint is None else checkpoint)]
+        base = [run_layer(run), weights_layer(run, which)]
     elif checkpoint is not None:
         raise UserError(f"{os.fspath(model)} is not a run folder, so it has no --checkpoint.")
     else:
         base = flag_layers({"model": model}, None)
     layers = [*base, {"shaping": None, "dense_reward": None}, *given]
-    if _sets(given, "rollout", "temperature"):  # it beats the one that the run evaluated at
+    if _sets(given, "rollout", "temperature"):  # it overrides the run's eval.temperature
         layers.append({"eval": {"temperature": None}})
     every = [resolve(layers)]
     if against is not None:
         every.append(resolve([*layers, *_other_model(against, run)]))
-    is_given = _sets(given, "data", "source", "mix")
-    tasks = _tasks(as_prompts(every[0]) if is_given else every[0], given, run)
+    tasks = _tasks(every[0], given, run, sampled=True)
     for trained in filter(lambda r: r.exists, [run, *([Run(against)] if against else [])]):
         _check_overlap(trained, tasks)
     with load_rewards(every[0]) as rewards, EnvFactory(every[0]) as env_factory:
@@ -172,27 +153,22 @@ def _other_model(against: PathLike, run: Run) -> list[Tables]:
                 "run folder. Name the other model."
             )
         model = run_layer(run)["model"]  # an adapter that is yet to be trained changes nothing
-    elif Run(against).exists:
-        model = weights_layer(Run(against))["model"]
     else:
-        model = flag_layers({"model": against}, None)[0]["model"]
+        model = model_table(against)
     weights = {key: model[key] for key in ("name", *_WEIGHTS) if key in model}
     return [{"model": dict.fromkeys(_WEIGHTS)}, {"model": weights}]
 
 
-def _tasks(settings: Settings, given: list[Tables], run: Run) -> list[Task]:
-    if _sets(given, "data", "source", "mix") and not _sets(given, "eval", "holdout", "data"):
-        return load_data(settings)
-    if held_out := load_task_sets(settings).held_out:
+def _tasks(settings: Settings, given: list[Tables], run: Run, sampled: bool) -> list[Task]:
+    """`sampled` says that the policy will write the replies."""
+    is_given = _sets(given, "data", "source", "mix")
+    if is_given and not _sets(given, "eval", "holdout", "data"):
+        return load_data(settings, prompts_only=sampled)
+    if held_out := load_task_sets(settings, prompts_only=sampled and is_given).held_out:
         return held_out
-    if settings.data.source == "generated:episodes":
-        return load_data(settings.model_copy(update={"data": _numbered_test_tasks(settings)}))
+    if settings.data.source == "generated:episodes":  # an environment that was given no data
+        return load_data(settings, data=settings.data.model_copy(update={"split": "test"}))
     raise UserError(f"{run.path} has no held-out tasks. Give some with --data.")
-
-
-def _numbered_test_tasks(settings: Settings) -> DataSettings:
-    """For an environment that was given no data."""
-    return settings.data.model_copy(update={"split": "test"})
 
 
 def _check_overlap(run: Run, tasks: list[Task]) -> None:

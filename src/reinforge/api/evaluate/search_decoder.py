@@ -6,37 +6,36 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from reinforge.api.evaluate.search_scorers import open_scorer
 from reinforge.config.parts import Result
-from reinforge.config.resolve import flag_layers, validate
+from reinforge.config.resolve import validate
 from reinforge.config.settings import ModelSettings, Settings
 from reinforge.config.slots import SLOTS
+from reinforge.config.tables import merge
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Task
 from reinforge.evaluation.results import Evaluation
 from reinforge.evaluation.scoring import score_tasks
 from reinforge.evaluation.task_results import ballot
 from reinforge.models.files.source import ModelSource, open_model
-from reinforge.models.loading.load import load_network
 from reinforge.rewards.grader import Rewards
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
 from reinforge.strategies.rollouts import Rollouts
-from reinforge.training.backends.local import load_policy
+from reinforge.training.backends.local import load_frozen, load_policy
 from reinforge.training.planning.backend import Placement
 from reinforge.training.planning.requirements import refuse_unmet_needs
-from reinforge.training.start_weights import weights_layer
+from reinforge.training.start_weights import model_table
 
 log = logging.getLogger("reinforge")
 
 
 class SearchDecoder(ExitStack):
-    """Checks `eval.search`, `eval.scorer` and `eval.shift` before any of the policy's weights load.
+    """Checks `eval.search`, `eval.scorer` and `eval.shift` before the policy's weights load.
 
-    A model that `first` is set against gets the same search and scorer, and no shift.
+    The model of `--against` gets the same search and scorer as `first`, and no shift.
     """
 
     def __init__(
@@ -57,14 +56,7 @@ class SearchDecoder(ExitStack):
         rollouts = placed.policy.rollouts(sampler, self._rewards)
         if placed is self._first:
             for source, weight in self._shifts:
-                small = load_network(
-                    source,
-                    placed.policy.hardware,
-                    placed.policy.seed,
-                    placed.memory.longest,
-                    trains=False,
-                )
-                sampler.shift_by(small, weight)
+                sampler.shift_by(load_frozen(source, placed), weight)
             if self._settings.search:
                 self._score = self._scorer(placed, network)
         search = self._search if self._settings.search else None
@@ -95,10 +87,10 @@ def _shifts(settings: Settings, large: ModelSource) -> list[tuple[ModelSource, f
             f"eval.shift.tuned = {shift.tuned} is not a run folder, so what it began from is not "
             "known. Name that model in eval.shift.base."
         )
-    before = run_layer(tuned)["model"] if shift.base is None else _weights_of(shift.base)
+    before = run_layer(tuned)["model"] if shift.base is None else model_table(shift.base)
     shifts = []
-    for key, table, sign in (("tuned", _weights_of(shift.tuned), 1), ("base", before, -1)):
-        source = open_model(validate(ModelSettings, table, ("eval", "shift", key)))
+    for key, table, sign in (("tuned", model_table(shift.tuned), 1), ("base", before, -1)):
+        source = open_model(validate(ModelSettings, merge({}, table), ("eval", "shift", key)))
         if source.tokenizer.get_vocab() != large.tokenizer.get_vocab():
             raise UserError(
                 f"eval.shift.{key} ({source.settings.name}) has another vocabulary than "
@@ -107,8 +99,3 @@ def _shifts(settings: Settings, large: ModelSource) -> list[tuple[ModelSource, f
             )
         shifts.append((source, sign * shift.strength))
     return shifts
-
-
-def _weights_of(name: str) -> dict[str, Any]:
-    layer = weights_layer(Run(name)) if Run(name).exists else flag_layers({"model": name}, None)[0]
-    return {key: value for key, value in layer["model"].items() if value is not None}

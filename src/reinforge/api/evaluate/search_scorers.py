@@ -20,12 +20,14 @@ from reinforge.learner.learner import LocalLearner
 from reinforge.learner.model_set import trained_file
 from reinforge.models.files.source import open_model
 from reinforge.models.heads import read_heads
-from reinforge.models.loading.load import load_network, load_trained
+from reinforge.models.loading.load import load_trained
 from reinforge.models.networks.network import Network, trainable
 from reinforge.rewards.grader import Rewards
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
+from reinforge.training.backends.local import load_frozen
+from reinforge.training.planning.aux_models import aux_model_settings
 from reinforge.training.planning.backend import Placement
 
 Scorer = Callable[[Placement, Network], Scoring]  # once the policy has loaded
@@ -41,7 +43,7 @@ def open_scorer(
 ) -> Iterator[Scorer]:
     spec = settings.eval.scorer
     assert spec is not None
-    for key in spec.options.keys() - set(_BUILT_IN.get(spec.name, spec.options)):
+    if key := min(spec.options.keys() - {*_BUILT_IN.get(spec.name, spec.options)}, default=None):
         raise UserError(f"Unknown setting eval.scorer.{key}. {suggest(key, _BUILT_IN[spec.name])}")
     if spec.name == "likelihood":
         yield lambda *_: _likelihoods
@@ -149,15 +151,8 @@ def _values(settings: Settings, run: Run, label: str) -> Scorer:
 
 def _critic(placed: Placement, run: Run, folder: Path, label: str) -> Network:
     began = resolve([run_layer(run)])
-    held = began.objective.models[label]
-    changes = (
-        {"name": held.name, "revision": held.revision, "checkpoint": None} if held.name else {}
-    )
-    changes |= {"adapter": None, "bits": None} if held.name and not held.trained else {}
-    source = open_model(began.model.model_copy(update=changes))
-    network = load_network(
-        source, placed.policy.hardware, placed.policy.seed, placed.memory.longest, trains=False
-    )
-    if held.trained:
+    critic = began.objective.models[label]
+    network = load_frozen(open_model(aux_model_settings(critic, began.model)), placed)
+    if critic.trained:
         load_trained(trainable(network.model), folder / trained_file(label))
     return network

@@ -37,15 +37,12 @@ def self_verdicts(run: Run) -> Callable[[Placement, Network], Scoring]:
         raise refusal
 
     def load(placed: Placement, network: Network) -> Scoring:
-        objective.text = Tokenization(
-            placed.policy.chat, placed.policy.source.tokenizer, placed.policy.source.context
-        )
+        policy = placed.policy
+        objective.text = Tokenization(policy.chat, policy.source.tokenizer, policy.source.context)
         loaded = {}
         if names is _SCORES:
-            start = open_model(began.model)
-            loaded[REFERENCE] = load_network(
-                start, placed.policy.hardware, began.seed, placed.memory.longest, trains=False
-            )
+            start, longest = open_model(began.model), placed.memory.longest
+            loaded[REFERENCE] = load_network(start, policy.hardware, began.seed, longest, False)
         aux_spec = AuxModelSpec(
             {label: AuxModelSettings(name=began.model.name) for label in loaded}
         )

@@ -42,6 +42,9 @@ def _listed(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(gt=0, strict=True)]
+Whole = Annotated[int, Field(ge=0, strict=True)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 Rate = Annotated[Any, PlainValidator(_rate)]
 Strings = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]

@@ -5,11 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from reinforge.config.settings.base import Count, Positive, Table
+from reinforge.config.settings.base import Count, Positive, Table, Whole
 from reinforge.config.settings.vllm import VllmSettings
 from reinforge.core.errors import UserError
-
-Whole = Annotated[int, Field(ge=0, strict=True)]
 
 
 class Resources(Table):
@@ -51,9 +49,8 @@ class ClusterSettings(Table):
     @model_validator(mode="before")
     @classmethod
     def _engine_by_its_table(cls, given: Any) -> Any:
-        return (
-            {"engine": "vllm"} | given if isinstance(given, dict) and given.get("vllm") else given
-        )
+        has_table = isinstance(given, dict) and given.get("vllm")
+        return {"engine": "vllm"} | given if has_table else given
 
     @field_validator("address")
     @classmethod
@@ -84,6 +81,6 @@ class ClusterSettings(Table):
                 sampler and sampler > 1 and sampler % 1
             ),
         }
-        for message in (message for message, applies in refusals.items() if applies):
+        if message := next((message for message, applies in refusals.items() if applies), None):
             raise UserError(message)
         return self

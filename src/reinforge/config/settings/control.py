@@ -5,17 +5,27 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from reinforge.config.settings.base import Count, PartSpec, Positive, Rate, Table
-from reinforge.config.settings.control_data import ControlDataSettings
+from reinforge.config.settings.base import (
+    Count,
+    Decay,
+    PartSpec,
+    Positive,
+    Rate,
+    Share,
+    Table,
+    Whole,
+)
 from reinforge.config.settings.control_preferences import PreferenceSettings
 from reinforge.config.settings.control_replay import ReplaySettings
 from reinforge.config.settings.records import TrackingSettings
 from reinforge.core.errors import UserError
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Whole = Annotated[int, Field(ge=0, strict=True)]
 Vector = Literal["loop", "processes", "native", "envpool"]
+
+
+class ControlDataSettings(Table):
+    source: Annotated[str, Field(min_length=1)]
+    """Recorded episodes to learn from: a Minari data set's folder or id, or a D4RL HDF5 file."""
 
 
 class LoopSettings(Table):
@@ -174,7 +184,7 @@ class ControlSettings(Table):
             unused = {"control.epochs": self.control.epochs, "constraint": self.constraint}
         else:
             unused = {"data": self.data, "control.envs = 0": self.control.envs == 0}
-        for key in (key for key, value in unused.items() if value):
+        if key := next((key for key, value in unused.items() if value), None):
             scheme = "from replay" if self.replay else "on-policy"
             raise UserError(f"{self.recipe} learns {scheme}, where {key} has no use. Remove it.")
         if self.env is None and self.data is None:

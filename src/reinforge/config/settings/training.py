@@ -6,7 +6,16 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from reinforge.config.schedules import value_at
-from reinforge.config.settings.base import Count, Ids, PartSpec, Positive, Rate, Strings, Table
+from reinforge.config.settings.base import (
+    Count,
+    Decay,
+    Ids,
+    PartSpec,
+    Positive,
+    Rate,
+    Strings,
+    Table,
+)
 from reinforge.core.records import Sampling
 
 
@@ -74,10 +83,7 @@ class OptimSettings(Table):
     lr: Rate = None
     """AdamW's learning rate, or a schedule. Default: by the model's size, from 2e-6 to 2e-5, and
     higher for an adapter or SFT."""
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
-        0.9,
-        0.99,
-    )
+    betas: tuple[Decay, Decay] = (0.9, 0.99)
     """AdamW's decay rates."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from reinforge.config.settings.control_data import ControlDataSettings
+from reinforge.config.settings.control import ControlDataSettings
 from reinforge.control.datasets.sources import read_dataset, spaces_of
 from reinforge.control.protocols import Transitions
 from reinforge.control.spaces import Spaces, as_gymnasium

@@ -10,8 +10,11 @@ from torch import Generator, Tensor
 
 from reinforge.config.lookup import label_of
 from reinforge.config.parts import Part
-from reinforge.config.settings.control import ControlOptimSettings, ControlSettings
-from reinforge.config.settings.control_data import ControlDataSettings
+from reinforge.config.settings.control import (
+    ControlDataSettings,
+    ControlOptimSettings,
+    ControlSettings,
+)
 from reinforge.config.settings.control_preferences import PreferenceSettings
 from reinforge.config.slots import SLOTS
 from reinforge.control.datasets import load_data

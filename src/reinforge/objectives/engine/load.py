@@ -150,9 +150,9 @@ def _refuse_loose_ends(stages: Stages, settings: ObjectiveSettings) -> None:
     for slot in ("order", "weights", "correction"):
         if getattr(settings, slot) and not stages.surrogate:
             raise UserError(f"objective.{slot} acts on objective.surrogate, which is not set.")
-    for part in (*stages.credit, *(term.part for term in stages.penalties)):
-        if not stages.advantage:
-            raise UserError(f"{part} has no advantage to act on. Set objective.advantage.")
+    acting = [*stages.credit, *(term.part for term in stages.penalties)]
+    if acting and not stages.advantage:
+        raise UserError(f"{acting[0]} has no advantage to act on. Set objective.advantage.")
     for term in stages.penalties:
         if term.placement == "reward" and not stages.inputs & {"reward", "dense_reward"}:
             raise UserError(

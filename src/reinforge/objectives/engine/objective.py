@@ -128,9 +128,8 @@ class Objective:
         update = Update(stages, frame, call, reader.signal, fresh=True)
         loss, sums = update(range(len(frame.episodes)), measure(update.episodes, update.signals))
         del update.metrics["episodes_trained"]
-        return (
-            update.metrics | {k: x / n for k, (x, n) in sums.items() if n} | {"loss": loss.item()}
-        )
+        means = {name: total / count for name, (total, count) in sums.items() if count}
+        return update.metrics | means | {"loss": loss.item()}
 
     def updates(self, batch: Batch, step: int, measure: Measure) -> Iterator[Update]:
         """Take the optimiser step for each before asking for the next."""
@@ -144,10 +143,8 @@ class Objective:
             if stages.order:
                 phase = call(stages.order, at_draw(frame))
                 phases = [(phase == value).double() for value in phase[frame["mask"]].unique()]
-            later = (passes * len(phases))[1:]
-            frame = self._with_old_signals(
-                stages, frame, reader, [row for rows in later for row in rows], step
-            )
+            later = [row for rows in (passes * len(phases))[1:] for row in rows]
+            frame = self._with_old_signals(stages, frame, reader, later, step)
         current = set(filter(stages.names.is_current, stages.signals_of(stages.per_update)))
         for index, (weight, rows) in enumerate((w, rows) for w in phases for rows in passes):
             minibatch = frame.having(weight=weight).take(rows)
@@ -176,13 +173,10 @@ class Objective:
             shown = [view.context is None or episode in view.context for episode in frame.episodes]
             frame = frame.having(**{f"has_{label}": torch.tensor(shown, dtype=torch.bool)[:, None]})
         signal = functools.partial(self.stages.names.signal, step=step, views=views, text=self.text)
+        reader = BatchSignals(measure, signal)
         if self._corrected and (inexact := drawn_inexactly(frame, batch)).any():
-            return (
-                self._corrected,
-                frame.having(drawn_inexactly=inexact),
-                BatchSignals(measure, signal),
-            )
-        return self.stages, frame, BatchSignals(measure, signal)
+            return self._corrected, frame.having(drawn_inexactly=inexact), reader
+        return self.stages, frame, reader
 
     def _frame(self, batch: Batch) -> Frame:
         """Episodes with no tokens, or no reward where one is needed, are left out altogether."""
@@ -241,9 +235,8 @@ class Objective:
             return frame
         needed = torch.zeros(len(frame.episodes), dtype=torch.bool)
         needed[rows] = True
-        if not (
-            stages.terms or stages.statistics or inputs_of(stages.gain) & {"group", "selected"}
-        ):
+        reads_other_rows = stages.statistics or inputs_of(stages.gain) & {"group", "selected"}
+        if not (stages.terms or reads_other_rows):
             needed &= has_gain(stages, frame, step)
         return reader(frame, names, needed)
 

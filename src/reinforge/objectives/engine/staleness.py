@@ -54,10 +54,8 @@ def needs_snapshots(stages: Stages) -> bool:
 
 def with_snapshots(frame: Frame, measure: Measure, max_staleness: int) -> Frame:
     """Each stale token is read by the learner's copy of the version that drew it."""
-    reader, staleness = (
-        BatchSignals(measure, lambda label: Signal(per_token.logprob, label)),
-        frame["staleness"],
-    )
+    reader = BatchSignals(measure, lambda label: Signal(per_token.logprob, label))
+    staleness = frame["staleness"]
     found = torch.zeros_like(staleness)
     for age in staleness[staleness > 0].unique().long().tolist():
         label, of_age = snapshot_of(frame["version"] - age, max_staleness), staleness == age

@@ -25,6 +25,11 @@ def mean(x: Tensor, mask: Tensor) -> Tensor:
     return row_sum(x, mask).sum() / mask.sum().clamp(min=1)
 
 
+def covariance(x: Tensor, y: Tensor, mask: Tensor) -> Tensor:
+    """(x - mean x) (y - mean y), at each token."""
+    return (x - mean(x, mask)) * (y - mean(y, mask))
+
+
 def quantile(x: Tensor, mask: Tensor, q: float) -> Tensor:
     """Interpolated linearly; 0 for an empty mask."""
     # torch's own refuses more than 2^24 values, which a large batch has.

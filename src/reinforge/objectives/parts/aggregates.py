@@ -9,18 +9,6 @@ from torch import Tensor
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.math.turns import Turns
 
-__all__ = [
-    "fixed_length",
-    "group_token_mean",
-    "sequence_mean",
-    "sequence_sum",
-    "sign_balanced_mean",
-    "sum_of_sequence_means",
-    "token_mean",
-    "turn_mean",
-    "weighted_token_mean",
-]
-
 
 def token_mean(selected: Tensor) -> Tensor:
     """1 / (all tokens). arXiv:2503.14476"""

@@ -14,8 +14,6 @@ from reinforge.objectives.frame import bounded_exp
 from reinforge.objectives.math import masked
 from reinforge.objectives.ranges import Margin, Positive, Share
 
-__all__ = ["masked_mismatch", "mixture_weight", "truncated_mismatch"]
-
 Level = Literal["token", "sequence", "geometric"]
 
 
@@ -24,9 +22,8 @@ def _mismatch(
 ) -> Tensor:
     log_weight = (drawn_logprob - sampler_logprob) * sampled
     if level != "token":
-        log_weight = (masked.row_sum if level == "sequence" else masked.row_mean)(
-            log_weight, sampled
-        )
+        reduce = masked.row_sum if level == "sequence" else masked.row_mean
+        log_weight = reduce(log_weight, sampled)
     return bounded_exp(log_weight)
 
 

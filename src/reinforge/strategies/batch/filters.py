@@ -1,12 +1,12 @@
 """Parts for `strategy.batch`: from the groups drawn to the groups trained on."""
 
 from collections.abc import Awaitable, Callable
+from statistics import stdev
 
 from reinforge.config.parts import Result
 from reinforge.core.records import Group
-from reinforge.objectives.ranges import Count
-
-__all__ = ["drop_flat_groups", "refill_flat_groups"]
+from reinforge.objectives.ranges import Count, PositiveShare
+from reinforge.rewards.metrics import mean
 
 
 def drop_flat_groups(groups: list[Group]) -> list[Group]:
@@ -29,3 +29,19 @@ async def refill_flat_groups(
         kept += drop_flat_groups(await draw(len(groups) - len(kept)))
         rounds += 1
     return Result(kept, {"refill_rounds": rounds, "refill_shortfall": len(groups) - len(kept)})
+
+
+def most_varied_groups(groups: list[Group], *, share: PositiveShare = 0.25) -> Result:
+    """The `share` of the groups, and at least one, whose raw rewards have the largest standard
+    deviation. Ties go to those drawn first. arXiv:2504.20073
+    """
+    spreads = [_spread(group) for group in groups]
+    ranked = sorted(range(len(groups)), key=lambda index: -spreads[index])
+    kept = sorted(ranked[: max(int(share * len(groups) + 1e-9), 1)])
+    metrics = {"group_std": mean(spreads), "group_std_kept": mean(spreads[i] for i in kept)}
+    return Result([groups[index] for index in kept], metrics)
+
+
+def _spread(group: Group) -> float:
+    rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
+    return stdev(rewards) if len(rewards) > 1 else 0.0

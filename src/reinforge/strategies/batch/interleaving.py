@@ -10,8 +10,6 @@ from reinforge.objectives.ranges import Count
 from reinforge.strategies.explore.guided import all_failed, passes, solution_in
 from reinforge.strategies.rollouts import Rollouts
 
-__all__ = ["interleave_demonstrations"]
-
 
 @needs(
     columns=["column"],

@@ -7,8 +7,6 @@ from reinforge.core.records import Task
 from reinforge.strategies.explore.guided import reported, solution_in
 from reinforge.strategies.rollouts import Rollouts
 
-__all__ = ["with_demonstration"]
-
 
 @needs(
     columns=["column"],

@@ -19,6 +19,8 @@ from reinforge.rewards.places import on_tokens
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.splicing import part_of
 
+__all__: list[str] = []  # none of these functions is a part
+
 
 def holding(*names: str) -> AfterValidator:
     """Checks that a template has a place for each of these."""

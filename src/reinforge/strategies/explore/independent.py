@@ -12,8 +12,6 @@ from reinforge.core.concurrency import gather
 from reinforge.core.records import Group, Role, Task
 from reinforge.strategies.rollouts import Rollouts
 
-__all__ = ["entropy_tempered_replies", "independent_replies", "with_greedy_baseline"]
-
 
 async def independent_replies(task: Task, replies: int, rollouts: Rollouts) -> Group:
     """Sample each reply afresh from the prompt."""

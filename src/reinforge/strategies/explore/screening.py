@@ -8,8 +8,6 @@ from reinforge.strategies.explore.guided import passes
 from reinforge.strategies.explore.independent import independent_replies
 from reinforge.strategies.rollouts import Rollouts
 
-__all__ = ["unless_greedy_passes"]
-
 
 async def unless_greedy_passes(
     task: Task, replies: int, rollouts: Rollouts, *, pass_mark: float = 1.0

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import math
 import sys
 from collections import defaultdict
@@ -21,7 +22,6 @@ from reinforge.strategies.draw.async_queue import RolloutQueue
 from reinforge.strategies.draw.together import RolloutRequest
 from reinforge.strategies.logs.summary import group_metrics
 from reinforge.strategies.memory import Memory, written
-from reinforge.strategies.notices import Notices
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.sources.batch_plan import BatchPlan
 from reinforge.strategies.sources.staleness import counting, refuse_signals, staleness_metrics
@@ -29,6 +29,7 @@ from reinforge.strategies.strategy import Strategy
 
 # The tables of the sampling options, and the explorer's settings, that batch parts have changed.
 _SAMPLING, _EXPLORER = "sampling", "explorer"
+log = logging.getLogger("reinforge")
 
 
 class _Explored(NamedTuple):
@@ -65,7 +66,12 @@ class RolloutSource:
         }
         self._states: dict[str, Any] = {}
         self._tables: dict[str, Mapping[str, Any]] = {}  # each is replaced, and never changed
-        self._version, self._notices = 0, Notices(strategy.parts)
+        self._version = 0
+        self._warnings = {  # by metric; each is logged once
+            metric: f"{part} {sentence}"
+            for part in strategy.parts
+            for metric, sentence in part.info.warns.items()
+        }
 
     async def next(self, step: int) -> Batch:
         bound, self._rewards.step = self._queue.depth, step
@@ -80,7 +86,8 @@ class RolloutSource:
         else:
             await sampler.release()
         metrics["tokens_generated"] = sampler.tokens_generated - generated
-        self._notices.see(metrics, step)
+        for metric in [metric for metric in self._warnings if metrics.get(metric)]:
+            log.warning("step %d: %s `%s` counts this.", step, self._warnings.pop(metric), metric)
         kept = {leaf for group in batch.groups for leaf in _leaves(group)}
         turns = (turn for group in batch.groups for e in group.episodes for turn in e.turns)
         return replace(
@@ -219,15 +226,10 @@ class _Step:
         return await self._explore(request, rollouts)
 
     async def _explore(self, request: RolloutRequest, rollouts: Rollouts) -> _Explored:
-        part = self._explorer
+        part, keyed = self._explorer, rollouts.under(*request.key)
         memory = Memory(self.tables.get(part.key, {}))
-        inputs = {
-            "task": request.task,
-            "replies": request.replies,
-            "memory": memory,
-            "step": rollouts.step,
-        }
-        result = await self._call(part, **inputs, rollouts=rollouts.under(*request.key))
+        inputs = {"task": request.task, "replies": request.replies, "step": rollouts.step}
+        result = await self._call(part, **inputs, memory=memory, rollouts=keyed)
         if not isinstance(result.value, Group):
             raise UserError(f"{part} must return a Group.")
         return _Explored(result, memory, rollouts.sampler)

@@ -12,8 +12,6 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Task
 from reinforge.core.seeds import derive_seed
 
-__all__ = ["in_epochs"]
-
 
 def in_epochs(
     tasks: Sequence[Task],

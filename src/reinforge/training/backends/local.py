@@ -10,6 +10,7 @@ from typing import Any
 from reinforge.config.parts import Part
 from reinforge.config.settings import Settings
 from reinforge.models.devices import choose_hardware
+from reinforge.models.files.source import ModelSource
 from reinforge.models.loading.load import load_network
 from reinforge.models.memory.plan import plan_memory
 from reinforge.models.memory.workload import Workload
@@ -67,6 +68,12 @@ class LocalEngines:
 
     def watch(self, changed: Callable[[], None]) -> None:
         """They never do."""
+
+
+def load_frozen(source: ModelSource, beside: Placement) -> Network:
+    """Another model that reads the policy's sequences, on the policy's device."""
+    policy = beside.policy
+    return load_network(source, policy.hardware, policy.seed, beside.memory.longest, trains=False)
 
 
 def load_policy(placement: Placement) -> tuple[Network, LocalSampler]:

@@ -1,13 +1,12 @@
-"""The policy's companions, its further models and heads: planned from their files, then loaded."""
+"""The models and heads beside the policy: planned from their files, and then loaded."""
 
 import logging
-import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from reinforge.config.aux_models import AuxModelSpec, DeclaredModels
-from reinforge.config.settings import OptimSettings
+from reinforge.config.settings import ModelSettings, OptimSettings
 from reinforge.config.settings.objective import AuxModelSettings
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import POLICY
@@ -17,7 +16,7 @@ from reinforge.learner.model_set import trained_file
 from reinforge.learner.ranks import SingleRank
 from reinforge.models.devices import Hardware
 from reinforge.models.files.source import ModelSource, open_model
-from reinforge.models.heads import HEADS_FOLDER, read_heads
+from reinforge.models.heads import read_heads
 from reinforge.models.loading.load import load_trained, skeleton
 from reinforge.models.loading.quantization import quantized
 from reinforge.models.memory.plan import MemoryPlan
@@ -143,18 +142,18 @@ def check_routes(declared: DeclaredModels, tasks: Iterable[Task]) -> None:
                 )
 
 
-def copy_aux_models(start: Path, folder: Path) -> None:
-    """Add to an export the heads and trained models of the checkpoint or folder that it is of."""
-    if (start / HEADS_FOLDER).is_dir():
-        shutil.copytree(start / HEADS_FOLDER, folder / HEADS_FOLDER)
-
-
-def _open(label: str, model: AuxModelSettings, policy: ModelSource) -> ModelSource:
-    """A trained model is held as the policy is, with any adapter; a frozen one as it comes."""
+def aux_model_settings(model: AuxModelSettings, policy: ModelSettings) -> ModelSettings:
+    """A trained model gets the policy's adapter and quantisation. A frozen one gets neither."""
+    if not model.name:
+        return policy
     changes: dict[str, object] = {"name": model.name, "revision": model.revision}
     changes |= {"checkpoint": None, "routing_replay": False}
     changes |= {} if model.trained else {"adapter": None, "bits": None}
-    source = open_model(policy.settings.model_copy(update=changes))
+    return policy.model_copy(update=changes)
+
+
+def _open(label: str, model: AuxModelSettings, policy: ModelSource) -> ModelSource:
+    source = open_model(aux_model_settings(model, policy.settings))
     if source.config.is_encoder_decoder != policy.config.is_encoder_decoder:
         raise UserError(
             f"Of objective.models.{label} ({model.name}) and the policy, only one is an "

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from reinforge.config.recipes import load_recipe
-from reinforge.config.resolve import Overrides, file_layer, flag_layers, validate
+from reinforge.config.resolve import Overrides, file_layer, flag_layers, resolve_some
 from reinforge.config.settings import (
     DataSettings,
     GradingSettings,
@@ -25,7 +25,6 @@ from reinforge.config.settings import (
 )
 from reinforge.config.settings.base import Table
 from reinforge.config.settings.data import GENERATED, SourceSettings
-from reinforge.config.tables import merge
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
 from reinforge.data.context import PASSAGES
@@ -36,6 +35,7 @@ from reinforge.runs.run import Run
 if TYPE_CHECKING:  # `reinforge data` seldom needs a reward, and starts faster without
     from reinforge.rewards.grader import Rewards
 
+_BY_SOURCE = ("subset", "revision", "files", "sheet", "encoding", "quoted", "difficulty", "size")
 log = logging.getLogger("reinforge")
 
 
@@ -111,20 +111,30 @@ def load_data(
     settings: Settings | ReadingSettings,
     dropped: Counter[str] | None = None,
     unshown: Unshown | None = None,
+    *,
+    data: DataSettings | None = None,
+    prompts_only: bool = False,
 ) -> list[Task]:
-    """All the tasks of `settings.data`, with their replies if the recipe learns from those."""
-    led = isinstance(settings, Settings) and (settings.env or settings.agent)  # they write prompts
-    data = with_private_columns_hidden(settings)
+    """The tasks of `data`, or else of `settings.data`, with replies if the recipe trains on those.
+
+    With `prompts_only` a row needs no reply, since the policy will write one.
+    """
+    writes_prompts = isinstance(settings, Settings) and (settings.env or settings.agent)
+    data = with_private_columns_hidden(settings, data)
     with template_offers(settings) as offers:
-        if settings.offline.examples and not led:
+        if settings.offline.examples and not writes_prompts:
+            offline = OfflineSettings(examples="scored") if prompts_only else settings.offline
             faults = Counter[str]() if dropped is None else dropped
-            return [*load_examples(data, settings.offline, faults, offers, unshown)]
-        return load_tasks(data, need_prompt=not led, offers=offers, unshown=unshown)
+            return [*load_examples(data, offline, faults, offers, unshown)]
+        return load_tasks(data, need_prompt=not writes_prompts, offers=offers, unshown=unshown)
 
 
-def with_private_columns_hidden(settings: Settings | ReadingSettings) -> DataSettings:
+def with_private_columns_hidden(
+    settings: Settings | ReadingSettings, data: DataSettings | None = None
+) -> DataSettings:
     """The policy is not shown what a judge or a hint reads, or a passage that it is to look for."""
-    private, data = list(_private_columns(settings)), settings.data
+    data = data or settings.data
+    private = list(_private_columns(dict(settings) | {"data": data}))
 
     def hiding(source: SourceSettings) -> dict[str, Any]:
         return {"hidden_columns": [*(source.hidden_columns or data.hidden_columns or ()), *private]}
@@ -145,9 +155,10 @@ def _private_columns(table: Any) -> Iterator[str]:
             yield from _private_columns(value)
 
 
-def load_task_sets(settings: Settings) -> TaskSets:
+def load_task_sets(settings: Settings, prompts_only: bool = False) -> TaskSets:
     name_unused_settings(settings.data, settings.eval.data)
-    tasks = load_data(settings, dropped := Counter[str](), unshown := Unshown())
+    dropped, unshown = Counter[str](), Unshown()
+    tasks = load_data(settings, dropped, unshown, prompts_only=prompts_only)
     if settings.eval.holdout:
         sides = split_holdout(tasks, settings.eval.holdout, settings.data.version == 1)
         return TaskSets(*sides, dropped, unshown)
@@ -158,15 +169,9 @@ def load_task_sets(settings: Settings) -> TaskSets:
             "eval.data belongs to no source of the mix, so it has no reward. Use eval.holdout, "
             "which covers every source, or give a reward for all tasks with --reward."
         )
-    other = settings.model_copy(update={"data": held_out_data(settings)})
-    held_out = load_data(as_prompts(other) if _is_for_sampling(other) else other)
+    prompts_only |= _is_for_sampling(settings)
+    held_out = load_data(settings, data=held_out_data(settings), prompts_only=prompts_only)
     return TaskSets(tasks, held_out, dropped, unshown)
-
-
-def as_prompts(settings: Settings) -> Settings:
-    """Settings under which a row needs no reply, as the policy is to write one."""
-    offline = OfflineSettings(examples="scored") if settings.offline.examples else settings.offline
-    return settings.model_copy(update={"offline": offline})
 
 
 def _is_for_sampling(settings: Settings) -> bool:
@@ -216,16 +221,7 @@ def name_unused_settings(data: DataSettings, held_out: Any = None) -> None:
     }
     for prefix, (table, sources) in tables.items():
         used = {key for source in sources for key in _settings_for(source)}
-        for key in (
-            "subset",
-            "revision",
-            "files",
-            "sheet",
-            "encoding",
-            "quoted",
-            "difficulty",
-            "size",
-        ):
+        for key in _BY_SOURCE:
             if getattr(table, key) is not None and key not in used:
                 log.warning("%s.%s does nothing for this kind of data.", prefix, key)
 
@@ -247,26 +243,17 @@ def reading_settings(
     layers = []
     if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".toml":
         file = file_layer(Path(data))
-        layers, data = (
-            [{key: file[key] for key in ReadingSettings.model_fields if key in file}],
-            None,
-        )
-        recipe = recipe or file.get("recipe")
+        layers.append({key: file[key] for key in ReadingSettings.model_fields if key in file})
+        data, recipe = None, recipe or file.get("recipe")
     if recipe:
         tables = load_recipe(recipe).tables
         layers.insert(0, {key: tables[key] for key in ("data", "offline") if key in tables})
     layers += flag_layers({"data": data, "reward": reward}, overrides)
-    tables = functools.reduce(merge, layers, dict[str, Any]())
-    if (labels := tables.pop("only_rewards", None)) is not None:
-        tables["reward"] = {k: v for k, v in tables.get("reward", {}).items() if k in labels}
-    if other := tables.keys() - ReadingSettings.model_fields.keys():
-        raise UserError(
-            f"{min(other)} has no bearing on how data is read. Only data, reward and offline do."
-        )
-    reading = validate(ReadingSettings, tables)
+    refusal = "has no effect on how data is read. Only data, reward and offline do."
+    reading = resolve_some(ReadingSettings, layers, refusal)
     name_unused_settings(reading.data)
     if reward and not any(source.template for source in reading.data.sources().values()):
-        log.warning("A reward bears on reading only through data.template, which is not set.")
+        log.warning("The reward has no effect on how data is read, as data.template is not set.")
     return reading
 
 

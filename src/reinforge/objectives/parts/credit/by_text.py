@@ -12,8 +12,6 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.ranges import Count, Share
 
-__all__ = ["key_token_bonus", "shared_segments"]
-
 
 def key_token_bonus(
     advantage: Tensor,

@@ -12,18 +12,6 @@ from reinforge.core.records import Episode
 from reinforge.objectives.math import masked
 from reinforge.objectives.ranges import Count, Margin, Share
 
-__all__ = [
-    "finished_only",
-    "first_turns",
-    "high_entropy",
-    "most_informative_tokens",
-    "most_varied_replies",
-    "not_spurious",
-    "outside_tag",
-    "position_window",
-    "surprisal_band",
-]
-
 
 def finished_only(truncated: Tensor) -> Tensor:
     """Leave out replies that were cut off. They still count in baselines. arXiv:2503.14476"""

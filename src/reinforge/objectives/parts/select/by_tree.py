@@ -9,8 +9,6 @@ from torch import Tensor
 from reinforge.core.records import Episode, Role, Segment
 from reinforge.objectives.ranges import PositiveShare
 
-__all__ = ["each_segment_once", "unsure_tokens"]
-
 
 def each_segment_once(episodes: Sequence[Episode], mask: Tensor) -> Tensor:
     """A shared segment counts in the first trained episode that holds it, and in no other."""

@@ -9,20 +9,6 @@ from reinforge.objectives.math.groups import Groups, per_spread, spread
 from reinforge.objectives.math.turns import Turns
 from reinforge.objectives.ranges import Margin, Positive, Share
 
-__all__ = [
-    "all_correct",
-    "entropy_level",
-    "given_tokens",
-    "high_covariance",
-    "importance_weighted_baseline",
-    "low_entropy",
-    "low_entropy_by_covariance",
-    "reference_certainty",
-    "standardized_over_update",
-    "turn_starts",
-    "unlikely_but_plausible",
-]
-
 
 def standardized_over_update(advantage: Tensor, mask: Tensor) -> Tensor:
     """(A - mean) / (std + 1e-6), over the update's replies."""
@@ -58,12 +44,6 @@ def entropy_level(old_entropy: Tensor, selected: Tensor, *, quantile: Share = 0.
     return z / torch.where(z > 0, z.max(), -z.min()).clamp(min=1e-8)
 
 
-def covariance(advantage: Tensor, logprob: Tensor, selected: Tensor) -> Tensor:
-    """(A - mean A) (log p - mean log p)."""
-    centered = advantage - masked.mean(advantage, selected)
-    return centered * (logprob - masked.mean(logprob, selected))
-
-
 def high_covariance(
     advantage: Tensor, logprob: Tensor, selected: Tensor, *, share: Share = 2e-4
 ) -> Tensor:
@@ -72,7 +52,7 @@ def high_covariance(
     arXiv:2505.22617
     """
     count = max(int(share * selected.sum().item()), 1)
-    return masked.largest(covariance(advantage, logprob, selected), selected, count)
+    return masked.largest(masked.covariance(advantage, logprob, selected), selected, count)
 
 
 def low_entropy_by_covariance(
@@ -91,7 +71,7 @@ def low_entropy_by_covariance(
     """
     low = selected & (entropy <= masked.quantile(entropy, selected, quantile))
     count = max(int(share * low.sum().item()), 1)
-    top = masked.largest(covariance(advantage, logprob, selected), low, count)
+    top = masked.largest(masked.covariance(advantage, logprob, selected), low, count)
     return low.double().masked_fill(top, boost)
 
 

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__ = ["balanced_classes"]
-
 
 def balanced_classes(correct: Tensor) -> Tensor:
     """N / (2 n), where n of the N replies are right, or wrong, like this one."""

@@ -17,22 +17,10 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.ranges import Margin, Positive
 
-__all__ = [
-    "bradley_terry",
-    "guided_log_ratio_preference",
-    "length_disentangled_preference",
-    "likelihood_margin",
-    "log_ratio_preference",
-    "prospect_value",
-    "reward_gap_matching",
-    "squared_preference",
-    "token_reward_likelihood",
-]
-
 _TIE = 1e-5  # two passes over the same weights differ by rounding
 
 
-def gap(value: Tensor, chosen: Tensor, group: Groups) -> Tensor:
+def _gap(value: Tensor, chosen: Tensor, group: Groups) -> Tensor:
     """[episodes, 1]: the chosen reply's value less the rejected one's."""
     return group.sum(torch.where(chosen, value, -value))
 
@@ -59,7 +47,7 @@ def log_ratio_preference(
 
     `smoothing` is the share of labels that are taken to be the wrong way round.
     """
-    margin = beta * gap(masked.row_sum(logprob - ref_logprob, mask), chosen, group)
+    margin = beta * _gap(masked.row_sum(logprob - ref_logprob, mask), chosen, group)
     return _ranked(-(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin), margin)
 
 
@@ -78,7 +66,7 @@ def squared_preference(
     arXiv:2310.12036
     """
     reduce = masked.row_mean if per_token else masked.row_sum
-    difference = gap(reduce(logprob - ref_logprob, mask), chosen, group)
+    difference = _gap(reduce(logprob - ref_logprob, mask), chosen, group)
     return _ranked((difference - 1 / (2 * beta)) ** 2, difference)
 
 
@@ -92,7 +80,7 @@ def likelihood_margin(
     gamma: Margin = 1.0,
 ) -> Result:
     """-log sigmoid(beta x the gap in mean log p - gamma), with no reference. arXiv:2405.14734"""
-    margin = beta * gap(masked.row_mean(logprob, mask), chosen, group)
+    margin = beta * _gap(masked.row_mean(logprob, mask), chosen, group)
     return _ranked(-logsigmoid(margin - gamma), margin)
 
 
@@ -112,8 +100,8 @@ def reward_gap_matching(
 
     m = beta x the gap in log(p(reply) / p_ref(reply)), and g = eta x the gap in reward.
     """
-    margin = beta * gap(masked.row_sum(logprob - ref_logprob, mask), chosen, group)
-    target = eta * gap(reward, chosen, group)
+    margin = beta * _gap(masked.row_sum(logprob - ref_logprob, mask), chosen, group)
+    target = eta * _gap(reward, chosen, group)
     if distance == "squared":
         return _ranked((margin - target) ** 2, margin)
     sides = [(target, margin), (-target, -margin)]
@@ -138,7 +126,7 @@ def guided_log_ratio_preference(
     """
     guide = strength * beta * (dpo_logprob - ref_logprob)
     weighted = (1 + torch.where(chosen, guide, -guide)) * (logprob - ref_logprob)
-    margin = beta * gap(masked.row_sum(weighted, mask), chosen, group)
+    margin = beta * _gap(masked.row_sum(weighted, mask), chosen, group)
     return _ranked(-logsigmoid(margin), margin)
 
 
@@ -160,7 +148,7 @@ def token_reward_likelihood(
     g = sigmoid(log p_better - log p_worse) - 1/2, and m is `log_ratio_preference`'s margin. g is 0
     for a reply that is too long to be read twice.
     """
-    margin = beta * gap(masked.row_sum(logprob.detach() - ref_logprob, mask), chosen, group)
+    margin = beta * _gap(masked.row_sum(logprob.detach() - ref_logprob, mask), chosen, group)
     rewards = ((better_logprob - worse_logprob).sigmoid() - 0.5) * (has_better & has_worse)
     return -(-margin).sigmoid() * beta * group.sum(masked.row_sum(rewards * logprob, mask))
 
@@ -196,7 +184,7 @@ def bradley_terry(
 
     arXiv:1706.03741, 2307.09288, 2312.09244
     """
-    margin = gap(score, chosen, group)
+    margin = _gap(score, chosen, group)
     wanted = margin.new_tensor([[float(e.task.columns.get("margin") or 0)] for e in episodes])
     return _ranked(-logsigmoid(margin - wanted) + centering * group.sum(score) ** 2, margin)
 
@@ -216,5 +204,5 @@ def length_disentangled_preference(
     score = score.double()
     slopes, penalty = correlation[:, :1, :2], correlation[:, :1, 2]
     penalty = penalty + (slopes * (score - score.detach())).sum(-1)
-    ranking = -logsigmoid(gap(score.sum(-1), chosen, group))
-    return _ranked(ranking + strength * penalty, gap(score[..., 0], chosen, group))
+    ranking = -logsigmoid(_gap(score.sum(-1), chosen, group))
+    return _ranked(ranking + strength * penalty, _gap(score[..., 0], chosen, group))

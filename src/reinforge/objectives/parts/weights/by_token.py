@@ -4,18 +4,7 @@ import torch
 from torch import Tensor
 
 from reinforge.objectives.math import masked
-from reinforge.objectives.parts.statistics.per_update import covariance
 from reinforge.objectives.ranges import Margin, PositiveShare, Share
-
-__all__ = [
-    "by_attention_entropy",
-    "by_entropy_and_ratio",
-    "drop_high_covariance",
-    "entropy_gate",
-    "random_prefix",
-    "random_tokens",
-    "sampled_only",
-]
 
 
 def entropy_gate(entropy: Tensor, selected: Tensor, *, quantile: Share = 0.8) -> Tensor:
@@ -58,7 +47,7 @@ def drop_high_covariance(
     They are drawn from those with `above` < covariance < `below` that a clip at 1 +- `margin`
     leaves alone. arXiv:2505.22617
     """
-    value = covariance(advantage, logprob, selected)
+    value = masked.covariance(advantage, logprob, selected)
     clipped = advantage.sign() * (log_ratio.exp() - 1) > margin
     eligible = selected & ~clipped & (value > above) & (value < below)
     return ~masked.largest(noise, eligible, max(int(share * selected.sum().item()), 1))

@@ -10,8 +10,6 @@ from reinforge.core.records import Episode
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.math.trees import Node, paths_of, trained
 
-__all__ = ["by_branching", "first_segment"]
-
 
 def first_segment(turn: Tensor) -> Tensor:
     """1 up to the reply's first fork, and 0 after it. arXiv:2512.15274"""
