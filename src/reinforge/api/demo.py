@@ -38,7 +38,11 @@ def demo(
     set: Overrides = None,
     show: Callable[[str], object] = print,
 ) -> Run:
-    """Teach a small model a generated task, show held-out results, and write a report."""
+    """Train a small model to name the largest of three numbers, as `reinforge demo` does.
+
+    It writes a report and returns the `Run`. `out` is the run's folder, by default a new one under
+    `runs/`. `seed` and `set` are as for `train`. `show` is called with the text of the results.
+    """
     names = (f"runs/demo-{n}" if n > 1 else "runs/demo" for n in itertools.count(1))
     out = out or next(name for name in names if not Path(name).exists())
     show(f"Teaching {MODEL} to name the largest of three numbers, and then to stop.")

@@ -26,10 +26,13 @@ def export(
     merge: bool = False,
     average_with: Sequence[PathLike] = (),
 ) -> Path:
-    """Write a folder that `from_pretrained` loads, as `reinforge export` does.
+    """Write a run's model for `from_pretrained`, as `reinforge export` does, and return its folder.
 
-    `checkpoint` is "last", "best" or a step. `merge` folds an adapter into its base.
-    `average_with` are further reward models, whose weights are averaged with this run's.
+    :param run: The run's folder.
+    :param out: A new or empty folder.
+    :param checkpoint: Which weights to write: `"last"`, `"best"` or a step.
+    :param merge: Merge an adapter into the model, so that loading it does not need PEFT.
+    :param average_with: For a reward model: others whose weights are averaged with this run's.
     """
     show_messages()
     run, folder = Run(run), Path(out).expanduser().resolve()

@@ -18,9 +18,10 @@ def report(
     *,
     divergence: bool = False,
 ) -> Path:
-    """Write a self-contained HTML page, as `reinforge report` does, and return its path.
+    """Write one HTML page on a run or a study, as `reinforge report` does, and return its path.
 
-    `divergence` first scores the replies on the page with the starting model, which it loads.
+    `source` is the folder of the run or study. `out` is the file, by default `report.html` in that
+    folder. `divergence` loads the starting model, to show which tokens training made more likely.
     """
     show_messages()
     run = Run(source)

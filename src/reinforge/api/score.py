@@ -93,10 +93,14 @@ def score(
     set: Overrides = None,
     on_row: Callable[[ScoredRow], object] | None = None,
 ) -> Scoring:
-    """Grade the replies in a file, a data set or a list, as `reinforge score` does.
+    """Grade replies that are already written, as `reinforge score` does. No model is trained.
 
-    They are in `column`, by default `completion`. Without that, only the references are checked.
-    With `on_row`, each row is passed to it in order, and none is kept.
+    `data`, `reward` and `set` are written as for `train`. The replies are in `column`, by default
+    `completion`. If the data has no such column, its reference answers are graded instead.
+
+    The result has the `mean` score, the number of rows that `passed`, counts of `statuses`, any
+    `problems` with the reference answers, and the `rows`. With `on_row`, each row is passed to that
+    function in order and is not kept.
     """
     show_messages()
     settings = resolve_some(_Settings, flag_layers({"data": data, "reward": reward}, set), _ONLY)

@@ -51,12 +51,27 @@ def train(
     start_from: PathLike | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
 ) -> Run:
-    """Train a model, as `reinforge train` does, and return the run.
+    """Train a model, as `reinforge train` does, and return its `Run`.
 
-    `data` is a file, a Hub id, a `datasets.Dataset` or a list. `reward` is a name, a function or a
-    list of them, and so is `tool`. `env` is a name or a class, and `agent` a function.
-    `set` holds any other settings: `{"optim.lr": 1e-5}` or `["optim.lr=1e-5"]`.
-    `on_step` is called with each step's metrics. Ctrl-C saves, and raises `KeyboardInterrupt`.
+    Arguments override the config file, which overrides the recipe. Ctrl-C saves a checkpoint and
+    raises `KeyboardInterrupt`. Bad settings or data raise `UserError`.
+
+    :param config: A TOML file of settings.
+    :param model: A name on the Hugging Face Hub, or the folder of a model or of a run.
+    :param data: The tasks: a file, a Hub data set's name, a `datasets.Dataset` or a list.
+    :param reward: A built-in reward's name, `"file.py:function"`, a function, or a list of these.
+    :param tool: A tool that the model may call, or a list of them, given as rewards are.
+    :param env: An environment that answers the model's turns: a name or a class.
+    :param agent: A function that runs each episode and calls the model itself.
+    :param recipe: The method: a built-in recipe's name or a TOML file. Default: `"grpo"`.
+    :param out: The run's folder. Default: a new one under `runs/`, named by the date and time.
+    :param steps: The number of batches to train on. Default: 100.
+    :param epochs: Passes over the tasks, in place of `steps`.
+    :param seed: The seed of every random choice. Default: 0.
+    :param set: Any other settings, as `{"optim.lr": 1e-5}` or `["optim.lr=1e-5"]`.
+    :param resume: Continue the run in `out` from its last checkpoint, with its stored settings.
+    :param start_from: An earlier run, whose weights and settings this new run starts from.
+    :param on_step: Called after each step with its metrics, a dict as in `metrics.jsonl`.
     """
     show_messages()
     flags = {"model": model, "data": data, "reward": reward, "recipe": recipe}
@@ -79,9 +94,13 @@ def check(
     show: Callable[[str], object] = print,
     **flags: Any,
 ) -> Check:
-    """Try one batch and discard its update, as `reinforge train --check` does. Writes nothing.
+    """Try one batch, as `reinforge train --check` does. It saves nothing.
 
-    Takes the arguments of `train` that are settings. Of several stages, it tries the first.
+    It takes the arguments of `train`, except `out`, `resume` and `on_step`. With several stages, it
+    checks the settings of all and tries the first. `show` is called with the text of the report.
+
+    The result has a `prompt` as the model sees it, the batch's `metrics`, the peak memory in
+    `planned_bytes`, and the time of all the steps in `projected_seconds`.
     """
     show_messages()
     settings = requested_settings(config, flags, set, start_from)

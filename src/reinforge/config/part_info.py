@@ -11,10 +11,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True, kw_only=True)
 class PartInfo:
-    """A decorator for parts. A run that lacks what one needs is refused before the weights load.
+    """A decorator that declares what a part needs, as in `@needs(columns=["solution"])`.
 
-    Each of `columns`, `models`, `heads` and `objectives` holds names. A name that is also one of
-    the part's settings stands for that setting's value, and for nothing where the value is None.
+    A run that lacks any of it is refused before the weights load. Each of `columns`, `models`,
+    `heads` and `objectives` lists names. A name that is also a setting of the part stands for that
+    setting's value, and is skipped if the value is None.
     """
 
     columns: Sequence[str] = ()
@@ -24,33 +25,34 @@ class PartInfo:
     heads: Sequence[str] = ()
     """Labels that must be in `objective.heads`."""
     objectives: Sequence[str] = ()
-    """Names that must be in `objectives`."""
+    """Labels that must be in the setting `objectives`."""
     explorer_settings: Sequence[str] = ()
-    """The settings of `strategy.explore` that the part changes."""
+    """Settings that `strategy.explore` must have, because this part changes them."""
     single_replies: bool | Callable[..., bool] = False
-    """It cannot work with tools, environments or agents. May be a function of its settings."""
+    """Refuse runs with tools, an environment or an agent. It may be a function of the settings."""
     longest_prompt: Callable[..., Task] | None = None
-    """For a part that lengthens prompts: from `(task, max_tokens, **settings)` to the task at its
-    longest, so that the memory plan allows for it."""
+    """For a part that makes prompts longer: a function `(task, max_tokens, **settings)` that
+    returns the task at its longest, so that the run leaves enough context and memory for it."""
     synchronous: bool = False
-    """It trains on replies of earlier steps, so rollouts cannot also run ahead."""
+    """Refuse `cluster.max_staleness`, because the part trains on replies from earlier steps."""
     sampler: Sequence[str] | Callable[..., Sequence[str]] = ()
-    """What not every sampler gives: `entropies`, `score` or `temperature_rule`. May be a function
-    of its settings."""
+    """Features that the sampler must have: each token's `entropies`, the `score` of given tokens,
+    or a `temperature_rule` for each token. It may be a function of the settings."""
     group_at_least: str | None = None
-    """Its setting that holds the smallest group that it can work with."""
+    """The name of the part's setting whose value `rollout.group_size` must reach."""
     attention: bool = False
-    """The signal reads attention weights."""
+    """For a signal: it reads attention weights, so the model must compute them."""
     off_policy: bool = False
-    """It acts only once the policy has moved since the batch was drawn."""
+    """The part has no effect with one update per batch. A user who sets it is then told so."""
     tokenwise: bool = False
-    """Its value at a token depends on no later token, so a tail without weight need not be run."""
+    """Its value at a token depends on no later token, so unweighted ends of replies are skipped."""
     gives_baseline: bool = False
-    """The explorer adds a baseline reply to each group."""
+    """For an explorer: it adds to each group a baseline reply, which is not trained on."""
     fresh_share: str | None = None
-    """Its setting that holds the share of a batch that is newly drawn."""
+    """For a batch part: the name of its setting that gives the newly sampled share of a batch."""
     warns: Mapping[str, str] = field(default_factory=dict)
-    """Its metrics that rise above 0 at one of its limits, each with the sentence to log then."""
+    """Warnings by the name of one of the part's metrics. Each is logged once, when that is not 0.
+    """
 
     def __call__(self, function: F) -> F:
         function.part_info = self  # type: ignore[attr-defined]

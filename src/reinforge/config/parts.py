@@ -19,15 +19,15 @@ from reinforge.core.tracebacks import locate
 
 @dataclass(frozen=True)
 class Result:
-    """What a part may return in place of its bare value.
-
-    A part that names the argument `state` gets None at first, and then the `state` that it last
-    returned. State is made of JSON values, and is saved in checkpoints.
-    """
+    """What a part returns in place of a bare value, to log metrics or to remember something."""
 
     value: Any
+    """What the part would otherwise return."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    """Numbers to log, by name. In the objective, a tensor is averaged over the tokens."""
     state: Any = None
+    """JSON values that are saved in checkpoints, and passed to the part's argument `state` on its
+    next call. That argument is None at first. Returning None keeps the earlier state."""
 
 
 @dataclass(frozen=True)

@@ -56,12 +56,19 @@ def evaluate(
     seed: int | None = None,
     set: Overrides = None,
 ) -> Evaluation | Measurement:
-    """Score a model or a run, as `reinforge eval` does.
+    """Score a model or a run on tasks, as `reinforge eval` does.
 
-    A run brings its own prompt and sampling settings, its rewards, tools and held-out tasks.
-    `against` is another model or run to score on the same tasks, or "base" for the model that the
-    run began from. `unsolved` is a new JSONL file for the rows that no reply passed.
-    A run with no reward, and a reward model, are measured by their own loss and accuracy.
+    A run brings its held-out tasks, rewards, tools and sampling settings. `data`, `reward`, `tool`,
+    `env`, `agent`, `seed` and `set` override those, and are written as for `train`.
+
+    The result has the `mean_reward` and further statistics. A run without a reward, or a reward
+    model, is measured by its `loss` and accuracy instead. Either result has `as_json()`.
+
+    :param model: A name on the Hugging Face Hub, or the folder of a model or of a run.
+    :param samples: Replies to sample for each task.
+    :param checkpoint: Which weights of a run to score: `"last"` (the default), `"best"` or a step.
+    :param against: A model or run to compare with, or `"base"` for the run's starting model.
+    :param unsolved: A new JSONL file, to be given the rows that no reply passed.
     """
     show_messages()
     flags = {"data": data, "reward": reward, "eval.samples": samples, "seed": seed}

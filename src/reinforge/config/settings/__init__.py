@@ -42,38 +42,38 @@ __all__ = [
 
 class Settings(Table):
     recipe: str = "grpo"
-    """A built-in recipe's name, or a TOML file."""
+    """The training method: a built-in recipe's name, or a TOML file."""
     seed: Annotated[int, Field(ge=0)] = 0
-    """Every random choice derives from it."""
+    """The seed of every random choice in the run."""
     steps: Count | None = None
-    """Batches to train on. Default: 100."""
+    """The number of steps. Each trains on one batch. Default: 100."""
     epochs: Positive | None = None
-    """Stands for `steps`: epochs x tasks / `rollout.prompts`, rounded up."""
+    """Passes over the tasks, in place of `steps`: epochs x tasks / `rollout.prompts`."""
     model: ModelSettings
     data: DataSettings
     reward: dict[str, PartSpec] = {}
-    """The rewards, by label. Each takes a `weight`."""
+    """The rewards, by label. A reply's reward is their sum, each times its `weight`."""
     tool: dict[str, PartSpec] = {}
-    """The tools that the policy may call, by label."""
+    """The tools that the model may call, by label."""
     env: PartSpec | None = None
-    """The environment that answers the policy's turns. Its rewards add up to the reward `env`."""
+    """The environment that answers the model's turns. Its rewards add up to the reward `env`."""
     agent: PartSpec | None = None
-    """A function that leads each episode itself. What it returns is the reward `env`."""
+    """A function that runs each episode and calls the model. It returns the reward `env`."""
     shaping: dict[str, PartSpec] = {}
-    """Parts that change the reward that the objective sees, in order."""
+    """Parts that change the reward before training, in order. Logs keep the raw reward."""
     dense_reward: PartSpec | None = None
-    """Spreads each reward model's score over the tokens of the reply."""
+    """A part that spreads each reward model's score over the tokens of the reply."""
     grading: GradingSettings = GradingSettings()
     rollout: RolloutSettings = RolloutSettings()
     strategy: StrategySettings = StrategySettings()
     offline: OfflineSettings = OfflineSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     objectives: dict[str, str] = {}
-    """Further objectives that a batch may name. Each is that of a recipe, by name or file."""
+    """Further objectives, by label, for parts that switch between them. Each names a recipe."""
     optim: OptimSettings = OptimSettings()
     learner: LearnerSettings = LearnerSettings()
     cluster: ClusterSettings | None = None
-    """Runs on Ray. Without it, everything is in one process."""
+    """Any setting in this table runs the job on Ray. Without one, it runs in one process."""
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     tracking: TrackingSettings = TrackingSettings()

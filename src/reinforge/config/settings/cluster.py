@@ -12,32 +12,33 @@ from reinforge.core.errors import UserError
 
 class Resources(Table):
     cpus: Annotated[float, Field(ge=0)] | None = None
-    """Cores for each worker of this role. Default: at most one, and so few that all fit a node."""
+    """CPU cores for each worker of this role. Default: up to one, so that all fit on a node."""
     gpus: Annotated[float, Field(ge=0)] | None = None
-    """GPUs for each worker of this role. A vLLM sampler with several spans them."""
+    """GPUs for each worker of this role. With several, a vLLM sampler splits the model over them.
+    """
     custom: dict[str, Positive] = {}
     """Ray's custom resources for each worker, which can pin a role to some nodes."""
 
 
 class ClusterSettings(Table):
     address: str | None = None
-    """A Ray cluster to join: its head's `host:port`, or `auto`. Default: start one here."""
+    """The Ray cluster to join: its head's `host:port`, or `auto`. Default: start a local one."""
     gpus: Count | None = None
-    """The GPUs to use in all. A layout is chosen for whatever is not set."""
+    """The total number of GPUs. They are divided between learners and samplers for you."""
     learners: Count | None = None
-    """Processes that each hold a shard of the weights and of the optimiser's state."""
+    """The number of training processes. Each holds a shard of the weights and optimiser state."""
     samplers: Count | None = None
-    """Copies of the policy that write replies."""
+    """The number of copies of the model that generate replies."""
     reward_workers: Whole = 0
-    """Actors that grade. With 0, the controller's own processes do."""
+    """Ray actors that compute rewards. With 0, that is done where you ran the command."""
     env_workers: Whole = 0
-    """Actors that run tools, environments and agents. With 0, the controller does."""
+    """Ray actors that run tools, environments and agents. With 0, the main process does."""
     max_staleness: Whole = 0
-    """How many steps the weights that drew a token may lag behind. 0 is synchronous."""
+    """How many steps sampling may run ahead of training. With 0 they take turns."""
     engine: Literal["builtin", "vllm"] = "builtin"
-    """What samples. Any `cluster.vllm` setting makes `vllm` the default."""
+    """What generates replies. Any `cluster.vllm` setting makes `vllm` the default."""
     colocate: bool | None = None
-    """Samplers share the learners' GPUs, and sleep during the update. Default: by the layout."""
+    """Samplers share the learners' GPUs, and sleep during the update. Default: chosen for you."""
     timeout: Positive = 300
     """Seconds to wait for resources, a server, a transfer of weights or a learner's progress."""
     learner: Resources = Resources()

@@ -30,19 +30,19 @@ class ControlDataSettings(Table):
 
 class LoopSettings(Table):
     envs: Whole = 1
-    """Environments stepped together. With 0 the agent learns from `data` alone, and steps are
-    updates."""
+    """The number of environments to step together. With 0, the agent learns from `data` alone, and
+    `steps` counts updates."""
     vector: Vector = "loop"
-    """How they are stepped: in turn, each in a process, by the id's own vector form, or by
-    EnvPool. A factory that names `num_envs` makes its own."""
+    """How to step them: one after another (`loop`), in `processes`, as the environment's `native`
+    vector version, or with `envpool`. A factory with a `num_envs` argument makes its own."""
     rollout_steps: Count = 128
-    """Steps of each environment for a line of metrics; on-policy, also between updates."""
+    """Steps of each environment between lines of metrics and, on-policy, between updates."""
     epochs: Count | None = None
     """On-policy: passes over each rollout. Default: 1."""
     minibatch: Count = 256
     """Transitions per update."""
     discount: Share = 0.99
-    """The weight of the next step's value."""
+    """The discount on future rewards, often called gamma."""
     device: str = "cpu"
     """Where the networks learn, such as `cuda`."""
     threads: Count | None = None
@@ -53,11 +53,11 @@ class NetworkSettings(Table):
     hidden: list[Count] = [64, 64]
     """The widths of the hidden layers."""
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
-    """What follows each of them."""
+    """The activation function after each hidden layer."""
     layer_norm: bool = False
-    """Normalise the policy's hidden layers."""
+    """Apply layer normalisation in the policy's hidden layers."""
     image_features: Count = 256
-    """What the convolutions make of each image."""
+    """The number of features that the convolutional network gives for each image."""
     normalize: bool = False
     """Standardise observations by running statistics, which are saved with the policy."""
     checkpoint: str | None = None
@@ -68,18 +68,18 @@ class ControlOptimSettings(Table):
     lr: Rate = 3e-4
     """Adam's learning rate, or a schedule."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """Adam's decay rates."""
+    """The decay rates of Adam's two moving averages."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """Decoupled weight decay."""
+    """Weight decay, applied as AdamW does."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 0.0
-    """Longer gradients are scaled down to this. 0 turns clipping off."""
+    """A gradient with a larger norm is scaled down to this. 0 turns clipping off."""
 
 
 class OnPolicySettings(Table):
     surrogate: PartSpec = PartSpec(name="clip")
-    """The gain to maximise: any surrogate that treats each step by itself."""
+    """The part whose value the policy maximises at each step, such as PPO's `clip`."""
     gae_lambda: Share = 0.95
     """How far advantages look ahead, from one step (0) to the whole rollout (1)."""
     standardize: bool = True
@@ -96,42 +96,42 @@ class ConstraintSettings(Table):
     limit: Annotated[float, Field(ge=0)]
     """The most that an episode may cost on average."""
     margin: Decay = 0.0
-    """Aim this share below the limit, since the cost settles on both sides of its aim."""
+    """Aim this fraction below the limit, since the cost varies around what is aimed at."""
     cost: Annotated[str, Field(min_length=1)] = "cost"
     """The key of each step's cost in `info`."""
     multiplier: PartSpec = PartSpec(name="dual_ascent")
-    """Sets the price of cost, from how far episodes exceed the limit."""
+    """The part that sets the Lagrange multiplier, from how far episodes exceed the limit."""
     optimism: Annotated[float, Field(ge=0)] = 0.0
-    """Adds this much of their change since the last rollout to the advantages and the excess."""
+    """Damp oscillation: add this much of their latest change to the advantages and excess cost."""
 
 
 class ControlEvalSettings(Table):
     every: Count | None = None
-    """Steps between evaluations, with one at each end. Default: a fifth of the run, at most
-    100,000."""
+    """Steps between evaluations. The run is also evaluated at its start and its end. Default: a
+    fifth of the run, and at most 100,000."""
     episodes: Whole = 10
     """Episodes per evaluation. 0 turns it off."""
     deterministic: bool = True
     """Take the policy's likeliest action, and not a sample."""
     max_steps: Count = 10_000
-    """An episode that has not ended by then counts as it stands, with a warning."""
+    """An episode is cut off after this many steps, with a warning. Its return so far counts."""
 
 
 class ControlCheckpointSettings(Table):
     every: Count | None = None
-    """Steps between checkpoints. There is also one at the end, and at each new best. Default: a
-    fifth of the run, at most 100,000."""
+    """Steps between checkpoints. One is also saved at the end, and at each best evaluation.
+    Default: a fifth of the run, and at most 100,000."""
     keep: Count = 2
-    """How many of the newest to keep, besides the best."""
+    """How many of the newest checkpoints to keep, besides the best."""
 
 
 class ControlSettings(Table):
     recipe: str = "ppo"
-    """A built-in control recipe's name, or a TOML file."""
+    """The training method: a built-in control recipe's name, or a TOML file."""
     seed: Annotated[int, Field(ge=0)] = 0
-    """Every random choice derives from it."""
+    """The seed of every random choice in the run."""
     steps: Count = 100_000
-    """Environment steps in all, rounded up to whole rollouts. Offline, updates."""
+    """Total environment steps, rounded up to whole rollouts. From data alone, total updates."""
     env: PartSpec | None = None
     """A Gymnasium id or `file.py:factory`. Its other keys are the environment's arguments."""
     data: ControlDataSettings | None = None

@@ -10,30 +10,30 @@ from reinforge.core.errors import UserError
 
 class PreferenceSettings(Table):
     teacher: PartSpec | None = None
-    """Says which of two segments is better: `higher_return`, `ranked_factors` or your own.
-    Default: `higher_return`, unless there is a file."""
+    """The part that says which of two segments of episodes is better: `higher_return`,
+    `ranked_factors` or your own. Default: `higher_return`, unless `file` is set."""
     file: str | None = None
     """A CSV or JSONL file of comparisons that were made beforehand."""
     data: str | None = None
     """The data set whose episodes that file names. Default: `data.source`."""
     segment_steps: Count = 25
-    """The length of a segment."""
+    """The number of environment steps in a segment."""
     every: Count = 2000
-    """Steps between rounds of comparing and fitting."""
+    """Steps between rounds. Each round compares pairs of segments and trains the reward model."""
     per_round: Count = 20
     """Pairs that the teacher is shown in a round."""
     budget: Count = 1000
-    """Pairs that it is shown in all."""
+    """The most pairs that the teacher is shown in the whole run."""
     candidates: Count = 10
-    """Pairs drawn for each that is shown. Those on which the ensemble disagrees most are chosen."""
+    """Pairs to sample for each one shown. Those on which the networks disagree most are chosen."""
     members: Count = 3
-    """Networks in the ensemble."""
+    """The number of networks in the reward model's ensemble."""
     hidden: list[Count] = [64, 64]
-    """The widths of their hidden layers."""
+    """The widths of the reward model's hidden layers."""
     lr: Positive = 1e-3
-    """Their learning rate."""
+    """The reward model's learning rate."""
     updates: Count = 50
-    """Their updates for each `per_round` new comparisons."""
+    """The reward model's updates for each `per_round` new comparisons."""
 
     @model_validator(mode="before")
     @classmethod

@@ -13,8 +13,8 @@ GENERATED = ("generated:", "reasoning_gym:")  # how the name of a generated sour
 
 class SourceSettings(Table):
     source: Any = None
-    """A file, a Hub id, `generated:NAME` or `reasoning_gym:NAME`; from Python, a list or a
-    `Dataset` too."""
+    """The tasks: a file, a data set on the Hugging Face Hub, `generated:NAME` or
+    `reasoning_gym:NAME`. From Python, it may also be a list or a `Dataset`."""
     split: str = "train"
     """The split of a Hub data set or of generated tasks."""
     subset: str | None = None
@@ -25,31 +25,31 @@ class SourceSettings(Table):
     """The files to read from a Hub data set or a folder, as names or patterns. Default: those of
     the split."""
     sheet: str | None = None
-    """The sheet of a workbook. Default: the one whose header names a prompt."""
+    """The sheet of an Excel workbook. Default: the one that has a prompt column."""
     encoding: str | None = None
-    """Of a text file with no byte-order mark. Default: UTF-8."""
+    """The encoding of a text file that has no byte-order mark. Default: UTF-8."""
     quoted: bool | None = None
-    """Whether quotes enclose the cells of a CSV or TSV file. Default: they do, unless a TSV file
-    is a table only with its quotes as text."""
+    """Whether quotes enclose cells in a CSV or TSV file, or are plain text. Default: they enclose
+    cells, unless a TSV file can only be read the other way."""
     difficulty: Count | None = None
-    """Of generated tasks, from 1. Default: 1, or Reasoning Gym's own."""
+    """The difficulty of generated tasks, from 1. Default: 1, or Reasoning Gym's default."""
     size: Count | None = None
     """How many tasks to generate. Default: 2,000, or 200 of the `test` split."""
     prompt_column: str | None = None
-    """Default: found by its name."""
+    """The column with the prompt. Default: one with a name such as `prompt` or `question`."""
     answer_column: str | None = None
-    """Default: found by its name. `a.b` reaches into a column."""
+    """The column with the answer, or `a.b` for a nested field. Default: found by its name."""
     image_column: str | Literal[False] | None = None
-    """Holds a row's image, or a list of them. Default: found by its name. `false`: none."""
+    """The column with a row's images, or `false` for none. Default: found by its name."""
     hidden_columns: Strings | None = None
-    """Columns that the model is not shown, though named like `context` or `system`."""
+    """Columns to keep out of the prompt, even with a name such as `context` or `system`."""
     system: str | None = None
     """A system prompt, for prompts that have none."""
     template: str | None = None
-    """Builds the prompt from the row, as in `"Solve: {question}"`."""
+    """Builds the prompt from the row's columns, as in `"Solve: {question}"`."""
     version: Annotated[int, Field(ge=1, le=2)] = 2
-    """Of the rules for reading and holding out rows. A run stored without it has 1, and so keeps
-    the tasks that it began with."""
+    """The version of the rules for reading and holding out rows. Runs from earlier releases have 1,
+    so that they keep the tasks that they began with."""
 
     @field_validator("encoding")
     @classmethod
@@ -79,7 +79,7 @@ class DataSettings(SourceSettings):
     shuffle: bool = True
     """Visit the tasks in a new order each epoch."""
     overlong: Literal["refuse", "drop"] = "refuse"
-    """For prompts that leave no room for the reply. They are never shortened."""
+    """What to do when a prompt leaves no room for the reply. Prompts are never shortened."""
 
     def sources(self) -> dict[str, SourceSettings]:
         """Each source's settings, by its name in the mix. A lone source's name is empty."""

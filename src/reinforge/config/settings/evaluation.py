@@ -9,26 +9,26 @@ from reinforge.config.settings.base import Count, PartSpec, Table
 
 class ShiftSettings(Table):
     tuned: str
-    """A small model or run. What training changed in its logits is added to the scored model's."""
+    """A small trained model or run. The change in its logits is added to the evaluated model's."""
     base: str | None = None
     """The small model before training. Default: the one that the run began from."""
     strength: float = 1.0
-    """The factor on that change."""
+    """The factor by which that change is multiplied."""
 
 
 class EvalSettings(Table):
     holdout: Annotated[float, Field(ge=0)] = 0
-    """Tasks kept out of training to evaluate on: a count, or a fraction below 1."""
+    """How many tasks to keep out of training for evaluation: a count, or a fraction below 1."""
     data: Any = None
-    """Tasks to evaluate on, instead of a holdout. Read with the `data` settings."""
+    """Separate tasks to evaluate on, in place of `holdout`. The `data` settings apply to them."""
     split: str | None = None
     """The split of `eval.data` on the Hub. Default: `test`."""
     every: Count = 20
-    """Steps between evaluations. There is one at step 0 and one at the end."""
+    """Steps between evaluations. The run is also evaluated at step 0 and at its end."""
     samples: Count = 1
-    """Replies per task."""
+    """Replies to sample for each task."""
     temperature: Annotated[float, Field(ge=0)] | None = None
-    """0 is greedy. Default: `rollout.temperature`."""
+    """The sampling temperature. 0 always takes the likeliest token. Default: training's."""
     greedy: bool = True
     """Also score one greedy reply per task. Turn it off to save a paid judge's or agent's calls."""
     pass_mark: float = 1.0
@@ -36,9 +36,10 @@ class EvalSettings(Table):
     vote: Literal["final_answer", "whole_reply"] = "final_answer"
     """What replies must share to count together in the majority vote."""
     search: PartSpec | None = None
-    """In `eval`, finds each reply by search: `best_of_n`, `weighted_vote`, `beam` or `tree`."""
+    """For `reinforge eval`: find each reply by `best_of_n`, `weighted_vote`, `beam` or `tree`."""
     scorer: PartSpec | None = None
-    """Guides the search: a reward other than the grader, `value`, `likelihood` or `oracle`."""
+    """What ranks replies during the search: a reward that does not grade them, `value`,
+    `likelihood`, `self_verdict`, or `oracle`, which is the grading reward itself."""
     shift: ShiftSettings | None = None
 
     @model_validator(mode="after")

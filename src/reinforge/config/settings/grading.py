@@ -9,6 +9,7 @@ class GradingSettings(Table):
     workers: Count | None = None
     """Worker processes for rewards. Default: the number of cores, at most 8."""
     memory_gb: Positive = 4.0
-    """A worker that grows by more than this is replaced, and its reply is left ungraded."""
+    """A worker whose memory grows by more gigabytes is replaced, and its reply is not graded."""
     in_process: bool = False
-    """Call reward functions in this process, where they can share state but not be killed."""
+    """Call rewards in the main process. They can then share state, but a hung one cannot be ended.
+    """

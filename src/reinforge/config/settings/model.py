@@ -45,35 +45,35 @@ class Adapter(Table):
 
 class ModelSettings(Table):
     name: str
-    """A Hugging Face model's name, or a folder with a model or an adapter."""
+    """A model's name on the Hugging Face Hub, or a folder with a model, an adapter or a run."""
     revision: str | None = None
-    """The branch or commit to fetch."""
+    """The branch, tag or commit to download. Default: the latest."""
     checkpoint: str | None = None
     """A checkpoint folder of a run on this model, whose trained weights replace the model's own."""
     adapter: Adapter | None = None
-    """Train an adapter over a frozen base: `lora`, `dora`, `ia3`, `lokr`, `vera` or another of
-    PEFT's kinds. It takes `rank`, `alpha` (16 and 32 for LoRA), `targets` and the kind's own.
-    `experts=false` keeps LoRA off the experts of a mixture."""
+    """Train a small adapter and freeze the model: `lora`, `dora`, `ia3`, `lokr`, `vera` or another
+    of PEFT's kinds. It takes `rank` and `alpha` (16 and 32 for LoRA), `targets` and PEFT's settings
+    for that kind. `experts=false` keeps LoRA off the experts of a mixture of experts."""
     bits: Literal[4] | None = None
-    """4 holds the frozen base under an adapter in 4 bits."""
+    """Set it to 4 to quantise the frozen model under an adapter, as QLoRA does."""
     round_experts: bool = True
-    """With `bits`, false leaves the experts of a mixture as they are stored."""
+    """With `bits`, also quantise the experts of a mixture of experts."""
     device: str = "auto"
-    """`cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes the best there is."""
+    """`cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of computation; trained weights stay float32. `auto` is bfloat16 on CUDA that has it, and
-    float16 on other CUDA unless the model is known to overflow in it. Elsewhere it is float32."""
+    """The precision of computation. Trained weights stay in float32. On CUDA, `auto` is bfloat16,
+    or on an older GPU float16 unless the model is known to overflow. Elsewhere it is float32."""
     kernels: Literal["tuned", "plain"] = "tuned"
-    """`tuned` uses each faster kernel that passes a trial at load. `plain` tries none of them."""
+    """`tuned` uses the faster kernels that pass a check when the model loads. `plain` uses none."""
     routing_replay: bool = False
-    """In a mixture of experts, the update sends each token to the experts that sampling chose."""
+    """In a mixture of experts, train each token through the experts that it was sampled with."""
     template_args: dict[str, Any] = {}
-    """Passed to the chat template in training, evaluation and export."""
+    """Arguments for the chat template, such as `enable_thinking`. They are also exported."""
     processor: dict[str, Any] = {}
     """Options of a vision-language model's processor, such as `size` and `do_image_splitting`."""
     train_vision: bool = False
-    """Train a vision-language model's vision tower and its projection too."""
+    """Also train a vision-language model's vision encoder and its projection."""
     reasoning_tags: tuple[str, str] = ("<think>", "</think>")
-    """What opens and closes a reasoning block."""
+    """The two tags that open and close the model's reasoning."""
     trust_remote_code: bool = False
-    """Run code that ships with the model."""
+    """Allow the Python code that comes with a model to run."""

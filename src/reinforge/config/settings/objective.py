@@ -9,13 +9,13 @@ from reinforge.config.settings.base import Count, PartSpec, Positive, Rate, Tabl
 
 class MovingAverageSettings(Table):
     follows: str | None = None
-    """The label of the one whose weights it trails."""
+    """The label of another model or head. These weights are then a moving average of its."""
     rate: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of the way to those weights that it moves each time. 1 copies them."""
+    """With `follows`, the fraction of the way to the other weights in each move. 1 copies them."""
     every: Count = 1
-    """It moves after every so many steps."""
+    """With `follows`, the steps between moves."""
     debias: bool = False
-    """Its first moves are larger, so that the start counts no more than any later weights."""
+    """With `follows`, make the first moves larger, so that the initial weights fade as fast."""
     saved: ClassVar[bool] = True  # else a resume makes it a copy of its leader
 
     def share_at(self, step: int) -> float:
@@ -28,9 +28,9 @@ class MovingAverageSettings(Table):
 
 class MaskSettings(Table):
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
-    """The likeliest tokens that hold this mass, at temperature 1."""
+    """Allow the likeliest tokens with this total probability, at temperature 1."""
     least: Count = 100
-    """The fewest tokens."""
+    """Allow at least this many tokens."""
 
 
 class AuxModelSettings(MovingAverageSettings):
@@ -43,9 +43,9 @@ class AuxModelSettings(MovingAverageSettings):
     route_by: str | None = None
     """The column that chooses among `routes`. Default: the task's source in `data.mix`."""
     same_as: str | None = None
-    """`policy`, `reference` or another label: it has no weights of its own."""
+    """Use the weights of `policy`, `reference` or another label, and hold no copy."""
     trained: bool = False
-    """It learns. Without `name`, it starts as a copy of the policy."""
+    """Train this model too. Without `name`, it starts as a copy of the policy."""
     lr: Rate = None
     """Its learning rate, or a schedule. Default: `optim.lr`."""
     context: PartSpec | None = None
@@ -56,59 +56,63 @@ class AuxModelSettings(MovingAverageSettings):
 
 class HeadSettings(MovingAverageSettings):
     model: str = "policy"
-    """The model whose last hidden state it reads."""
+    """The label of the model whose last hidden state the head reads."""
     at: Literal["before", "after", "prompt", "end"] = "before"
     """It reads the state before or after each token, or once: after the prompt or the episode."""
     outputs: Count = 1
-    """Numbers per state."""
+    """How many numbers the head gives for each state."""
     hidden: Count | None = None
     """The width of one hidden layer. Default: the head is linear."""
     bias: bool = True
-    """Its last layer has a bias."""
+    """Give the last layer a bias."""
     orthonormal: bool = False
-    """The rows of its last layer are unit vectors at right angles."""
+    """Keep the rows of the last layer orthonormal."""
     lr: Rate = 1e-4
     """Its learning rate, or a schedule."""
     detach: bool = False
-    """Its gradient stops short of the model."""
+    """Stop the head's gradient from reaching the model."""
 
 
 class ObjectiveSettings(Table):
     models: dict[str, AuxModelSettings] = {}
-    """Further models: teachers, critics, or the policy under another prompt."""
+    """Further models, by label: teachers, critics, or the policy under another prompt."""
     heads: dict[str, HeadSettings] = {}
-    """Small networks on a model's hidden state, which other parts name by their label."""
+    """Small networks on a model's hidden state, such as a value head. Parts read them by label."""
     signals: dict[str, PartSpec] = {}
-    """Further signals: functions of a chunk of logits, which other parts name by their label."""
+    """Parts that compute a value at each token from a model's logits. Others read it by label."""
     targets: dict[str, PartSpec] = {}
-    """Values found over the whole batch before the advantage, which later parts name by label."""
+    """Parts that run on the whole batch before the advantage. Later parts read them by label."""
     advantage: PartSpec | None = None
-    """From rewards to advantages."""
+    """The part that turns rewards into advantages: how much better a reply was than expected."""
     credit: dict[str, PartSpec] = {}
-    """Parts that spread the advantage over tokens, in order."""
+    """Parts that turn a reply's advantage into one for each token, in order."""
     order: PartSpec | None = None
-    """Gives each token a phase. The batch is passed over once for each phase, lowest first."""
+    """A part that gives each token a phase. The phases are trained on in turn, lowest first."""
     statistics: dict[str, PartSpec] = {}
-    """Values found over a whole update, which later parts name by their label."""
+    """Parts that run on all the episodes of an update. Later parts read them by label."""
     select: dict[str, PartSpec] = {}
-    """Parts that choose the tokens to train on. The others leave both sum and count."""
+    """Parts that choose the tokens to train on. The rest are not counted in the loss's average."""
     weights: dict[str, PartSpec] = {}
-    """Factors on each token's gain. They leave the count as it is."""
+    """Parts that multiply each token's gain. A token with weight 0 still counts in the average."""
     ratio: PartSpec = PartSpec(name="token_ratio")
-    """The importance ratio."""
+    """The part that gives the importance ratio: a token's probability now, over that before."""
     surrogate: PartSpec | None = None
-    """The per-token gain, from ratio and advantage."""
+    """The part that gives each token's gain, which training maximises, such as PPO's `clip`."""
     correction: PartSpec | None = None
-    """A factor on the gain, for the difference between the sampler and the learner."""
+    """A part that multiplies the gain, where the sampler's and learner's probabilities differ."""
     correct_mismatch: bool = True
-    """Without a `correction`, correct for a sampler in another precision or engine."""
+    """Without a `correction`, apply one if the sampler has another precision or engine."""
     proximal: str = "old"
-    """What `log_ratio` is against: `old`, `drawn` (each token's version), or a model's label."""
+    """The policy that the ratio compares with: `old`, the weights at the start of the step;
+    `drawn`, those that sampled each token; or the label of a model that follows the policy."""
     max_staleness_weight: Positive = 5.0
-    """The cap on the weight that makes up for the age of a token."""
+    """The upper limit of the importance weight for tokens that older weights sampled."""
     terms: dict[str, PartSpec] = {}
-    """Further losses. Each takes `weight`, `placement`, `where`, `scale` and `aggregate`."""
+    """Further losses, by label, such as a KL penalty. Each takes a `weight`, a `placement` (`loss`,
+    `reward` or `advantage`), an `aggregate`, and statistics that pick its tokens (`where`) or
+    multiply it (`scale`)."""
     aggregate: PartSpec = PartSpec(name="token_mean")
-    """Each token's weight in the loss."""
+    """The part that averages the tokens' losses, for example by token or by reply."""
     correct_at: float | None = None
-    """For parts that need right and wrong: the least reward that is right. Default: binary only."""
+    """The lowest reward that counts as correct, for parts that ask. Default: binary rewards only.
+    """

@@ -12,17 +12,19 @@ Examples = Literal["demonstrations", "pairs", "labelled", "scored"]
 
 class OfflineSettings(Table):
     examples: Examples | None = None
-    """What the recipe learns from. Unset, every step samples its own replies."""
+    """The kind of fixed replies to train on: `demonstrations` to imitate, `pairs` of a chosen and a
+    rejected reply, replies `labelled` good or bad, or `scored` ones. Unset, each step samples."""
     replies_from: Literal["data", "model", "teacher"] | None = None
-    """Default: the teacher if one is named, else the data if it has any, else the model."""
+    """Who writes them. Default: the teacher if named, else the data if it has any, else the model.
+    """
     teacher: str | None = None
     """A model or a run that writes the replies. Its vocabulary may differ."""
     max_length: Count | None = None
-    """Tokens in a prompt and its reply; longer ones are dropped. Default: the model's context."""
+    """Examples with more tokens, prompt and reply together, are dropped. Default: the context."""
     prepare: dict[str, PartSpec] = {}
-    """Parts that filter or change all the examples once, in order."""
+    """Parts that filter or change the examples once before training, in order."""
     reward_head: str | None = None
-    """A head whose first output is a reward. The run's `model/` is then a reward model."""
+    """The label of a head whose first output is a reward. The run then produces a reward model."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

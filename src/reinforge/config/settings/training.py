@@ -21,40 +21,41 @@ from reinforge.core.records import Sampling
 
 class RolloutSettings(Table):
     prompts: Count = 8
-    """Tasks per step."""
+    """The number of tasks in each step's batch."""
     group_size: Count = 8
-    """Replies per task."""
+    """Replies to sample for each task. Together they are the task's group."""
     max_tokens: Count = 256
-    """The longest reply, or the longest turn of one."""
+    """The most tokens in a reply, or in one turn of an episode."""
     temperature: Rate = 1.0
-    """For sampling and scoring alike. Evaluation takes a schedule's end, and may take 0."""
+    """The sampling temperature, or a schedule. The loss uses the same one. Evaluation uses a
+    schedule's last value. Only `reinforge eval` accepts 0."""
     top_k: Count | None = None
-    """Sample from the k likeliest tokens. Scoring uses the same support."""
+    """Sample only from the k likeliest tokens. The loss is normalised over the same tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample from the likeliest tokens that hold this mass. Scoring uses the same support."""
+    """Sample only from the likeliest tokens with this total probability. So does the loss."""
     stop_ids: Ids | None = None
-    """Default: every end token that the tokenizer, the model or the chat template names."""
+    """Token ids that end a reply. Default: the end tokens of the model and its chat template."""
     stop_strings: Strings = []
     """Text that ends a reply. It stays in the reply."""
     cache_gb: Positive | None = None
-    """The sampler's budget for keys and values. Default: from the memory plan."""
+    """Gigabytes for the sampler's KV cache. Default: chosen to fit the memory."""
     max_turns: Count | None = None
-    """The policy's turns in an episode with tools, an environment or an agent. Default: 8."""
+    """The most turns that the model takes with tools, an environment or an agent. Default: 8."""
     max_episode_tokens: Count | None = None
-    """The longest context of such an episode, with its prompt and observations. Default: room for
-    every turn at its limits, within the model's context."""
+    """The most tokens in an episode of several turns, with its prompt and observations. Default:
+    room for every turn at its limits, within the model's context."""
     max_observation_tokens: Count = 512
-    """A longer tool result or observation is cut, and says so."""
+    """A tool result or observation with more tokens is cut short, with a note that says so."""
     tool_timeout: Positive = 60.0
     """Seconds for a tool call, an environment's step, or an agent's work between two requests."""
     tool_format: Literal["auto", "template", "tags"] = "auto"
-    """How calls are written. `auto` is the chat template's own format, where it has one."""
+    """How the model writes tool calls. `auto` uses the chat template's format, or else tags."""
     describe_tools: bool = True
-    """With tags: describe the tools in the system message. Turn it off if the prompt does."""
+    """With tags, describe the tools in the system message. Turn it off if your prompt does."""
     result_tag: Annotated[str, Field(pattern=r"^\w+$")] = "result"
-    """With tags: what a tool's result is wrapped in."""
+    """With tags, the name of the tag around a tool's result."""
     concurrent_episodes: Count = 256
-    """How many such episodes are open at once."""
+    """How many episodes of several turns may run at once."""
 
     def sampling(self, stop_ids: frozenset[int]) -> Sampling:
         """The effective options, given the model's own end tokens."""
@@ -70,50 +71,50 @@ class RolloutSettings(Table):
 
 class StrategySettings(Table):
     tasks: PartSpec = PartSpec(name="in_epochs")
-    """Chooses the tasks, and how many replies each gets."""
+    """The part that chooses each step's tasks, and how many replies each gets."""
     explore: PartSpec = PartSpec(name="independent_replies")
-    """Turns a task into a graded group."""
+    """The explorer: the part that samples and grades the replies to one task."""
     draw: PartSpec = PartSpec(name="all_together")
-    """Runs the explorer on the chosen tasks: all at once, from drafts, or across steps."""
+    """The part that runs the explorer on the chosen tasks: all at once, or across steps."""
     batch: dict[str, PartSpec] = {}
     """Parts that filter or refill the batch, in order."""
 
 
 class OptimSettings(Table):
     lr: Rate = None
-    """AdamW's learning rate, or a schedule. Default: by the model's size, from 2e-6 to 2e-5, and
-    higher for an adapter or SFT."""
+    """AdamW's learning rate, or a schedule. Default: from 2e-6 for a large model to 2e-5 for a
+    small one, and higher for an adapter or for SFT. The run prints the rate that it uses."""
     betas: tuple[Decay, Decay] = (0.9, 0.99)
-    """AdamW's decay rates."""
+    """The decay rates of AdamW's two moving averages."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """AdamW's weight decay."""
     state_bits: Literal[8, 32] | None = None
-    """The size of each of AdamW's two moments. Default: 32, or 8 if only that fits."""
+    """Bits for each number in AdamW's state. Default: 32, or 8 if the run fits only then."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
-    """Longer gradients are scaled down to this. 0 turns clipping off."""
+    """A gradient with a larger norm is scaled down to this. 0 turns clipping off."""
     updates_per_batch: Count = 1
-    """Disjoint minibatches of whole groups, each an optimiser step."""
+    """Split each batch into this many minibatches of whole groups, each an optimiser step."""
     epochs: Count = 1
-    """Passes over those minibatches."""
+    """How many times each batch is trained on."""
     reset: PartSpec | None = None
-    """Says when the policy becomes the new reference, and the optimiser starts afresh."""
+    """A part that says when to copy the policy into the reference and reset the optimiser."""
 
 
 class LearnerSettings(Table):
     micro_batch_tokens: Count | None = None
-    """Distinct tokens per forward pass; a longer sequence runs alone. Default: from the plan."""
+    """Tokens in one forward pass, where a shared prompt counts once. A longer sequence runs alone.
+    It changes memory and speed, but not the gradient. Default: chosen to fit the memory."""
     activation_checkpointing: bool | None = None
-    """Recompute each layer in the backward pass. Default: from the plan."""
+    """Save memory by recomputing each layer in the backward pass. Default: chosen for you."""
     activation_offloading: bool | None = None
-    """Also keep each layer's input in the host's memory until then. On CUDA. Default: from the
-    plan."""
+    """On CUDA, also move each layer's saved input to CPU memory. Default: chosen for you."""
     reuse_gb: Annotated[float, Field(ge=0)] | None = None
-    """For layer outputs that sampling keeps, and the update then need not compute. On a CPU in
-    float32. Default: all of them, if there is room."""
+    """Gigabytes of layer outputs to keep from sampling, so that the update need not compute them
+    again. It applies on a CPU in float32. Default: all of them, if there is room."""
     memory_gb: Positive | None = None
-    """The memory to plan for. Default: all of the device's."""
+    """Gigabytes of memory that the run should fit in. Default: all of the device's."""
 
     @model_validator(mode="after")
     def _offloading_needs_checkpointing(self) -> "LearnerSettings":

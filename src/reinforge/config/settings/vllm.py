@@ -16,13 +16,13 @@ _NOT_ARGUMENTS = {
 
 class VllmSettings(Table):
     url: Strings = []
-    """Servers that are running already, one for each sampler. Default: start them."""
+    """Addresses of vLLM servers that already run, one for each sampler. Default: start new ones."""
     command: Annotated[Strings, Field(min_length=1)] = ["vllm"]
-    """The program to start, which may be in another environment. A list adds its first words."""
+    """The vLLM program, which may be in another Python environment. A list is a whole command."""
     args: Strings = []
     """More options for `vllm serve`. They override Reinforge's."""
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """Where a started server listens. Its control routes have no authentication."""
+    """The address that a started server listens on. Its control routes have no authentication."""
 
     @field_validator("url")
     @classmethod

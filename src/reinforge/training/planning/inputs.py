@@ -260,9 +260,10 @@ def reading_settings(
 def read_tasks(
     data: Any, *, reward: Any = None, recipe: str | None = None, set: Overrides = None
 ) -> list[Task]:
-    """The tasks in a file, a data set or a list, as `reinforge data` shows them.
+    """Return the tasks in a file, a Hub data set or a list, as `reinforge data` shows them.
 
-    `reward` matters only where it offers something to `data.template`, as `sql` offers `{schema}`.
-    With a `recipe` that learns from fixed replies, each task has its `replies`.
+    `data` may also be a config file. `set` holds settings such as `data.template`. `reward` matters
+    only if it gives the template a value, as `sql` gives `{schema}`. With a `recipe` that trains on
+    fixed replies, such as `"sft"`, each task also has its `replies`.
     """
     return load_data(reading_settings(data, set, reward, recipe))
