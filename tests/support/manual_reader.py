@@ -263,7 +263,7 @@ def _write_files():
     exchanges = [[("user", row["prompt"]), ("assistant", row["answer"])] for row in sums]
     files = {
         "tasks train test sums proofs problems prompts with_solutions replies math": sums,
-        "easy_questions solutions worked": sums,
+        "easy_questions solutions worked reviews": sums,
         "questions": queries,
         "mbpp bugs code": programs,
         "pairs": offline_data.pairs(8),
