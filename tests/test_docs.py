@@ -31,7 +31,7 @@ def test_generated_tables_are_current_and_links_lead_somewhere(page, generator):
 
 def test_every_slot_has_its_section():
     page = (DOCS / "reference/parts.md").read_text("utf-8")
-    assert set(re.findall(r"<!-- generated: parts (\S+) -->", page)) == {*SLOTS, "reward"}
+    assert set(re.findall(r"<!-- generated: parts (\S+) -->", page)) == set(SLOTS)
 
 
 def test_every_released_command_and_flag_is_in_the_reference():
