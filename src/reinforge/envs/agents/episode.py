@@ -8,13 +8,14 @@ from typing import Any
 
 from reinforge.core.records import CallStatus, Finish, Message, ToolCall
 from reinforge.envs.agents.openai_chat import (
+    BadRequest,
     ChatMessage,
     ChatRequest,
+    Json,
     assistant_message,
     completion,
     token_logprobs,
 )
-from reinforge.envs.agents.server import BadRequest, Json
 from reinforge.envs.agents.session import AgentSession, Answer, Asked, Ended, Lost, line_to_agent
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.episode_state import EpisodeState, SamplerFailure, Turn

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -16,13 +17,15 @@ from pydantic import (
 )
 
 from reinforge.core.records import ToolCall
-from reinforge.envs.agents.server import MODEL, BadRequest, Json
 from reinforge.models.text.call_syntax import Schema
 from reinforge.models.text.chat_template import as_tool_call
 
+Json = dict[str, Any]
+
+MODEL = "policy"  # the name that /models lists; a request may name any
 _UNCONSTRAINED = "Replies are sampled freely, so ask for it in the prompt, and check the reply"
 _UNBIASED = "Training needs replies that are drawn from the model's own probabilities"
-# Fields that are served only at the values that ask for nothing, with why.
+# Fields that are accepted only at their neutral values, with the reason.
 _FIXED: dict[str, tuple[list[Any], str]] = {
     "response_format": ([{"type": "text"}], _UNCONSTRAINED),
     "frequency_penalty": ([0], _UNBIASED),
@@ -41,6 +44,19 @@ _LABELS = (
     *("model", "user", "metadata", "safety_identifier", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
+
+
+@dataclass(eq=False)
+class BadRequest(Exception):
+    message: str
+    code: str = "invalid_request"
+    status: int = 400
+    param: str | None = None
+
+    @property
+    def body(self) -> Json:
+        details = {"message": self.message, "param": self.param, "code": self.code}
+        return {"error": details | {"type": "invalid_request_error"}}
 
 
 def _text(content: Any) -> Any:
@@ -192,3 +208,18 @@ def completion(
             "total_tokens": read + written,
         },
     }
+
+
+def stream_chunks(completion: Json, request: ChatRequest) -> Iterator[Json]:
+    """The whole turn is sampled first, since its calls can only be parsed then."""
+    (choice,) = completion["choices"]
+    head = {key: completion[key] for key in ("id", "created", "model")}
+    head["object"] = "chat.completion.chunk"
+    delta = dict(choice["message"])
+    if calls := delta.get("tool_calls"):
+        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
+    whole = {"delta": delta, "logprobs": choice["logprobs"], "finish_reason": None}
+    for part in (whole, {"delta": {}, "finish_reason": choice["finish_reason"]}):
+        yield head | {"choices": [{"index": 0, **part}]}
+    if request.stream_options and request.stream_options.include_usage:
+        yield head | {"choices": [], "usage": completion["usage"]}

@@ -1,202 +1,162 @@
-"""The HTTP side of the chat endpoint for agents: on loopback, with a key for each episode."""
+"""The HTTP server that agents call. It listens on loopback, and each episode has its own key."""
 
+import asyncio
 import json
 import secrets
-import selectors
 import socket
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-MODEL = "policy"  # what /models lists; a request may name any
-_MAX_BODY = 2**26
-_BEAT = 0.25  # seconds between looks at a waiting client, and between a stream's comments
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
-Json = dict[str, Any]
+from reinforge.envs.agents.delivery import Delivery
+from reinforge.envs.agents.openai_chat import (
+    MODEL,
+    BadRequest,
+    ChatRequest,
+    Json,
+    read_request,
+    stream_chunks,
+)
+from reinforge.envs.background_loop import BackgroundLoop
+
+_MAX_BODY = 2**26  # bytes
+_KEEP_ALIVE = 0.25  # seconds between the comments that keep a stream's client waiting
+
+Submit = Callable[[ChatRequest, Delivery], None]  # called on the server's thread; must not block
+_SUBMIT = web.RequestKey[Submit]("submit")
+_routes = web.RouteTableDef()
 
 
-class BadRequest(Exception):
-    def __init__(
-        self,
-        message: str,
-        code: str = "invalid_request",
-        status: int = 400,
-        param: str | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.code, self.status, self.param = code, status, param
+@_routes.get("/{version:(v1/)?}models")
+async def _models(request: web.Request) -> web.Response:
+    model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "reinforge"}
+    return web.json_response({"object": "list", "data": [model]})
+
+
+@_routes.post("/{version:(v1/)?}chat/completions")
+async def _chat_completions(request: web.Request) -> web.StreamResponse:
+    chat = read_request(await _json_body(request))
+    stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    try:
+        completion = await _complete(request, chat, stream if chat.stream else None)
+    except BadRequest as error:
+        if not stream.prepared:
+            raise
+        events = [json.dumps(error.body)]
+    else:
+        if not chat.stream:
+            return web.json_response(completion)
+        events = [*map(json.dumps, stream_chunks(completion, chat)), "[DONE]"]
+    await stream.prepare(request)
+    await stream.write_eof("".join(f"data: {event}\n\n" for event in events).encode())
+    return stream
+
+
+async def _json_body(request: web.Request) -> Json:
+    with suppress(ValueError, RecursionError, web.HTTPException, web.RequestPayloadError):
+        if isinstance(body := json.loads(await request.read()), dict):
+            return body
+    raise BadRequest(f"The body must be a JSON object of at most {_MAX_BODY // 2**20} MB.")
+
+
+async def _complete(
+    request: web.Request, chat: ChatRequest, stream: web.StreamResponse | None
+) -> Json:
+    """Pass a request to its episode, and wait. A stream gets comments, lest its client time out."""
+    connection, delivery = request.protocol, Delivery()
+    assert isinstance(connection, _Connection)
+    connection.delivery = delivery
+    request[_SUBMIT](chat, delivery)
+    outcomes: list[Any] = [*map(asyncio.wrap_future, (delivery.completion, delivery.lost))]
+    while connection.is_open:
+        done, _ = await asyncio.wait(outcomes, timeout=_KEEP_ALIVE, return_when="FIRST_COMPLETED")
+        if done:
+            break
+        if stream is not None and delivery.may_send_headers:
+            await stream.prepare(request)
+            await stream.write(b": waiting\n\n")
+    if not connection.is_open:
+        delivery.lose()
+    if not delivery.start_sending():
+        raise BadRequest("The episode is over.")
+    if isinstance(completion := delivery.completion.result(), BadRequest):
+        raise completion
+    return completion
+
+
+class _Connection(web.RequestHandler):
+    """Notices a reply that never arrived: a client that closes with one unread causes a reset."""
+
+    delivery: Delivery | None = None  # the latest, until a further request shows that it arrived
 
     @property
-    def body(self) -> Json:
-        kind = "invalid_request_error"
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+    def is_open(self) -> bool:
+        return self.transport is not None and not self.transport.is_closing()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        if self.delivery is not None:
+            sock = self.transport and self.transport.get_extra_info("socket")
+            was_reset = exc or (sock and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+            self.delivery.lose(if_unsent=not was_reset)
+        super().connection_lost(exc)
 
 
-class Delivery:
-    """One request's way back to its client, who may stop waiting. For any thread."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.completion: Future[Json | BadRequest] = Future()
-        self.lost: Future[None] = Future()  # done once it is known not to have arrived
-        self.may_begin = True  # a stream's headers, which rule out an error status
-        self._connection, self._is_sent, self._lock = connection, False, threading.RLock()
-
-    def check(self, *, sending: bool = False) -> bool:
-        """Whether the client is still there."""
-        with self._lock:
-            if not (self._is_sent or self.lost.done()) and _is_closed(self._connection):
-                self.lose()
-            self._is_sent |= sending
-            return not self.lost.done()
-
-    def lose(self, *, if_unsent: bool = False) -> None:
-        with self._lock:
-            if not (self.lost.done() or (if_unsent and self._is_sent)):
-                self.lost.set_result(None)
-
-
-Answer = Callable[[Json, Delivery], None]  # it is called on a thread, and must not wait
-
-
-class AgentServer(ThreadingHTTPServer):
-    request_queue_size = 1024
+class AgentServer:
+    """It has its own thread, so that it answers while the sampler holds the episodes' loop."""
 
     def __init__(self) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.answers: dict[str, Answer] = {}
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        self._episodes: dict[str, Submit] = {}  # by key
+        self._loop = BackgroundLoop("agent-server")
+        self._runner, self._listener = self._loop.submit(self._start()).result()
+        self.url = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}/v1"
 
     @contextmanager
-    def serving(self, answer: Answer) -> Iterator[str]:
-        """A key that reaches `answer` until the block ends."""
+    def serving(self, submit: Submit) -> Iterator[str]:
+        """A key whose requests go to `submit` until the block ends."""
         key = f"sk-{secrets.token_hex(16)}"
-        self.answers[key] = answer
+        self._episodes[key] = submit
         try:
             yield key
         finally:
-            del self.answers[key]
+            del self._episodes[key]
 
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
-        self.server_close()
+    def close(self) -> None:
+        self._loop.submit(self._stop()).result()
+        self._loop.close()
 
+    async def _start(self) -> tuple[web.AppRunner, asyncio.Server]:
+        app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY)
+        app.add_routes(_routes)
+        runner, loop = web.AppRunner(app, shutdown_timeout=1), asyncio.get_running_loop()
+        await runner.setup()
 
-class _Handler(BaseHTTPRequestHandler):
-    server: AgentServer
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    timeout = 60  # of a connection that is idle
+        def connect() -> _Connection:
+            assert runner.server is not None
+            return _Connection(runner.server, loop=loop, access_log=None)
 
-    _delivery: Delivery | None = None  # the latest, until a further request shows that it arrived
-    _is_streaming = False
+        return runner, await loop.create_server(connect, "127.0.0.1", 0, backlog=1024)
 
-    def handle(self) -> None:
-        """A client that closes with a reply unread resets the connection."""
-        was_reset = True
+    async def _stop(self) -> None:
+        self._listener.close()
+        await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Every route needs an episode's key, and gives its errors in OpenAI's format."""
+        assert isinstance(request.protocol, _Connection)
+        request.protocol.delivery = None
         try:
-            with suppress(ConnectionError):
-                super().handle()
-                was_reset = bool(self.connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
-        finally:
-            if self._delivery is not None:
-                self._delivery.lose(if_unsent=not was_reset)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
-
-    def do_GET(self) -> None:
-        self._delivery, self._is_streaming = None, False
-        try:
-            key = self.headers.get("Authorization", "").removeprefix("Bearer ")
-            if (answer := self.server.answers.get(key)) is None:
+            key = request.headers.get("Authorization", "").removeprefix("Bearer ")
+            if (submit := self._episodes.get(key)) is None:
                 raise BadRequest("This key belongs to no running episode.", "invalid_api_key", 401)
-            route = self.command, self.path.partition("?")[0].removeprefix("/v1")
-            if route == ("GET", "/models"):
-                model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "reinforge"}
-                return self._send(200, json.dumps({"object": "list", "data": [model]}))
-            if route != ("POST", "/chat/completions"):
+            if request.match_info.http_exception is not None:
                 raise BadRequest("Only /v1/chat/completions is served.", "not_found", 404)
-            request, self._delivery = self._request(), Delivery(self.connection)
-            answer(request, self._delivery)
-            completion = self._awaited(self._delivery, bool(request.get("stream")))
+            request[_SUBMIT] = submit
+            return await handler(request)
         except BadRequest as error:
-            self.close_connection = True  # its body may be unread
-            if self._is_streaming:
-                return self._stream(f"data: {json.dumps(error.body)}\n\n", last=True)
-            return self._send(error.status, json.dumps(error.body))
-        if not request.get("stream"):
-            return self._send(200, json.dumps(completion))
-        events = [*map(json.dumps, _chunks(completion, request)), "[DONE]"]
-        return self._stream("".join(f"data: {event}\n\n" for event in events), last=True)
-
-    do_POST = do_GET
-
-    def _awaited(self, delivery: Delivery, is_stream: bool) -> Json:
-        while not wait([delivery.completion], _BEAT).done and delivery.check():
-            if is_stream and delivery.may_begin:  # so that the client's timeout does not run out
-                self._stream(": waiting\n\n")
-        if not delivery.check(sending=True):
-            raise BadRequest("The episode is over.")  # or nobody is there to read this
-        if isinstance(completion := delivery.completion.result(), BadRequest):
-            raise completion
-        return completion
-
-    def _stream(self, text: str, *, last: bool = False) -> None:
-        if not self._is_streaming:
-            self._is_streaming = True
-            self.send_response(200)
-            self.send_header("Content-Type", "text/event-stream")
-            self.send_header("Transfer-Encoding", "chunked")
-            self.end_headers()
-        body = text.encode()
-        self.wfile.write(b"%x\r\n%b\r\n%b" % (len(body), body, b"0\r\n\r\n" if last else b""))
-
-    def _request(self) -> Json:
-        try:
-            size = int(self.headers.get("Content-Length", ""))
-            request = json.loads(self.rfile.read(size)) if 0 < size <= _MAX_BODY else None
-        except (ValueError, RecursionError):
-            request = None
-        if not isinstance(request, dict):
-            raise BadRequest("The body must be a JSON object of at most 64 MB, with its length.")
-        return request
-
-    def _send(self, status: int, text: str) -> None:
-        body = text.encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        if self.close_connection:
-            self.send_header("Connection", "close")
-        self.end_headers()
-        self.wfile.write(body)
-
-
-def _is_closed(connection: socket.socket) -> bool:
-    try:
-        with selectors.PollSelector() as selector:
-            selector.register(connection, selectors.EVENT_READ)
-            return bool(selector.select(0)) and not connection.recv(1, socket.MSG_PEEK)
-    except ConnectionError:
-        return True
-
-
-def _chunks(completion: Json, request: Json) -> Iterator[Json]:
-    """The whole turn is sampled first, since its calls can only be read then."""
-    (choice,) = completion["choices"]
-    head = {key: completion[key] for key in ("id", "created", "model")}
-    head["object"] = "chat.completion.chunk"
-    delta = dict(choice["message"])
-    if calls := delta.get("tool_calls"):
-        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
-    whole = {"delta": delta, "logprobs": choice["logprobs"], "finish_reason": None}
-    for part in (whole, {"delta": {}, "finish_reason": choice["finish_reason"]}):
-        yield head | {"choices": [{"index": 0, **part}]}
-    if (request.get("stream_options") or {}).get("include_usage"):
-        yield head | {"choices": [], "usage": completion["usage"]}
+            return web.json_response(error.body, status=error.status)
+        except ConnectionError:  # the client has gone, which is no error of the server's
+            return web.Response(status=400)

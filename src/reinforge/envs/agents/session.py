@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from reinforge.envs.agents.openai_chat import ChatRequest, read_request
-from reinforge.envs.agents.server import AgentServer, BadRequest, Delivery, Json
+from reinforge.envs.agents.delivery import Delivery
+from reinforge.envs.agents.openai_chat import BadRequest, ChatRequest, Json
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.env_session import as_reward
 from reinforge.envs.tool_calling.toolbox import Setup
@@ -66,12 +66,14 @@ class AgentSession:
         await asyncio.gather(self._running, return_exceptions=True)
 
     async def _run(self, env_factory: EnvFactory, setup: Setup) -> float | None:
-        agent, call, endpoint = env_factory.agent, Caller(), env_factory.shared(AgentServer)
+        from reinforge.envs.agents.server import AgentServer  # aiohttp is slow to import
+
+        agent, call, server = env_factory.agent, Caller(), env_factory.shared(AgentServer)
         assert agent is not None
         try:
-            with endpoint.serving(self._answer) as key:
+            with server.serving(self._submit) as key:
                 settings = agent.settings_at(setup.step)
-                running = call(agent.function, setup.task, endpoint.url, key, **settings)
+                running = call(agent.function, setup.task, server.url, key, **settings)
                 return as_reward(
                     await within(env_factory.seconds, running, self._was_served, self._is_waiting)
                 )
@@ -87,9 +89,9 @@ class AgentSession:
         is_pending = any(not each.completion.done() for each in self._deliveries.values())
         return is_pending and not self._at_limit
 
-    def _answer(self, body: Json, delivery: Delivery) -> None:
-        """On one of the endpoint's threads, so a refusal does not wait for the sampler."""
-        request, delivery.may_begin = read_request(body), not self._at_limit
+    def _submit(self, request: ChatRequest, delivery: Delivery) -> None:
+        """This runs on the server's thread."""
+        delivery.may_send_headers = not self._at_limit
         try:
             self._loop.call_soon_threadsafe(self._ask, request, delivery)
         except RuntimeError:  # the loop is closed
@@ -108,7 +110,7 @@ class AgentSession:
             self._loop.call_soon_threadsafe(self._report_losses)
 
     def _report_losses(self) -> None:
-        for number in [n for n, delivery in self._deliveries.items() if not delivery.check()]:
+        for number in [n for n, delivery in self._deliveries.items() if delivery.lost.done()]:
             del self._deliveries[number]
             self._heard.put_nowait(Lost(number))
 

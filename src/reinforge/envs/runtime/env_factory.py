@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
 from reinforge.config.lookup import find
@@ -53,11 +53,12 @@ class EnvFactory:
     def schemas(self) -> list[Schema]:
         return [schema for schema, _ in self.tools.values()]
 
-    def shared(self, opener: Callable[[], AbstractContextManager[T]]) -> T:
-        """A resource that all episodes in this process share, from its first use to the end."""
-        if opener not in self._shared:
-            self._shared[opener] = self.closing.enter_context(opener())
-        return self._shared[opener]
+    def shared(self, kind: Callable[[], T]) -> T:
+        """The one object of this class for all episodes here. It is closed with the run."""
+        if kind not in self._shared:
+            self._shared[kind] = kind()
+            self.closing.callback(self._shared[kind].close)
+        return self._shared[kind]
 
     async def check(self, tasks: Sequence[Task]) -> None:
         """Make each class once, so that a mistake in its settings shows at the start."""

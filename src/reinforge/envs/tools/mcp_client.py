@@ -8,8 +8,6 @@ import json
 import os
 import shlex
 import sys
-import threading
-import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from typing import Any, Literal, TypeVar
 from reinforge.config.settings.base import Positive, Strings
 from reinforge.core.errors import ReinforgeError, UserError, suggest
 from reinforge.core.extras import missing_extra
+from reinforge.envs.background_loop import BackgroundLoop
 from reinforge.envs.tool_calling.toolbox import Call, Setup, Toolbox, ToolError
 from reinforge.envs.tools.addresses import checked_url
 from reinforge.models.text.call_syntax import Schema
@@ -48,10 +47,10 @@ class Mcp(Toolbox):
             )
         _require_sdk()
         self._client = self._over_http() if self.url else self._over_stdio()
-        self._home: _Home | None = None
+        self._loop: BackgroundLoop | None = None
         self._shared: _Session | None = None
         try:
-            offered = self._at_home(self._listed()).result()
+            offered = self._submit(self._listed()).result()
             for name in self.tools or ():
                 if name not in offered:
                     raise UserError(f"the server has no {name!r}. {suggest(name, offered)}")
@@ -74,20 +73,20 @@ class Mcp(Toolbox):
         own = _Session(self._client, self.start_timeout) if self.session == "episode" else None
 
         try:
-            session = await asyncio.wrap_future(self._at_home(self._opened(own)))
-            yield _Calls(session, self._at_home)
+            session = await asyncio.wrap_future(self._submit(self._opened(own)))
+            yield _Calls(session, self._submit)
         finally:
             if own is not None:
-                await asyncio.shield(asyncio.wrap_future(self._at_home(own.close())))
+                await asyncio.shield(asyncio.wrap_future(self._submit(own.close())))
 
     def close(self) -> None:
-        if self._home is not None:
-            self._home.close()
-        self._home = self._shared = None
+        if self._loop is not None:
+            self._loop.close()
+        self._loop = self._shared = None
 
-    def _at_home(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        self._home = self._home or _Home()
-        return asyncio.run_coroutine_threadsafe(work, self._home.loop)
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        self._loop = self._loop or BackgroundLoop("mcp")
+        return self._loop.submit(work)
 
     async def _opened(self, own: "_Session | None") -> "_Session":
         """A shared server that has died is started again, for the episodes that come after."""
@@ -159,14 +158,14 @@ class _Calls:
     """One episode's. Only what the tool itself answers is for the policy to read."""
 
     session: "_Session"
-    at_home: Callable[[Coroutine[Any, Any, Any]], Future[Any]]
+    submit: Callable[[Coroutine[Any, Any, Any]], Future[Any]]
     _busy: "_Busy | None" = None  # what has held up the latest call
 
     async def __call__(self, name: str, arguments: Mapping[str, Any]) -> str:
         self._busy, waits = None, iter(_WAITS)
         while True:
             try:
-                call = self.at_home(self.session.call(name, arguments))
+                call = self.submit(self.session.call(name, arguments))
                 return str(await asyncio.wrap_future(call))
             except _Busy as busy:
                 self._busy = busy
@@ -177,7 +176,7 @@ class _Calls:
     async def after_timeout(self) -> None:
         if self._busy is not None:
             raise self._busy
-        await asyncio.wrap_future(self.at_home(self.session.probe()))
+        await asyncio.wrap_future(self.submit(self.session.probe()))
 
 
 class _Busy(ReinforgeError):
@@ -255,27 +254,6 @@ class _Session:
         finally:
             self._ending.set()
             self._ready.set()
-
-
-class _Home:
-    """An event loop on a thread, so that connections outlast the loops that use them."""
-
-    def __init__(self) -> None:
-        runner, stop = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
-        self.loop = loop = runner.get_loop()
-
-        def serve() -> None:
-            with runner:  # leaving cancels each session, and waits for its server to end
-                runner.run(stop.wait())
-
-        def end() -> None:
-            loop.call_soon_threadsafe(stop.set)
-            if thread is not threading.current_thread():
-                thread.join()
-
-        thread = threading.Thread(target=serve, name="mcp", daemon=True)
-        thread.start()
-        self.close = weakref.finalize(self, end)
 
 
 def _blamed(error: Exception, response: Any) -> Exception:
