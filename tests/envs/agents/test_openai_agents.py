@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import pickle
 import select
 import time
 
@@ -13,6 +14,8 @@ from envs.runtime.test_tokens_of_turns import template
 from support.scripted_turns import Scripted, chat_for, ids_of, play, stage
 
 from reinforge.core.records import CallStatus, Finish
+from reinforge.envs.agents import server
+from reinforge.envs.agents.openai_chat import BadRequest
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
@@ -313,3 +316,33 @@ def test_of_equal_replies_the_latest_is_the_one_sent_back():
 def test_a_failing_agent_is_a_crash(agent, words):
     episode, _ = play([], agent=agent, rollout__tool_timeout=0.3)
     assert episode.finish is Finish.CRASH and words in episode.error
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status"),
+    [
+        ("GET", "/v1/models", None, 200),
+        ("GET", "/models?all=1", None, 200),
+        ("GET", "/v1/chat/completions", None, 404),
+        ("POST", "/v1/embeddings", "{}", 404),
+        ("POST", "/v1/chat/completions", "[]", 400),
+        ("POST", "/v1/chat/completions", "{", 400),
+        ("POST", "/v1/chat/completions", json.dumps({"messages": [user("a" * 1000)]}), 400),
+    ],
+    ids=["models", "no version", "wrong method", "no route", "a list", "not JSON", "too large"],
+)
+def test_routes_and_bodies_get_their_status_and_need_a_key(method, path, body, status, monkeypatch):
+    monkeypatch.setattr(server, "_MAX_BODY", 1000)
+    with contextlib.closing(server.AgentServer()) as endpoint, endpoint.serving(print) as key:
+        for token, expected in ((key, status), ("sk-other", 401)):
+            with contextlib.closing(http.client.HTTPConnection(endpoint.url.split("/")[2])) as link:
+                link.request(method, path, body, {"Authorization": f"Bearer {token}"})
+                reply = link.getresponse()
+                assert reply.status == expected
+                assert ("error" in json.load(reply)) == (expected != 200)
+
+
+def test_a_refusal_can_be_sent_to_a_worker():
+    refusal = pickle.loads(pickle.dumps(BadRequest("Too long.", "too_long", param="messages")))
+    error = {"message": "Too long.", "param": "messages", "code": "too_long"}
+    assert refusal.body == {"error": error | {"type": "invalid_request_error"}}
