@@ -1,21 +1,38 @@
-"""Charts as standalone SVG. Text and rules take the colour around them, so they suit any theme."""
+"""Charts as SVG, drawn by matplotlib. Text and grid take the page's colour, to suit any theme."""
 
-import itertools
-import math
+from __future__ import annotations
+
+import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from html import escape
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
+from xml.etree import ElementTree
 
-from reinforge.analysis.axes import Axis, fit_axis, short
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 # Of middling lightness, so that each stands out on white and on near-black.
 PALETTE = ("#3b82e6", "#e8801a", "#14a37f", "#d9508f", "#9370db", "#b39b00", "#22a7c4", "#8b8f98")
-_WIDTH, _WIDE, _MARGIN = 430, 560, 18  # a chart of lines; one with long names; the right margin
-_PLOT_HEIGHT, _LEGEND_LEFT = 155, 2
-_CHARACTER = 6.8  # pixels; generous for the 12-pixel font
-_ROW = 30
+_INK = "#010203"  # it is replaced by `currentColor` in the SVG
+_STYLE = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top")},
+    **{"axes.edgecolor": (_INK, 0.4), "grid.color": _INK, "grid.alpha": 0.1, "grid.linewidth": 1},
+    **{"xtick.major.size": 0, "ytick.major.size": 0, "xtick.major.pad": 7, "ytick.major.pad": 7},
+    **{"legend.frameon": False, "legend.borderpad": 0, "legend.borderaxespad": 0},
+    **{"legend.handlelength": 1, "legend.handletextpad": 0.5, "legend.columnspacing": 1},
+    **{"lines.linewidth": 2, "lines.markersize": 5.5, "axes.axisbelow": True, "font.size": 12},
+    "svg.fonttype": "none",  # text stays text
+    "text.parse_math": False,
+}
+_WIDTH, _WIDE = 430, 560  # pixels, as all sizes here: a chart, and one with long names
+_CHARACTER = 6.8  # a generous width for one
 _NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 Values = Sequence[float | None]
@@ -28,12 +45,12 @@ class Series:
     y: Values
     low: Values | None = None  # with `high`, a band
     high: Values | None = None
-    style: Literal["line", "marked", "dashed", "steps", "points"] = "line"
+    style: Literal["line", "marked", "points"] = "line"
     color: int | None = None  # an index of the palette. Default: its position
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Interval:
     name: str
     value: float
     low: float | None = None
@@ -48,160 +65,166 @@ def line_chart(
     title: str,
     x_label: str,
     y_label: str,
-    log_x: bool = False,
     y_range: tuple[float, float] | None = None,
     from_zero: bool = False,
 ) -> str:
     """Lines and bands. Points that are missing or not finite are skipped."""
-    colors = [_color(one.color, index) for index, one in enumerate(series)]
-    legend, top = _legend([(s.name, c) for s, c in zip(series, colors, strict=True) if s.name])
-    bottom = top + _PLOT_HEIGHT
-    xs = [row[0] for one in series for row in _rows(log_x, one.x, one.y)]
-    ys = _finite(v for s in series for c in (s.y, s.low, s.high) if c is not None for v in c)
-    y = fit_axis(
-        y_range or ([*ys, 0] if from_zero else ys), bottom, top, margin=0 if y_range else 0.05
-    )
-    y = Axis(y.low, y.high, bottom, top)
-    left = 32 + _CHARACTER * max([3, *(len(label) for _, label in y.ticks())])
-    x = fit_axis(xs, left, _WIDTH - _MARGIN, log=log_x)
-    parts = [legend, *_x_axis(x, x_label, bottom)]
-    for pixel, label in y.ticks():
-        parts += [_rule(left, pixel, x.end, pixel), _text(left - 8, pixel + 4, label, "end")]
-    turned = f'transform="rotate(-90 13 {(top + bottom) / 2})"'
-    parts.append(_text(13, (top + bottom) / 2, y_label, "middle", turned))
-    for draw in (_band, _line):
-        parts += [draw(one, color, x, y) for one, color in zip(series, colors, strict=True)]
-    return _svg(title, _WIDTH, bottom + 44, parts)
+    named = {index: _text(one.name, 58) for index, one in enumerate(series) if one.name}
+    widths = [len(name) * _CHARACTER + 28 for name in named.values()] or [1]
+    columns = len(widths) if sum(widths) <= _WIDTH else max(int(_WIDTH / max(widths)), 1)
+    top = 34 + 18 * max(-(-len(named) // columns), 1)
+    with _axes(title, _WIDTH, top, 155) as axes:
+        for index, one in enumerate(series):
+            _plot(axes, one, _color(one.color, index))
+        if named:
+            handles = [axes.lines[index] for index in named]
+            place = 2 / _WIDTH, 1 - 28 / axes.figure.bbox.height
+            axes.figure.legend(
+                handles, named.values(), loc="upper left", bbox_to_anchor=place, ncols=columns
+            )
+        if from_zero:
+            axes.update_datalim([(0, 0)], updatex=False)
+        axes.margins(x=0, y=0.05)
+        low, high = axes.get_ylim()
+        axes.set_ylim(y_range or (max(low, 0) if axes.dataLim.ymin >= 0 else low, high))
+        axes.set(xlabel=_text(x_label), ylabel=_text(y_label))
+        axes.grid(axis="y")
+        _set_ticks(axes.xaxis, whole=all(x % 1 == 0 for one in series for x in one.x))
+        left = 32 + _CHARACTER * max([3, *map(len, _set_ticks(axes.yaxis))])
+        axes.figure.subplots_adjust(left=left / _WIDTH)
+        axes.yaxis.set_label_coords((14 - left) / axes.bbox.width, 0.5)
+        svg = _svg(axes, title)
+    for one in series:  # the report's script shows these under the pointer
+        x, y = _finite(one.x, one.y)
+        pixels = axes.transData.transform(np.column_stack([x, y]))[:, 0]
+        readings = map("{:.1f},{:.7g},{}".format, pixels, x, (short(value, 4) for value in y))
+        attributes = {"data-name": _text(one.name), "data-readings": " ".join(readings)}
+        ElementTree.SubElement(svg, "g", attributes)
+    return ElementTree.tostring(svg, "unicode")
 
 
 def interval_chart(
-    estimates: Sequence[Estimate], *, title: str, x_label: str, reference: float | None = None
+    rows: Sequence[Interval], *, title: str, x_label: str, reference: float | None = None
 ) -> str:
     """A row for each estimate: its value, its interval, and the points behind it."""
-    left = min(max((len(e.name) for e in estimates), default=0), 34) * _CHARACTER + 18
+    names = [_text(row.name, 34) for row in rows]
+    left = max(map(len, names)) * _CHARACTER + 18
     width = _WIDTH if left < 140 else _WIDE
-    top, bottom = 32, 36 + _ROW * len(estimates)
-    values = (v for e in estimates for v in (e.value, e.low, e.high, reference, *e.points))
-    x = fit_axis(_finite(values), left, width - _MARGIN, margin=0.06)
-    parts = [*_x_axis(x, x_label, bottom), *(_rule(at, top, at, bottom) for at, _ in x.ticks())]
-    if reference is not None:
-        parts.append(_rule(x(reference), top, x(reference), bottom, opacity=0.6))
-    for index, one in enumerate(estimates):
-        y, color = top + _ROW * (index + 0.5), _color(one.color, index)
-        parts.append(_text(left - 10, y + 4, _clipped(one.name, 34), "end"))
-        if len(ends := _finite((one.low, one.high))) == 2:
-            box = f'x="{x(ends[0])}" y="{y - 8}" width="{abs(x(ends[1]) - x(ends[0])):.1f}"'
-            parts.append(f'<rect {box} height="16" rx="3" fill="{color}" opacity=".3"/>')
-        parts += [
-            f'<circle cx="{x(point)}" cy="{y}" r="2.5" fill="currentColor" opacity=".55"/>'
-            for point in _finite(one.points)
-        ]
-        parts += [
-            f'<path d="M{x(value)} {y - 10}v20" stroke="{color}" stroke-width="3">'
-            f"<title>{_safe(one.name)}: {short(value)}</title></path>"
-            for value in _finite([one.value])
-        ]
-    return _svg(title, width, bottom + 44, parts)
+    with _axes(title, width, 32, 30 * len(rows)) as axes:
+        axes.figure.subplots_adjust(left=left / width)
+        if reference is not None:
+            axes.plot([reference] * 2, [-0.5, len(rows)], color=_INK, alpha=0.6, linewidth=1)
+        for y, row in enumerate(rows):
+            color = _color(row.color, y)
+            if row.low is not None and row.high is not None:
+                axes.barh(y, row.high - row.low, 0.55, row.low, color=color, alpha=0.3)
+            axes.plot(row.points, [y] * len(row.points), "o", color=_INK, alpha=0.55, mew=0)
+            axes.plot(row.value, y, "|", color=color, markersize=20, mew=3, gid=f"row-{y}")
+        axes.use_sticky_edges = False
+        axes.set_yticks(range(len(rows)), names)
+        axes.set(xlabel=_text(x_label), ylim=(len(rows) - 0.4, -0.5))
+        axes.grid(axis="x")
+        _set_ticks(axes.xaxis)
+        svg = _svg(axes, title)
+    for y, row in enumerate(rows):
+        for mark in svg.findall(f".//g[@id='row-{y}']"):
+            del mark.attrib["id"]
+            ElementTree.SubElement(mark, "title").text = f"{_text(row.name)}: {short(row.value)}"
+    return ElementTree.tostring(svg, "unicode")
 
 
-def _band(one: Series, color: str, x: Axis, y: Axis) -> str:
-    if one.low is None or one.high is None:
-        return ""
-    rows = _rows(x.log, one.x, one.low, one.high)
-    if one.style == "points" or len(rows) == 1:
-        bars = "".join(f"M{x(at)} {_within(y, low)}V{_within(y, high)}" for at, low, high in rows)
-        return f'<path d="{bars}" stroke="{color}" stroke-width="1.5" opacity=".7"/>'
-    lower, upper = (_trace(one, [(x(r[0]), _within(y, r[i])) for r in rows]) for i in (1, 2))
-    return f'<polygon points="{" ".join(lower + upper[::-1])}" fill="{color}" opacity=".17"/>'
+def short(value: float, digits: int = 3) -> str:
+    """A number in a few characters: 0.0312, 12.5k, 3e-6."""
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e12:
+            return f"{float(f'{value / size:.{digits}g}'):.12g}{suffix}"
+    return f"{float(f'{value + 0.0:.{digits}g}'):.12g}".replace("e-0", "e-")
 
 
-def _line(one: Series, color: str, x: Axis, y: Axis) -> str:
-    rows = _rows(x.log, one.x, one.y)
-    points, marks = [(x(at), _within(y, value)) for at, value in rows], []
-    if one.style != "points":
-        dashes = ' stroke-dasharray="5 4"' if one.style == "dashed" else ""
-        marks.append(
-            f'<polyline points="{" ".join(_trace(one, points))}" fill="none" stroke="{color}" '
-            f'stroke-width="2" stroke-linejoin="round"{dashes}/>'
-        )
-    if one.style == "points" or len(points) <= (40 if one.style == "marked" else 1):
-        marks += [f'<circle cx="{a}" cy="{b}" r="3.2" fill="{color}"/>' for a, b in points]
-    # The report's page reads these out under the pointer.
-    readings = " ".join(f"{x(at)},{at:.7g},{short(value, 4)}" for at, value in rows)
-    return f'<g data-name="{_safe(one.name)}" data-readings="{readings}">{"".join(marks)}</g>'
+@contextmanager
+def _axes(title: str, width: int, top: int, plot_height: int) -> Iterator[Axes]:
+    """In our style, whatever the user's matplotlibrc says."""
+    from matplotlib import style  # slow to import, and most commands draw nothing
+    from matplotlib.figure import Figure
+
+    # The salt makes the ids the same each time, and different for each chart of a page.
+    styles: list[Any] = ["default", _STYLE, {"svg.hashsalt": ascii(title)}]
+    with style.context(styles), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # the viewer has fonts
+        height = top + plot_height + 44
+        figure = Figure((width / 72, height / 72), dpi=72)
+        size = min(14.0, width / max(len(title), 1) / 0.6)
+        figure.text(2 / width, 1 - 17 / height, _text(title), size=size, weight="bold")
+        figure.subplots_adjust(right=1 - 18 / width, bottom=44 / height, top=1 - top / height)
+        yield figure.subplots()
 
 
-def _trace(one: Series, points: list[tuple[float, float]]) -> list[str]:
-    if one.style == "steps":
-        corners = [p for a, b in itertools.pairwise(points) for p in ((b[0], a[1]), b)]
-        points = points[:1] + corners
-    return [f"{a},{b}" for a, b in points]
+def _plot(axes: Axes, series: Series, color: str) -> None:
+    if series.low is not None and series.high is not None:
+        x, low, high = _finite(series.x, series.low, series.high)
+        if series.style == "points" or len(x) == 1:
+            axes.vlines(x, low, high, color=color, alpha=0.7, linewidth=1.5, clip_on=False)
+        else:
+            axes.fill_between(x, low, high, color=color, alpha=0.17, linewidth=0)
+    x, y = _finite(series.x, series.y)
+    is_marked = len(x) <= (40 if series.style == "marked" else 1)
+    form = "o" if series.style == "points" else "o-" if is_marked else "-"
+    axes.plot(x, y, form, color=color, clip_on=False)
 
 
-def _x_axis(x: Axis, label: str, bottom: float) -> Iterator[str]:
-    yield _rule(x.start, bottom, x.end, bottom, opacity=0.4)
-    for pixel, tick in x.ticks():
-        yield _rule(pixel, bottom, pixel, bottom + 4, opacity=0.4)
-        yield _text(pixel, bottom + 18, tick, "middle")
-    yield _text((x.start + x.end) / 2, bottom + 36, label, "middle")
+def _set_ticks(axis: Axis, whole: bool = False) -> list[str]:
+    """Round ticks, with enough digits to tell them apart. Returns their labels."""
+    from matplotlib.ticker import MaxNLocator
+
+    low, high = axis.get_view_interval()
+    if high - low < 1e-6 * abs(high):  # a constant, but for rounding
+        low, high = low - abs(high) / 20, high + abs(high) / 20
+        axis.set_view_interval(low, high, ignore=True)
+    ticks = MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1).tick_values(low, high)
+    slack = 1e-9 * (high - low)
+    ticks = [0 if abs(t) < slack else t for t in ticks if low - slack <= t <= high + slack]
+    digits = 3 + len(str(int(max(abs(low), abs(high)) / (high - low))))
+    axis.set_ticks(ticks, labels := [short(tick, digits) for tick in ticks])
+    return labels
 
 
-def _legend(entries: list[tuple[str, str]]) -> tuple[str, int]:
-    """The legend, and the pixel below it."""
-    parts, x, y = [], float(_LEGEND_LEFT), 38
-    for whole, color in entries:
-        name = _clipped(whole, 58)
-        width = len(name) * _CHARACTER + 28
-        if x > _LEGEND_LEFT and x + width > _WIDTH:
-            x, y = _LEGEND_LEFT, y + 17
-        parts.append(f'<rect x="{x:.1f}" y="{y - 6}" width="12" height="4" rx="2" fill="{color}"/>')
-        parts.append(_text(x + 17, y, name, "start"))
-        x += width
-    return "".join(parts), y + 14
+def _svg(axes: Axes, title: str) -> ElementTree.Element:
+    """Without what would be fixed to one theme, or would affect the page around it."""
+    figure, text = axes.get_figure(root=True), io.StringIO()
+    assert figure is not None
+    figure.savefig(text, format="svg", transparent=True, metadata={"Date": None})
+    svg = ElementTree.fromstring(text.getvalue())
+    for unwanted in (*svg.findall("{*}metadata"), *svg.findall("*/{*}style/..")):
+        svg.remove(unwanted)
+    for element in svg.iter():
+        element.tag, attributes = element.tag.rpartition("}")[2], element.attrib
+        if link := attributes.pop("{http://www.w3.org/1999/xlink}href", None):
+            attributes["href"] = link
+        if element.tag == "g" and not attributes.get("id", "").startswith("row-"):
+            attributes.pop("id", None)
+        if style := attributes.get("style"):
+            attributes["style"] = re.sub(
+                r"font-family:[^;]*;?", "", style.replace(_INK, "currentColor")
+            )
+        if element.tag == "text" and "font-weight" not in attributes["style"]:
+            attributes["opacity"] = ".75"
+    svg.attrib |= {"xmlns": "http://www.w3.org/2000/svg", "role": "img", "aria-label": _text(title)}
+    svg.attrib |= {side: svg.attrib[side].removesuffix("pt") for side in ("width", "height")}
+    svg.attrib |= {"font-family": "system-ui, sans-serif", "stroke-linejoin": "round"}
+    return svg
 
 
-def _svg(title: str, width: int, height: float, parts: Iterable[str]) -> str:
-    size = min(14.0, width / max(len(title), 1) / 0.6)
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
-        f'width="{width}" height="{height}" role="img" aria-label="{_safe(title)}" '
-        'font-family="system-ui, sans-serif" font-size="12">'
-        f'<text x="2" y="17" font-size="{size:.1f}" font-weight="600" fill="currentColor">'
-        f"{_safe(title)}</text>{''.join(parts)}</svg>"
-    )
-
-
-def _text(x: float, y: float, text: str, anchor: str, more: str = "") -> str:
-    place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {more}'
-    return f'<text {place} fill="currentColor" opacity=".75">{_safe(text)}</text>'
-
-
-def _rule(x1: float, y1: float, x2: float, y2: float, opacity: float = 0.1) -> str:
-    return f'<path d="M{x1:.1f} {y1}L{x2:.1f} {y2}" stroke="currentColor" opacity="{opacity}"/>'
-
-
-def _rows(log: bool, *columns: Values) -> list[list[float]]:
-    rows = (_finite(row) for row in zip(*columns, strict=True))
-    return [row for row in rows if len(row) == len(columns) and (row[0] > 0 or not log)]
-
-
-def _finite(values: Iterable[float | None]) -> list[float]:
-    return [float(value) for value in values if value is not None and math.isfinite(value)]
-
-
-def _within(axis: Axis, value: float) -> float:
-    return axis(min(max(value, axis.low), axis.high))
+def _finite(*columns: Values) -> np.ndarray:
+    """The columns, without the rows in which one has no finite value."""
+    table = np.array(columns, dtype=float)
+    return table[:, np.isfinite(table).all(axis=0)]
 
 
 def _color(chosen: int | None, position: int) -> str:
     return PALETTE[(position if chosen is None else chosen) % len(PALETTE)]
 
 
-def _clipped(name: str, most: int) -> str:
-    """The middle goes, as the names of variants differ at either end."""
-    half = most // 2
-    return name if len(name) <= most else f"{name[: half - 1]}…{name[-half:]}"
-
-
-def _safe(text: str) -> str:
-    return escape(_NOT_XML.sub("\ufffd", text))
+def _text(text: str, longest: int = 1000) -> str:
+    """A long one loses its middle, as the names of variants differ at either end."""
+    text, half = _NOT_XML.sub("\ufffd", text), longest // 2
+    return text if len(text) <= longest else f"{text[: half - 1]}…{text[-half:]}"

@@ -43,7 +43,7 @@ def figures(comparison: Comparison) -> dict[str, str]:
     """SVG by file stem. A method has the same colour in each."""
     metric, level = comparison.metric, f"{LEVEL:.0%}"
     rows = [
-        charts.Estimate(
+        charts.Interval(
             name,
             **vars(summary.iqm),
             points=[run.score for run in comparison.scores if run.method == name],
@@ -71,7 +71,7 @@ def figures(comparison: Comparison) -> dict[str, str]:
     )
     best = next(iter(comparison.methods))
     chances = [
-        charts.Estimate(pair.second, **vars(pair.improvement), color=index)
+        charts.Interval(pair.second, **vars(pair.improvement), color=index)
         for index, pair in enumerate((p for p in comparison.pairs if p.first == best), 1)
     ]
     if chances:

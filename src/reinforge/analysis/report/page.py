@@ -8,8 +8,7 @@ from typing import Any
 
 import jinja2
 
-from reinforge.analysis.axes import short
-from reinforge.analysis.charts import PALETTE
+from reinforge.analysis.charts import PALETTE, short
 from reinforge.runs.progress import duration, printable
 
 

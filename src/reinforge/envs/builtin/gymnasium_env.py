@@ -108,3 +108,7 @@ def _uncoloured(picture: str) -> str:
     """Gymnasium marks the player with a background colour, which becomes brackets."""
     marked = re.sub(r"\x1b\[4\d(?:;\d+)*m(.*?)\x1b\[0m", r"[\1]", picture)
     return re.sub(r"\x1b\[[\d;]*m", "", marked).strip("\n")
+
+
+gymnasium = Gymnasium
+__all__ = ["gymnasium"]

@@ -140,3 +140,8 @@ class FrozenLake(_Walk):
     def _rules(self) -> str:
         slippery = " The ice is slippery: a move may go to one side." if self.slip else ""
         return f"Cross the ice to the goal. You are P, the goal is G, and O is a hole.{slippery}"
+
+
+frozen_lake = FrozenLake
+maze = Maze
+__all__ = ["frozen_lake", "maze"]

@@ -136,3 +136,7 @@ def _fields(schema: Mapping[str, Any]) -> dict[str, Any]:
 def _takes_text(field: Mapping[str, Any]) -> bool:
     """Any text, as opposed to one of a few."""
     return any(k.get("type") == "string" and "enum" not in k for k in field.get("anyOf", [field]))
+
+
+openenv = OpenEnv
+__all__ = ["openenv"]

@@ -131,3 +131,7 @@ def _details(task: Task) -> list[tuple[str, float]]:
         if text := str(row["text"]).strip():
             details.append((text, float(size)))
     return details
+
+
+user = User
+__all__ = ["user"]

@@ -106,3 +106,7 @@ def _marked(room: Map, targets: set[Cell], boxes: set[Cell], at: Cell) -> Map:
     cells = room | dict.fromkeys(targets, "O")
     cells |= {box: "*" if box in targets else "X" for box in boxes}
     return cells | {at: "S" if at in targets else "P"}
+
+
+sokoban = Sokoban
+__all__ = ["sokoban"]

@@ -103,3 +103,7 @@ class TextArena:
             finally:
                 self._state = random.getstate()
                 random.setstate(others)
+
+
+textarena = TextArena
+__all__ = ["textarena"]

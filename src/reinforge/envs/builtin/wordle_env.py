@@ -109,3 +109,7 @@ def _checked(words: list[str]) -> tuple[str, ...]:
         if not word.isalpha():
             raise UserError(f"env.words has {word!r:.40}, which is not all letters. Remove it.")
     return tuple(sorted({word.lower() for word in words}))
+
+
+wordle = Wordle
+__all__ = ["wordle"]

@@ -135,3 +135,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "factorial": lambda n: math.factorial(_whole(n, 1000)),
     "comb": lambda n, k: math.comb(_whole(n, 10_000), _whole(k)),
 }
+
+
+__all__ = ["calculator"]

@@ -93,3 +93,7 @@ def _cell(value: Any) -> str:
     text = "NULL" if value is None else str(value)
     shown = " ".join(text[:_LONGEST_CELL].splitlines()) + "..." * (len(text) > _LONGEST_CELL)
     return shown.encode(errors="replace").decode()
+
+
+sql = Sql
+__all__ = ["sql"]

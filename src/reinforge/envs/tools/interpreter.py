@@ -79,3 +79,7 @@ required = functools.cache(require)
 @functools.cache
 def _driver() -> str:
     return Path(__file__).with_name("program_driver.py").read_text(encoding="utf-8")
+
+
+python = Python
+__all__ = ["python"]

@@ -310,3 +310,7 @@ def _require_sdk() -> None:
         version = ["0", "0"]
     if (int(version[0]), int(version[1])) < (2, 4):
         raise missing_extra("The mcp tool", "mcp")
+
+
+mcp = Mcp
+__all__ = ["mcp"]

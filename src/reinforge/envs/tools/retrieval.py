@@ -150,3 +150,7 @@ class Retriever:
         with self._lock:
             self._client = self._client or httpx.Client(timeout=self._seconds)
             return self._client
+
+
+search = Search
+__all__ = ["search"]

@@ -77,3 +77,7 @@ class SimulatedSearch(SimulatorSettings, QueryTool):
             return listed([Passage("", " ".join(p.split())) for p in parts if p.strip()][:count])
 
         return answer
+
+
+simulated_search = SimulatedSearch
+__all__ = ["simulated_search"]

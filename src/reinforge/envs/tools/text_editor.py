@@ -127,3 +127,7 @@ def _row(task: Task) -> dict[str, object]:
 def _lines(text: str) -> list[str]:
     """Unlike `splitlines`, which also breaks at a form feed or a line separator."""
     return re.split(r"\r?\n", re.sub(r"\r?\n\Z", "", text)) if text else []
+
+
+editor = Editor
+__all__ = ["editor"]
