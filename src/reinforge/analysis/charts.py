@@ -120,7 +120,7 @@ def interval_chart(
                 axes.barh(y, row.high - row.low, 0.55, row.low, color=color, alpha=0.3)
             axes.plot(row.points, [y] * len(row.points), "o", color=_INK, alpha=0.55, mew=0)
             axes.plot(row.value, y, "|", color=color, markersize=20, mew=3, gid=f"row-{y}")
-        axes.use_sticky_edges = False
+        axes.use_sticky_edges = False  # or a bar would end at the plot's edge
         axes.set_yticks(range(len(rows)), names)
         axes.set(xlabel=_text(x_label), ylim=(len(rows) - 0.4, -0.5))
         axes.grid(axis="x")
@@ -202,10 +202,8 @@ def _svg(axes: Axes, title: str) -> ElementTree.Element:
             attributes["href"] = link
         if element.tag == "g" and not attributes.get("id", "").startswith("row-"):
             attributes.pop("id", None)
-        if style := attributes.get("style"):
-            attributes["style"] = re.sub(
-                r"font-family:[^;]*;?", "", style.replace(_INK, "currentColor")
-            )
+        if style := re.sub(r"font-family:[^;]*;?", "", attributes.get("style", "")):
+            attributes["style"] = style.replace(_INK, "currentColor")
         if element.tag == "text" and "font-weight" not in attributes["style"]:
             attributes["opacity"] = ".75"
     svg.attrib |= {"xmlns": "http://www.w3.org/2000/svg", "role": "img", "aria-label": _text(title)}

@@ -14,7 +14,10 @@ from support.grading import MockServer
 from support.tool_calls import task_with
 
 from reinforge.core.errors import ReinforgeError, UserError
-from reinforge.envs import builtin
+from reinforge.envs.builtin.gymnasium_env import Gymnasium
+from reinforge.envs.builtin.openenv_client import OpenEnv
+from reinforge.envs.builtin.simulated_user import User
+from reinforge.envs.builtin.textarena_env import TextArena
 
 ECHO = """
 class Echo:
@@ -32,9 +35,7 @@ def test_gymnasiums_own_lake_is_played_by_name():
     pytest.importorskip("gymnasium")
     arguments = {"is_slippery": False, "render_mode": "ansi"}
     names = ["left", "down", "right", "up"]
-    env = builtin.gymnasium(
-        id="FrozenLake-v1", arguments=arguments, actions=names, instructions="Go."
-    )
+    env = Gymnasium(id="FrozenLake-v1", arguments=arguments, actions=names, instructions="Go.")
     assert env.reset(task_with()) == (
         "Go.\nEnd each reply with one action: left, down, right, up.\n[S]FFF\nFHFH\nFFFH\nHFFG"
     )
@@ -54,20 +55,20 @@ def test_discrete_actions_keep_their_offset():
         def step(self, action):
             return [action], 0, False, False, {}
 
-    assert [builtin.gymnasium(id=Offset).step(t)[0] for t in ("-1", "1")] == ["[-1]", "[1]"]
-    assert builtin.gymnasium(id=Offset, actions=["a", "b", "c"]).step("a")[0] == "[-1]"
+    assert [Gymnasium(id=Offset).step(t)[0] for t in ("-1", "1")] == ["[-1]", "[1]"]
+    assert Gymnasium(id=Offset, actions=["a", "b", "c"]).step("a")[0] == "[-1]"
     for settings, problem in [
         ({"id": Offset, "actions": ["a"]}, "needs 3 different names"),
         ({"id": "Pendulum-v1"}, "neither text nor Discrete"),
         ({"id": "FrozenLak-v1"}, "could not be made"),
     ]:
         with pytest.raises(UserError, match=problem):
-            builtin.gymnasium(**settings)
+            Gymnasium(**settings)
 
 
 def test_a_text_environment_of_gymnasiums_shape_needs_no_gymnasium(tmp_path):
     (tmp_path / "echo.py").write_text(ECHO)
-    env = builtin.gymnasium(7, id=f"{tmp_path}/echo.py:Echo", arguments={"turns": 2})
+    env = Gymnasium(7, id=f"{tmp_path}/echo.py:Echo", arguments={"turns": 2})
     assert env.reset(task_with(options={"word": "hi"})) == "say: hi\nseed: 7"
     assert [env.step("abc"), env.step("d")] == [("abc", 3, False), ("d", 1, True)]
     assert env.reset(task_with(options='{"word": "csv"}')) == "say: csv\nseed: 7"
@@ -77,7 +78,7 @@ def test_textarena_is_won_by_halving_and_shows_only_news():
     textarena = pytest.importorskip("textarena")
     for seed in range(5):
         state = random.getstate()
-        env, low, high, done = builtin.textarena(seed, id="GuessTheNumber-v0"), 1, 20, False
+        env, low, high, done = TextArena(seed, id="GuessTheNumber-v0"), 1, 20, False
         assert "between 1 and 20" in env.reset(task_with())
         while not done:
             seen, reward, done = env.step(str(guess := (low + high) // 2))
@@ -91,7 +92,7 @@ def test_textarena_is_won_by_halving_and_shows_only_news():
 
 def test_textarenas_episodes_do_not_share_their_chance():
     pytest.importorskip("textarena")
-    pair = [builtin.textarena(3, id="2048-v0") for _ in range(2)]
+    pair = [TextArena(3, id="2048-v0") for _ in range(2)]
     assert len({env.reset(task_with()) for env in pair}) == 1
     for move in ["left", "up", "right", "down"] * 2:
         assert len({env.step(move) for env in pair}) == 1
@@ -105,7 +106,7 @@ def test_textarena_against_an_opponent_from_either_seat():
 
     rewards = []
     for seat in (0, 1):
-        env = builtin.textarena(seat, id="TicTacToe-v0", opponent=last_free)
+        env = TextArena(seat, id="TicTacToe-v0", opponent=last_free)
         assert f"You are Player {seat}" in env.reset(task_with())
         played = [env.step(move) for move in ["0", "1", "2"][: 3 - seat]]
         assert played[-1][2]
@@ -113,7 +114,7 @@ def test_textarena_against_an_opponent_from_either_seat():
     assert rewards == [1, -1]  # each fills a row, and whoever starts is first
     for name, problem in [("TicTacToe-v0", r"needs env\.opponent"), ("TicTacToe", "Did you mean")]:
         with pytest.raises(UserError, match=problem):
-            builtin.textarena(id=name)
+            TextArena(id=name)
 
 
 def mock_openenv(required=("amount",)):
@@ -174,7 +175,7 @@ def openenv_url(request):
 
 def test_openenv_episodes_wait_for_a_session_of_their_own(openenv_url):
     async def play(seed, *texts, **settings):
-        env = builtin.openenv(seed, url=openenv_url, **settings)
+        env = OpenEnv(seed, url=openenv_url, **settings)
         try:
             opening = await env.reset(task_with(options={"target": 10}))
             return [opening, *[await env.step(text) for text in texts]]
@@ -193,14 +194,14 @@ def test_openenv_episodes_wait_for_a_session_of_their_own(openenv_url):
     with pytest.raises(ReinforgeError, match="server failed: broken"):
         asyncio.run(play(0, "0"))
     with pytest.raises(UserError, match="Did you mean 'amount'"):
-        builtin.openenv(url=openenv_url, action="amout")
+        OpenEnv(url=openenv_url, action="amout")
 
 
 def test_openenv_actions_of_several_fields_are_json():
     pytest.importorskip("websockets")
 
     async def play(url):
-        env = builtin.openenv(url=url)
+        env = OpenEnv(url=url)
         assert '"amount": {"type": "integer"}' in await env.reset(task_with())
         assert await env.step("3") == ("That is not a JSON object.", 0, False)
         assert await env.step('So:\n```json\n{"amount": 3}\n```') == ("total: 3", 1, True)
@@ -231,7 +232,7 @@ def actor(question):
 
 def talk(server, task, *texts, **settings):
     async def episode():
-        env = builtin.user(model="m", url=server.url, **settings)
+        env = User(model="m", url=server.url, **settings)
         env.reset(task)
         return [await env.step(text) for text in texts]
 

@@ -9,7 +9,10 @@ import pytest
 from support.tool_calls import task_with
 
 from reinforge.core.errors import UserError
-from reinforge.envs.builtin import frozen_lake, maze, sokoban, wordle, wordle_env
+from reinforge.envs.builtin import wordle_env
+from reinforge.envs.builtin.maze_env import frozen_lake, maze
+from reinforge.envs.builtin.sokoban_env import sokoban
+from reinforge.envs.builtin.wordle_env import wordle
 
 STEPS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 WORDS = wordle_env._OWN_WORDS.read_text().split()

@@ -13,7 +13,10 @@ from support.tool_calls import results, task_with
 
 from reinforge.core.errors import UserError
 from reinforge.envs.tool_calling.toolbox import Setup, ToolError
-from reinforge.envs.tools import calculator, editor, python, sql
+from reinforge.envs.tools.arithmetic import calculator
+from reinforge.envs.tools.database import sql
+from reinforge.envs.tools.interpreter import python
+from reinforge.envs.tools.text_editor import editor
 from reinforge.sandbox import sqlite
 
 ENDLESS = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT {} FROM n"
@@ -21,7 +24,8 @@ ENDLESS = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELEC
 
 def test_no_optional_package_and_no_torch_is_imported():
     late = {"torch", "transformers", "bm25s", "mcp", "gymnasium", "textarena", "websockets"}
-    program = "import sys, reinforge.envs.tools, reinforge.envs.builtin\n"
+    program = "import sys; from reinforge.config.slots import SLOTS\n"
+    program += "assert 'sql' in SLOTS['tool'].parts and 'maze' in SLOTS['env'].parts\n"
     program += f"print({late} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 

@@ -15,7 +15,8 @@ from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import CallStatus, ToolCall
 from reinforge.envs.tool_calling.execution import run_call
 from reinforge.envs.tool_calling.toolbox import Setup
-from reinforge.envs.tools import mcp, mcp_client
+from reinforge.envs.tools import mcp_client
+from reinforge.envs.tools.mcp_client import mcp
 
 pytest.importorskip("mcp")
 

@@ -16,8 +16,10 @@ from reinforge.config.schedules import Schedule
 from reinforge.config.settings import PartSpec
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.envs.runtime.env_factory import EnvFactory
-from reinforge.envs.tools import retrieval, search, simulated_search
+from reinforge.envs.tools import retrieval
 from reinforge.envs.tools.corpus import Passage
+from reinforge.envs.tools.retrieval import search
+from reinforge.envs.tools.search_simulator import simulated_search
 
 pytest.importorskip("bm25s")
 
