@@ -96,7 +96,7 @@ def test_an_export_has_the_system_message_that_it_was_trained_with(job, tmp_path
     for given, meant in ((chat, as_trained), (own, own)):
         expected = start.apply_chat_template(meant, tokenize=False)
         assert exported.apply_chat_template(given, tokenize=False) == expected
-    assert "Keep to it: 'Q: {question}'" in caplog.text
+    assert "so use it too: 'Q: {question}'" in caplog.text
 
 
 def test_an_export_names_its_step_and_says_if_that_is_the_start(job, tmp_path, caplog):

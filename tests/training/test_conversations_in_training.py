@@ -128,7 +128,7 @@ def test_rl_shows_a_rows_tools(check):
 def test_rl_shows_the_columns_that_the_task_needs(check, caplog, row, reward, said):
     prompt, _ = check(row, reward=reward)
     assert turns_in(prompt)[-len(said) :] == said
-    assert "Neither shown" not in caplog.text
+    assert "is not shown" not in caplog.text
 
 
 def by_level(completion, hard_level):
@@ -139,5 +139,5 @@ def test_a_column_that_nothing_reads_is_named(check, caplog):
     row = {"question": "Who?", "Hard Level": 2, "table": "x", "rationale": "It is Ann."}
     with caplog.at_level(logging.WARNING, "reinforge"):
         prompt, _ = check(row, reward=by_level)
-    assert "given to a reward: the columns 'table', 'rationale'." in caplog.text
+    assert "no reward reads, the columns 'table', 'rationale'." in caplog.text
     assert "Ann" not in prompt

@@ -190,5 +190,5 @@ def test_constitutional_ai_follows_the_users_principle(tiny_model, tmp_path, mon
         for step in (0, 10)
     )
     assert after > 1.3 * before
-    with pytest.raises(UserError, match=r"--set shared\.principles="):
+    with pytest.raises(UserError, match=r'set=\["shared\.principles='):
         offline_data.train("constitutional_ai", tiny_model(), prompts, tmp_path / "other")

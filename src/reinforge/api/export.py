@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from reinforge.config.keywords import called_from_python
 from reinforge.config.resolve import resolve
 from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
@@ -18,6 +19,7 @@ from reinforge.training.start_weights import weights_layer
 log = logging.getLogger("reinforge")
 
 
+@called_from_python
 def export(
     run: PathLike,
     out: PathLike,
@@ -80,9 +82,9 @@ def _system_to_keep(settings: Settings, has_template: bool) -> str | None:
     systems = {source.system for source in sources}
     kept = systems.pop() if has_template and len(systems) == 1 else None
     for system in filter(None, systems):
-        log.warning("It was trained with this system message. Give it too: %r", system)
+        log.warning("The model was trained with this system message, so use it too: %r", system)
     for template in filter(None, {source.template for source in sources}):
-        log.warning("It was trained on prompts of this form. Keep to it: %r", template)
+        log.warning("The model was trained with this prompt template, so use it too: %r", template)
     return kept
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 from reinforge.analysis.comparison.run_scores import is_study
 from reinforge.analysis.report.control_page import control_page
 from reinforge.analysis.report.run_page import run_page
+from reinforge.config.keywords import called_from_python
 from reinforge.core.errors import UserError
 from reinforge.runs.files import PathLike, write_text
 from reinforge.runs.progress import show_messages
 from reinforge.runs.run import Run
 
 
+@called_from_python
 def report(
     source: PathLike,
     out: PathLike | None = None,

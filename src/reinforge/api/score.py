@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from reinforge.config.keywords import called_from_python
 from reinforge.config.resolve import Overrides, flag_layers, resolve_some
 from reinforge.config.settings import DataSettings, GradingSettings, ModelSettings, PartSpec
 from reinforge.config.settings.base import Table
@@ -85,6 +86,7 @@ class _Settings(Table):
     model: _Tags = _Tags()
 
 
+@called_from_python
 def score(
     data: Any,
     *,

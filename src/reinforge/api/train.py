@@ -108,7 +108,7 @@ def check(
         planned = stages_of(settings, Path("stages").resolve())
         check_stages(planned, _check_stage)
         (first, values), names = planned[0], ", ".join(stage.name for stage, _ in planned)
-        show(f"The settings of the stages are sound: {names}. This is {first.name}.\n")
+        show(f"The stages {names} have valid settings. Trying {first.name}.\n")
         settings = settings_from(first.filled(values))
     with _planned(settings) as plan:
         from reinforge.api.check import try_one_batch

@@ -83,7 +83,7 @@ class DeclaredModels:
     def aux_spec(self, labels: Collection[str], heads: Collection[str], seed: int) -> AuxModelSpec:
         """All that it takes to read these models and heads."""
         models: dict[str, AuxModelSettings] = {}
-        held: dict[str, HeadSettings] = {}
+        used_heads: dict[str, HeadSettings] = {}
 
         def add_model(label: str) -> str:
             owner = self.owner(label)
@@ -108,13 +108,13 @@ class DeclaredModels:
             head = self.heads[label]
             if head.follows:
                 add_head(head.follows)
-            held[label] = head.model_copy(update={"model": add_model(head.model)})
+            used_heads[label] = head.model_copy(update={"model": add_model(head.model)})
 
         for label in sorted({*labels, *self.masking}):
             add_model(label)
         for label in sorted(heads):
             add_head(label)
-        return AuxModelSpec(models, held, seed)
+        return AuxModelSpec(models, used_heads, seed)
 
     def _check_model(self, label: str) -> None:
         key, model = f"objective.models.{label}", self.models[label]
@@ -131,7 +131,7 @@ class DeclaredModels:
                 "`follows`, and no `same_as`, `routes` or `context`."
             )
         needs = {"lr": "trained", "revision": "name", "route_by": "routes"}
-        _refuse_idle(key, model, needs | _OF_FOLLOWERS)
+        _refuse_unused(key, model, needs | _OF_FOLLOWERS)
         seen = [label]
         while seen[-1] in self.models:
             last = self.models[seen[-1]]
@@ -139,7 +139,9 @@ class DeclaredModels:
                 return
             self._require_model(f"objective.models.{seen[-1]}", other)
             if other in seen:
-                raise UserError(f"{key} takes its weights from itself. Break the circle.")
+                raise UserError(
+                    f"{key} takes its weights from itself. Change `same_as` or `follows`."
+                )
             if other in self.models and self.models[other].routes and model.follows:
                 raise UserError(f"{key} cannot follow {other}, which has routes. Name one model.")
             seen.append(other)
@@ -150,7 +152,7 @@ class DeclaredModels:
         self._require_model(f"{key}.model", head.model)
         if self.models.get(self.owner(head.model), AuxModelSettings()).routes:
             raise UserError(f"{key}.model = {head.model}, which has routes. Name one model.")
-        _refuse_idle(key, head, _OF_FOLLOWERS)
+        _refuse_unused(key, head, _OF_FOLLOWERS)
         if head.follows:
             leaders = {k: h for k, h in self.heads.items() if not h.follows}
             if (leader := leaders.get(head.follows)) is None:
@@ -181,10 +183,10 @@ def _check_label(key: str, label: str, taken: Collection[str]) -> None:
     if not label.isidentifier():
         raise UserError(f"{key}: a label has only letters, digits and _. Choose another.")
     if label in taken:
-        raise UserError(f"{key}: that name is taken. Choose another.")
+        raise UserError(f"{key}: that name is taken. Choose another label.")
 
 
-def _refuse_idle(key: str, table: MovingAverageSettings, needs: Mapping[str, str]) -> None:
+def _refuse_unused(key: str, table: MovingAverageSettings, needs: Mapping[str, str]) -> None:
     for name, needed in needs.items():
         is_set = getattr(table, name) != type(table).model_fields[name].default
         if is_set and not getattr(table, needed):

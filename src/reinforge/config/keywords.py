@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
@@ -15,14 +15,15 @@ T = TypeVar("T")
 on_command_line = ContextVar("on_command_line", default=False)
 _KEYWORDS = {
     r"--from (.+?) --out NEW": r'start_from="\1", out=NEW',
-    r"(?<!\S)--resume\b": "resume=True",
-    r"(?<!\S)--out\b": "out=",
+    r"--resume\b": "resume=True",
+    r"--set ([\w.]+=\S*?)(?=[.,]?(\s|$))": r'set=["\1"]',
+    r"--(recipe|against(?= base)) (\w+)": r'\1="\2"',
 }
-_COMMAND = re.compile(r"(?=\breinforge (?:control )?train )")  # to be typed as it is
+_COMMAND = re.compile(r"(?=\breinforge [a-z]+ )")  # a whole command keeps its flags
 
 
 def called_from_python(function: Callable[P, T]) -> Callable[P, T]:
-    """An unknown keyword is answered with ours, and errors name keywords for the run's folder."""
+    """Suggests the right keyword for an unknown one, and turns flags in errors into keywords."""
     known = inspect.signature(function).parameters
 
     @functools.wraps(function)
@@ -37,14 +38,15 @@ def called_from_python(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         except ReinforgeError as error:
             if not on_command_line.get():
-                error.args = (_with_keywords(str(error)),)
+                error.args = (_with_keywords(str(error), known),)
             raise
 
     return wrapped
 
 
-def _with_keywords(message: str) -> str:
+def _with_keywords(message: str, known: Iterable[str]) -> str:
     prose, *command = _COMMAND.split(message, maxsplit=1)
-    for flag, keyword in _KEYWORDS.items():
-        prose = re.sub(flag, keyword, prose)
+    names = "|".join(name for name in known if name != "set")
+    for flag, keyword in (*_KEYWORDS.items(), (rf"--({names})(?![\w-])", r"\1=")):
+        prose = re.sub(rf"(?<!\S){flag}", keyword, prose)
     return "".join([prose, *command])

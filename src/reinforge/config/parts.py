@@ -99,9 +99,9 @@ class Part:
         return result
 
     def _failure(self, error: Exception) -> ReinforgeError:
-        held, offer = getattr(error, "obj", None), ""
-        if isinstance(error, AttributeError) and type(held).__module__.startswith("reinforge."):
-            offer = f" It has: {', '.join(n for n in dir(held) if not n.startswith('_'))}."
+        obj, offer = getattr(error, "obj", None), ""
+        if isinstance(error, AttributeError) and type(obj).__module__.startswith("reinforge."):
+            offer = f" It has: {', '.join(n for n in dir(obj) if not n.startswith('_'))}."
         file = getattr(getattr(self.function, "__code__", None), "co_filename", None)
         return UserError(f"{self} raised {locate(error, file)}.{offer}")
 
@@ -125,7 +125,7 @@ def load_part(
         if offered is not None and parameter.name not in offered:
             raise UserError(
                 f"{key} ({label_of(spec.name)}) asks for {parameter.name!r}, which is not offered "
-                f"there. {suggest(parameter.name, offered)} A setting goes after a `*`."
+                f"there. {suggest(parameter.name, offered)} For a setting, put `*, ` before it."
             )
     declared = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
     options = {k: v for k, v in spec.options.items() if k not in reserved}

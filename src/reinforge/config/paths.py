@@ -16,7 +16,7 @@ def _of_rewards(*keys: str) -> tuple[str, ...]:
 
 
 _MIX_REWARDS = ["data", "mix", "*", "reward", "*"]
-_HELD_MODELS = ("objective.models.*.name", "objective.models.*.routes.*")
+_AUX_MODELS = ("objective.models.*.name", "objective.models.*.routes.*")
 _PATHS = (
     "model.name",
     "model.checkpoint",
@@ -29,7 +29,7 @@ _PATHS = (
     "preferences.data",
     "replay.guide.run",
     "objectives.*",
-    *_HELD_MODELS,
+    *_AUX_MODELS,
     *_of_rewards("database", "schema", "model"),
     *(f"tool.*.{key}" for key in ("database", "corpus", "model")),
     *(f"env.{key}" for key in ("words", "model")),
@@ -63,7 +63,7 @@ def anchor(tables: Tables, folder: Path) -> Tables:
             table[key] = f"{located(template[1] or '.').rstrip('/')}/{template[2]}"
         else:
             table[key] = located(table[key])
-    for table, key in _texts_at(tables, _HELD_MODELS):  # a run stands for its weights
+    for table, key in _texts_at(tables, _AUX_MODELS):  # a run stands for its weights
         if os.path.isfile(Path(table[key], "run.json")):  # noqa: PTH113
             table[key] = str(Path(table[key], "model"))
     for table, key in _texts_at(tables, (*_of_rewards("execute"), "env.id", "env.opponent")):

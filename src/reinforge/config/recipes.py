@@ -68,7 +68,7 @@ def load_recipe(
             f"`{COMMANDS[family]} recipes` lists them; your own is a .toml file."
         )
     if path in extended_by:
-        raise UserError(f"{path} extends itself. Remove one `extends` from the circle.")
+        raise UserError(f"{path} extends itself. Remove an `extends` from one of its files.")
     tables = anchor(expand(read_toml(path)), path.parent)
     try:
         about = About.model_validate(tables.pop("about", {}))

@@ -120,7 +120,7 @@ def laid_over(tables: Tables, top: Tables, *, layer: bool = False) -> Tables:
     """`merge`, where a setting also removes its alternatives: `steps` removes `epochs`."""
     top, tables = dict(top), dict(tables)
     if top.get("steps") is not None and top.get("epochs") is not None:
-        raise UserError("Both steps and epochs are set. One stands for the other: drop one.")
+        raise UserError("Both steps and epochs are set, and each gives the length. Remove one.")
     if top.keys() & {"steps", "epochs"}:
         tables = {k: v for k, v in tables.items() if k not in ("steps", "epochs")}
     if isinstance(held_out := top.get("eval"), dict) and held_out.keys() & {"holdout", "data"}:

@@ -145,7 +145,9 @@ def _under(episode: Episode, task: Task, chat: Chat) -> Episode:
 
 def _reward(episode: Episode) -> float:
     if episode.reward is None or not math.isfinite(episode.reward):
-        raise UserError("offline.prepare reads rewards. Set offline.examples=scored.")
+        raise UserError(
+            "offline.prepare needs a score for each reply. Set offline.examples=scored."
+        )
     return episode.reward
 
 

@@ -27,7 +27,7 @@ Measure = Callable[[Sequence[Episode], Mapping[str, Signal]], Mapping[str, "Tens
 
 
 def _no_learner(*_: object) -> Mapping[str, Tensor]:
-    raise UserError("The strategy reads the learner's signals, which only training has.")
+    raise UserError("The strategy calls `rollouts.signals`, which works only during training.")
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,8 @@ def reply_from_json(value: Any) -> Reply:
 
 def group_to_json(group: Group, pool: Pool) -> Any:
     """Segments that episodes share are written once, and are shared again when read."""
-    held = (segment for e in group.episodes for leaf in e.paths for segment in leaf.path)
-    places = {segment: index for index, segment in enumerate(dict.fromkeys(held))}
+    every = (segment for e in group.episodes for leaf in e.paths for segment in leaf.path)
+    places = {segment: index for index, segment in enumerate(dict.fromkeys(every))}
     tasks = list({id(e.task): e.task for e in group.episodes}.values())
     return {
         "tasks": [task_to_json(task, pool) for task in tasks],

@@ -29,19 +29,19 @@ def load_strategy(settings: StrategySettings, max_staleness: int = 0) -> Strateg
         name for slot in StrategySettings.model_fields for name in SLOTS[f"strategy.{slot}"].inputs
     }
     if taken := settings.batch.keys() & inputs:
-        raise UserError(f"strategy.batch.{min(taken)}: that name is taken. Choose another.")
+        raise UserError(f"strategy.batch.{min(taken)}: that name is taken by an input. Rename it.")
     batch_parts = [load("batch", spec, f"strategy.batch.{k}") for k, spec in settings.batch.items()]
     if len(first := [part for part in batch_parts if "groups" not in part.inputs]) > 1:
         raise UserError(
-            f"{first[0]} and {first[1]} both make the step's first draw, as neither names "
-            "`groups`. Remove one."
+            f"{first[0]} and {first[1]} both sample the step's first groups, as neither has an "
+            "argument `groups`. Remove one."
         )
     explorer = load("explore", settings.explore)
     for part in batch_parts:
         if lacking := set(part.info.explorer_settings) - explorer.settings.keys():
             raise UserError(
-                f"{part} steers the explorer's `{min(lacking)}`, and {explorer} has none. "
-                f"Choose another explorer, or set {part.key}=none."
+                f"{part} changes the setting `{min(lacking)}`, which {explorer} does not have. "
+                f"Choose another strategy.explore, or set {part.key}=none."
             )
     is_default = settings.draw == StrategySettings().draw
     draw = PartSpec(name="async_queue") if max_staleness and is_default else settings.draw
@@ -55,7 +55,7 @@ def load_strategy(settings: StrategySettings, max_staleness: int = 0) -> Strateg
 def _refuse_synchronous(strategy: Strategy) -> None:
     if "queue" not in strategy.draw.inputs:
         raise UserError(
-            f"{strategy.draw} decides when groups are drawn, and so does cluster.max_staleness. "
+            f"{strategy.draw} cannot sample ahead of training, as cluster.max_staleness asks. "
             "Set cluster.max_staleness=0, or strategy.draw=async_queue."
         )
     for part in strategy.parts:

@@ -93,7 +93,7 @@ def _prepared_source(plan: RunPlan, run: Run, record: Callable[[RunPlan], None])
     files = replies_file(run), replies_file(run, fingerprint(plan.source.tasks.held_out))
     if run.exists and (run.checkpoints.steps() or run.metrics):
         return plan.source.prepared(files, has_trained=True)
-    if run.exists and failed_at_once(run):  # its settings or reward may have been mended since
+    if run.exists and failed_at_once(run):  # its settings or reward may have been corrected since
         for stale in (run.path / "data").glob("replies*"):
             remove_folder(stale) if stale.is_dir() else stale.unlink()
     record(plan)

@@ -52,7 +52,7 @@ class OnlinePlan:
         for part in method.objective.stages.parts:
             if "baseline" in part.inputs and lacks_baseline:
                 raise UserError(
-                    f"{part} needs a baseline reply, which {explore} does not draw. "
+                    f"{part} needs a baseline reply, which {explore} does not sample. "
                     "Set strategy.explore=with_greedy_baseline."
                 )
 
@@ -107,9 +107,9 @@ class OnlinePlan:
             sentences.append(f"\nOne reply (reward {number(row['reward'])}):\n{reply}\n")
         if metrics["episodes_trained"] < work.prompts * work.replies / 2:
             sentences.append(
-                "Most replies gave no gradient and were skipped, so steps will take longer once "
-                "more groups have spread."
+                "Most replies got the same reward as the others to their task, and were skipped. "
+                "Steps will take longer once rewards differ."
             )
         if metrics["groups_with_spread"] == 0 and not metrics["grad_norm"]:
-            sentences.append(f"No group had any reward spread. {cure_for_no_spread(metrics)}")
+            sentences.append(f"No task's replies differed in reward. {cure_for_no_spread(metrics)}")
         return figures, sentences

@@ -17,7 +17,7 @@ from reinforge.training.planning.aux_models import check_routes
 from reinforge.training.planning.backend import Backend, Placement
 from reinforge.training.planning.inputs import TaskSets, has_loss_metric
 from reinforge.training.planning.learning_rate import default_lr
-from reinforge.training.planning.method import Method, load_method, name_idle_parts
+from reinforge.training.planning.method import Method, load_method, log_inert_parts
 from reinforge.training.planning.requirements import refuse_sampler_gaps, refuse_unmet_needs
 from reinforge.training.planning.source import RunInputs, SourcePlan
 
@@ -79,7 +79,7 @@ def plan_run(
         )
         check_routes(objective.stages.names.declared, [*tasks.train, *tasks.held_out])
     warn_of_overlap(tasks.train, tasks.held_out)
-    name_idle_parts(method, settings.recipe)
+    log_inert_parts(method, settings.recipe)
     plan = RunPlan.of(inputs, source)
     with_images = filter(policy.chat.image_tokens, [*tasks.train, *tasks.held_out])
     refuse_sampler_gaps(method.parts, with_images, backend.sampler_lacks(plan.placement))

@@ -6,7 +6,7 @@ import gc
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tomli_w
@@ -62,14 +62,13 @@ def train_stages(
     progressed = False
     try:
         for number, (stage, values) in enumerate(planned, 1):
-            is_done = stage.name in done
-            log.info(
-                "Stage %d of %d, %s%s", number, len(planned), stage.name, ", is done." * is_done
-            )
-            if not is_done:
+            ending = ", is done." if stage.name in done else ""
+            log.info("Stage %d of %d, %s%s", number, len(planned), stage.name, ending)
+            if stage.name not in done:
                 with claim(folder / stage.name, resume=True, quiet=True) as stage_run:
-                    anew = functools.partial(settings_from, defaults=_defaults(run, stage))
-                    _naming(stage, lambda: train(anew(stage.filled(values)), stage_run))  # noqa: B023
+                    defaults = _defaults(run, stage)
+                    with _naming(stage):
+                        train(settings_from(stage.filled(values), defaults=defaults), stage_run)
                 records[stage.name], progressed = asked[stage.name], True
                 write_json(run.path / "run.json", info)
                 gc.collect()
@@ -117,12 +116,14 @@ def _defaults(run: Run, stage: Stage) -> Defaults | None:
 
 def check_stages(planned: Planned, check: Callable[[Settings], None]) -> None:
     for stage, values in planned:
-        _naming(stage, lambda: check(stage.settings(values)))  # noqa: B023
+        with _naming(stage):
+            check(stage.settings(values))
 
 
-def _naming(stage: Stage, work: Callable[[], None]) -> None:
+@contextlib.contextmanager
+def _naming(stage: Stage) -> Iterator[None]:
     try:
-        work()
+        yield
     except ReinforgeError as error:
         error.args = (f"stages.{stage.name}: {error}",)
         raise

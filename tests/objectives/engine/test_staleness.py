@@ -195,7 +195,7 @@ def test_a_clip_is_idle_unless_the_proximal_policy_lags():
     assert not method_of("grpo", objective__proximal="drawn").inert_parts()
     assert not method_of("ppo_ewma", bound=0).inert_parts()
     idle = method_of("scalerl", objective__max_staleness_weight=2).inert_parts()
-    assert "max_staleness_weight is idle" in idle[0]
+    assert "max_staleness_weight has no effect" in idle[0]
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,8 @@ from reinforge import Author, Episode, Segment, Task, UserError
 from reinforge.core.records import Draw, Sampling
 from reinforge.objectives.engine.views import Tokenization
 from reinforge.objectives.math.gae import gae
-from reinforge.objectives.parts import contexts
+from reinforge.objectives.parts import contexts, targets
 from reinforge.objectives.parts.signals import divergences, verdicts
-from reinforge.objectives.parts.targets import returns
 from reinforge.rewards.shapers.budgets import within_median_length
 
 
@@ -132,7 +131,7 @@ def test_newest_replies_are_those_of_the_latest_weights():
         )
 
     episodes = [drawn(2, 2), drawn(4, 5), drawn(5, 5), builders.episode(builders.prompt([5]), [6])]
-    assert returns.newest_replies(episodes)[:, 0].tolist() == [False, True, True, False]
+    assert targets.newest_replies(episodes)[:, 0].tolist() == [False, True, True, False]
 
 
 @pytest.mark.checks_parts("with_column")
@@ -228,4 +227,7 @@ def test_models_and_heads_that_cannot_work_are_refused(recipe, settings, message
 def test_a_model_that_nothing_reads_is_not_held_and_is_named():
     method = builders.objective("ppo", objective__heads__value__model="policy")
     assert list(method.aux_spec.models) == ["reference"]
-    assert "objective.models.critic is idle, as no part names it." in method.inert_parts()
+    assert (
+        "objective.models.critic has no effect, because no part reads it. Remove it."
+        in method.inert_parts()
+    )

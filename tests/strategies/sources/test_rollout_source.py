@@ -63,7 +63,7 @@ def test_a_part_that_names_no_groups_makes_the_first_draw_wherever_it_stands():
     parts = {"last": lambda groups: groups[-1:], "first": twice}
     batch = Steps(TASKS, wrong, **{f"strategy__batch__{k}": v for k, v in parts.items()})()
     assert (names(batch), len(batch.dropped)) == (["b"], 1)
-    with pytest.raises(UserError, match="both make the step's first draw"):
+    with pytest.raises(UserError, match="both sample the step's first groups"):
         Steps(TASKS, wrong, strategy__batch__one=twice, strategy__batch__two=twice)
 
 

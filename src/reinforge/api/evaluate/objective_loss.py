@@ -1,11 +1,9 @@
 """Evaluating a run that has no reward by its own objective, on held-out examples."""
 
-from __future__ import annotations
-
 import gc
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from reinforge.config.resolve import resolve
 from reinforge.config.settings import Settings
@@ -15,13 +13,11 @@ from reinforge.core.records import Task
 from reinforge.data.tasks import fingerprint
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.evaluation.measurement import Measurement
+from reinforge.runs.files import PathLike
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
 from reinforge.training.planning.inputs import TaskSets, load_rewards, replies_file
-
-if TYPE_CHECKING:
-    from reinforge.runs.files import PathLike
 
 
 def measure_run(

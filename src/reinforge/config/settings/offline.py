@@ -28,9 +28,9 @@ class OfflineSettings(Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.examples is None and (idle := [name for name, value in self if value]):
+        if self.examples is None and (given := [name for name, value in self if value]):
             raise UserError(
-                f"offline.{idle[0]} is for recipes that learn from fixed replies, such as sft and "
+                f"offline.{given[0]} is for recipes that learn from fixed replies, such as sft and "
                 "dpo. Remove it, or choose such a recipe."
             )
         if self.replies_from == "teacher" and not self.teacher:
@@ -40,6 +40,6 @@ class OfflineSettings(Table):
             )
         if self.teacher and self.replies_from in ("data", "model"):
             raise UserError(
-                f"offline.teacher is idle with replies_from = {self.replies_from}. Unset one."
+                f"offline.teacher has no effect with replies_from = {self.replies_from}. Unset one."
             )
         return self

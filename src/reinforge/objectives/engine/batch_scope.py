@@ -15,7 +15,7 @@ def per_batch(stages: Stages, frame: Frame, call: PartCaller) -> Frame:
     """The frame with its rewards less any penalties, its targets and its advantage."""
     scope = at_draw(frame)
     is_read = bool(stages.inputs & {"token_reward", "dense_reward"})
-    placed = scope["token_reward"] * (not is_read)  # never to be lost
+    placed = scope["token_reward"] * (not is_read)  # added here if no part reads them
 
     def penalty(placement: TermPlacement) -> Tensor:
         total = torch.zeros_like(scope["mask"], dtype=torch.float64)
@@ -41,7 +41,7 @@ def per_batch(stages: Stages, frame: Frame, call: PartCaller) -> Frame:
         if part is stages.advantage:
             advantage = advantage - masked.to_go(penalty("advantage"))
         if not advantage.isfinite().all():
-            raise UserError(f"{part} gave an advantage that is not finite. Mend the part.")
+            raise UserError(f"{part} gave an advantage that is not finite. Does it divide by 0?")
         scope = scope.having(advantage=advantage)
     return frame.having(advantage=advantage + placed)
 

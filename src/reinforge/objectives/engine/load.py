@@ -164,7 +164,7 @@ def _refuse_loose_ends(stages: Stages, settings: ObjectiveSettings) -> None:
 def _refuse_if_taken(key: str, taken: Collection[str]) -> None:
     label = key.partition(".")[2]
     if label in taken or label.startswith(("old_", "ref_", "has_")):
-        raise UserError(f"objective.{key}: that name is taken. Choose another.")
+        raise UserError(f"objective.{key}: that name is taken by an input. Choose another label.")
 
 
 def _without_unread(stages: Stages) -> Stages:

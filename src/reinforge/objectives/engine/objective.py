@@ -81,38 +81,38 @@ class Objective:
                 )
 
     def inert_parts(self, is_chosen: Callable[[Part], bool] = lambda _: True) -> list[str]:
-        """A sentence on the parts that the settings leave with nothing to do.
+        """A sentence on each setting that has no effect.
 
-        A clip that only came with the recipe, and so is not `is_chosen`, is passed over.
+        A clip that only came with the recipe, and so is not `is_chosen`, is left out.
         """
-        sentences = [f"{part} is idle, as no part names it." for part in self.stages.unread]
-        sentences += [
-            f"objective.{key} is idle, as no part names it." for key in self._unused_models()
-        ]
+        unread = [*self.stages.unread, *(f"objective.{key}" for key in self._unused_models())]
         named = inputs_of(self.stages.parts)
         if self._constants["correct_at"] is not None and not named & {"correct", "correct_at"}:
-            sentences.append("objective.correct_at is idle, as no part names `correct`.")
+            unread.append("objective.correct_at")
+        sentences = [f"{key} has no effect, because no part reads it. Remove it." for key in unread]
         if self._cap_is_set and not self.stages.staleness:
-            sentences.append("objective.max_staleness_weight is idle, as no token is so weighted.")
-        gain = [part for part in (self.stages.ratio, self.stages.surrogate) if part]
-        active = (
-            gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []
-        )  # these differ
-        marked = [part for part in self.stages.parts if part.info.off_policy]
-        idle = [str(part) for part in marked if part not in active and is_chosen(part)]
-        lags = self.stages.proximal != "old" and (self.stages.staleness or self._versions_kept)
-        if idle and self._is_single and not lags:
             sentences.append(
-                f"You set {' and '.join(idle)}, but {'they have' if idle[1:] else 'it has'} no "
+                "objective.max_staleness_weight has no effect, because this run does not weight "
+                "tokens by their age. Remove it."
+            )
+        gain = [part for part in (self.stages.ratio, self.stages.surrogate) if part]
+        # A ratio to the sampler or the reference differs from 1 even in the first update.
+        active = gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []
+        marked = [part for part in self.stages.parts if part.info.off_policy]
+        inert = [str(part) for part in marked if part not in active and is_chosen(part)]
+        lags = self.stages.proximal != "old" and (self.stages.staleness or self._versions_kept)
+        if inert and self._is_single and not lags:
+            sentences.append(
+                f"You set {' and '.join(inert)}, but {'they have' if inert[1:] else 'it has'} no "
                 "effect with one update per batch. Set optim.updates_per_batch=2."
             )
         return sentences
 
     def _unused_models(self) -> list[str]:
         names, aux_spec = self.stages.names, self.aux_spec
-        held = {*names.models(self._inputs), *aux_spec.models}
-        held |= {names.declared.owner(label) for label in held}
-        models = [f"models.{label}" for label in names.declared.models if label not in held]
+        used = {*names.models(self._inputs), *aux_spec.models}
+        used |= {names.declared.owner(label) for label in used}
+        models = [f"models.{label}" for label in names.declared.models if label not in used]
         return models + [f"heads.{k}" for k in names.declared.heads if k not in aux_spec.heads]
 
     @torch.no_grad()
@@ -229,7 +229,7 @@ class Objective:
     def _with_old_signals(
         self, stages: Stages, frame: Frame, reader: BatchSignals, rows: list[int], step: int
     ) -> Frame:
-        """The first update is its own old policy, so only the later ones' rows need a pass."""
+        """In the first update the old policy is the current one, so only later rows need a pass."""
         names = {n for n in stages.signals_of(stages.per_micro_batch) if n.startswith("old_")}
         if not rows or names <= frame.values.keys():
             return frame

@@ -74,7 +74,6 @@ def _noise(frame: Frame, seed: int) -> Tensor:
         ids = hash(tuple(turn.ids for turn in episode.turns))
         key = derive_seed(episode.task.id, ids, str(episode.reward))
         copies[key] += 1
-        row[: episode.length] = np.random.default_rng([seed, key, copies[key]]).random(
-            episode.length
-        )
+        rng = np.random.default_rng([seed, key, copies[key]])
+        row[: episode.length] = rng.random(episode.length)
     return torch.from_numpy(table)

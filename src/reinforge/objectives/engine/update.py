@@ -47,7 +47,7 @@ class Update:
             self._gain_weights = call(stages.aggregate, frame) * frame["selected"] * frame["weight"]
             self._term_weights = [_weights_of(term, frame, call) for term in stages.terms]
             self.units = self._find_units()
-            self.episodes = self._without_idle_tails()
+            self.episodes = self._without_unweighted_tails()
             if "old_value" in frame.values:
                 frame = frame.having(value=frame["old_value"])
             self._note(frame, range(len(frame.episodes)), *_TRACED)
@@ -94,7 +94,7 @@ class Update:
             return [rows.tolist() for rows in frame["group"].rows() if matters[rows].any()]
         return matters.nonzero().tolist()
 
-    def _without_idle_tails(self) -> Sequence[Episode]:
+    def _without_unweighted_tails(self) -> Sequence[Episode]:
         """Replies cut after their last weighted token, where no part looks ahead."""
         parts, frame = self._stages.per_micro_batch, self._frame
         if self._stages.terms or not all(p.info.tokenwise for p in parts):

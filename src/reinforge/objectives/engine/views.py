@@ -33,9 +33,9 @@ def view_of(
     """`given` holds the inputs of `part` that are the same for every episode."""
     owner = declared.owner(label)
     model: str | Mapping[Episode, str] = owner
-    if (held := declared.models.get(owner)) and held.routes:
+    if (aux := declared.models.get(owner)) and aux.routes:
         episodes = (episode for group in groups for episode in group.episodes)
-        model = {e: routed(owner, route_of(e.task, held.route_by)) for e in episodes}
+        model = {e: routed(owner, route_of(e.task, aux.route_by)) for e in episodes}
     return View(model, _contexts(part, groups, given, text) if part else None)
 
 

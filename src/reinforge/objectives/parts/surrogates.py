@@ -12,8 +12,8 @@ from reinforge.objectives.parts.ratios import sampler_ratio, sequence_mean_ratio
 from reinforge.objectives.ranges import AboveOne, Margin, Positive
 
 
-def _clipped(ratio: Tensor, advantage: Tensor, held: Tensor) -> Result:
-    return Result(held * advantage, {"clipped": (held != ratio) & (advantage != 0)})
+def _clipped(ratio: Tensor, advantage: Tensor, clipped: Tensor) -> Result:
+    return Result(clipped * advantage, {"clipped": (clipped != ratio) & (advantage != 0)})
 
 
 def _beyond(
@@ -46,9 +46,8 @@ def clip(
 ) -> Result:
     """min(r A, clip(r, 1 - low, 1 + high) A); where A < 0, at least `dual` A. arXiv:1707.06347"""
     floored = ratio.clamp(min=1 - low, max=dual)
-    return _clipped(
-        ratio, advantage, torch.where(advantage < 0, floored, ratio.clamp(max=1 + high))
-    )
+    clipped = torch.where(advantage < 0, floored, ratio.clamp(max=1 + high))
+    return _clipped(ratio, advantage, clipped)
 
 
 @needs(off_policy=True, tokenwise=True)
@@ -65,8 +64,8 @@ def clip_to_bounds(
     """
     lower, upper = bounds.unbind(-1)
     ceiling = upper if dual == "upper" else torch.full_like(upper, dual or torch.inf)
-    held = torch.where(advantage < 0, ratio.clamp(lower, ceiling), ratio.clamp(max=upper))
-    return _clipped(ratio, advantage, held)
+    clipped = torch.where(advantage < 0, ratio.clamp(lower, ceiling), ratio.clamp(max=upper))
+    return _clipped(ratio, advantage, clipped)
 
 
 @needs(off_policy=True, tokenwise=True)
@@ -145,8 +144,8 @@ def mixed_clip(
     guided = mask & (most > least) & (mix == "entropy")
     w = torch.where(guided, (entropy - least) / (most - least), 0.5)
     free = w * ratio + (1 - w) * mean
-    held = w * ratio.clamp(1 - low, 1 + high) + (1 - w) * mean.clamp(1 - low, 1 + high)
-    return torch.minimum(free * advantage, held * advantage)
+    clipped = w * ratio.clamp(1 - low, 1 + high) + (1 - w) * mean.clamp(1 - low, 1 + high)
+    return torch.minimum(free * advantage, clipped * advantage)
 
 
 @needs(off_policy=True, tokenwise=True)

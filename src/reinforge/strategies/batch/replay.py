@@ -161,7 +161,7 @@ def cache_solutions(
 
     Once `capacity` tasks have one, no more are kept, and those are counted. arXiv:2509.25454
     """
-    pool, held = pool_of(tasks), len(memory)
+    pool, stored_count = pool_of(tasks), len(memory)
     result, found, used = [], dict[str, Episode](), 0
     for group in groups:
         for episode in group.episodes:
@@ -170,10 +170,10 @@ def cache_solutions(
         if group.episodes and (stored := memory.get(group.episodes[0].task.id)):
             group, used = Group(group.episodes + group_from_json(stored, pool).episodes), used + 1
         result.append(group)
-    kept = list(found.values())[: max(capacity - held, 0)]
+    kept = list(found.values())[: max(capacity - stored_count, 0)]
     for episode in kept:
         memory[episode.task.id] = _as_demonstration(episode, pool)
-    metrics = {"solutions": held + len(kept), "solutions_used": used}
+    metrics = {"solutions": stored_count + len(kept), "solutions_used": used}
     return Result(result, metrics | {"solutions_refused": len(found) - len(kept)})
 
 

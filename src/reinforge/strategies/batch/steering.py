@@ -33,9 +33,9 @@ def hold_entropy(
     entropy = max(entropy, 1e-8)
     first = state or {"entropy": entropy, "temperature": now}
     wanted = now * (1 + rate * now * math.log((target or first["entropy"]) / entropy))
-    held = min(max(wanted, first["temperature"] / reach), first["temperature"] * reach)
-    sampling["temperature"] = held
-    return Result(groups, {"temperature": now, "temperature_at_bound": held != wanted}, first)
+    bounded = min(max(wanted, first["temperature"] / reach), first["temperature"] * reach)
+    sampling["temperature"] = bounded
+    return Result(groups, {"temperature": now, "temperature_at_bound": bounded != wanted}, first)
 
 
 @needs(explorer_settings=["strength"])

@@ -92,7 +92,7 @@ async def from_drafts(
 
     Drafts hold at most `capacity` tokens. Tasks whose replies do not fit are counted.
     """
-    requests, held, refused = await choose(count), state or 0, 0
+    requests, stored, refused = await choose(count), state or 0, 0
     samplers, served = [], set[str]()
     for request in requests:
         entry = memory.get(request.task.id)
@@ -104,14 +104,14 @@ async def from_drafts(
     drafting = [replace(rollouts, sampler=sampler) for sampler in samplers]
     groups = await side_by_side(explore, zip(requests, drafting, strict=True))
     for request, sampler in zip(requests, samplers, strict=True):
-        held -= memory.pop(request.task.id, {"tokens": 0})["tokens"]
-        if held + (entry := _entry_of(sampler.made, step))["tokens"] <= capacity:
-            memory[request.task.id], held = entry, held + entry["tokens"]
+        stored -= memory.pop(request.task.id, {"tokens": 0})["tokens"]
+        if stored + (entry := _entry_of(sampler.made, step))["tokens"] <= capacity:
+            memory[request.task.id], stored = entry, stored + entry["tokens"]
         else:
             refused += 1
     offered, reused = sum(s.offered for s in samplers), sum(s.reused for s in samplers)
     metrics = {"draft_tokens": reused, "draft_acceptance": reused / offered if offered else None}
-    return Result(groups, metrics | {"drafts_refused": refused}, held)
+    return Result(groups, metrics | {"drafts_refused": refused}, stored)
 
 
 def _entry_of(drafts: Sequence[Draft], step: int) -> Any:

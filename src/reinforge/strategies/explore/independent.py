@@ -8,8 +8,10 @@ from pydantic import Field
 from torch import Tensor
 
 from reinforge.config.part_info import needs
+from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Group, Role, Task
+from reinforge.strategies.explore.guided import passes
 from reinforge.strategies.rollouts import Rollouts
 
 
@@ -27,6 +29,20 @@ async def with_greedy_baseline(task: Task, replies: int, rollouts: Rollouts) -> 
     drawers = [rollouts] * replies + [rollouts.using(temperature=0)]
     *sampled, greedy = await gather(d.episode(task, prompt, i) for i, d in enumerate(drawers))
     return await rollouts.grade([*sampled, replace(greedy, role=Role.BASELINE)])
+
+
+async def unless_greedy_passes(
+    task: Task, replies: int, rollouts: Rollouts, *, pass_mark: float = 1.0
+) -> Result:
+    """Independent replies, only if the greedy reply fails. That one is never trained on.
+
+    arXiv:2510.02230
+    """
+    greedy = await rollouts.using(temperature=0).episode(task, rollouts.prompt(task), "greedy")
+    probe = await rollouts.grade([replace(greedy, role=Role.BASELINE)])
+    if passes(probe.episodes[0], pass_mark):
+        return Result(probe, {"greedy_passed": 1})
+    return Result(await independent_replies(task, replies, rollouts), {"greedy_passed": 0})
 
 
 @dataclass(frozen=True)

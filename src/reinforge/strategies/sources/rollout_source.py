@@ -87,7 +87,9 @@ class RolloutSource:
             await sampler.release()
         metrics["tokens_generated"] = sampler.tokens_generated - generated
         for metric in [metric for metric in self._warnings if metrics.get(metric)]:
-            log.warning("step %d: %s `%s` counts this.", step, self._warnings.pop(metric), metric)
+            log.warning(
+                "step %d: %s See the metric `%s`.", step, self._warnings.pop(metric), metric
+            )
         kept = {leaf for group in batch.groups for leaf in _leaves(group)}
         turns = (turn for group in batch.groups for e in group.episodes for turn in e.turns)
         return replace(

@@ -1,4 +1,4 @@
-"""Keeping count, and keeping to the bound, while rollouts run ahead of training."""
+"""Counting tokens, and enforcing `cluster.max_staleness`, while sampling runs ahead of training."""
 
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -40,7 +40,7 @@ def staleness_metrics(batch: Batch, version: int, bound: int, strategy: Strategy
         keepers = [str(part) for part in strategy.parts if {"memory", "state"} & {*part.inputs}]
         raise UserError(
             f"The batch has a token from {oldest} steps ago, and cluster.max_staleness = {bound}. "
-            f"A part that remembers may have kept it: {', '.join(keepers)}. {_CURE}, or remove "
+            f"One of these parts may have stored it: {', '.join(keepers)}. {_CURE}, or remove "
             "that part."
         )
     return {"staleness_mean": fmean(ages or [0]), "staleness_max": oldest}
@@ -48,6 +48,6 @@ def staleness_metrics(batch: Batch, version: int, bound: int, strategy: Strategy
 
 def refuse_signals(explorer: str, *_: object) -> Any:
     raise UserError(
-        f"{explorer} reads the learner's signals, and under cluster.max_staleness it runs during "
-        f"the update. {_CURE}, or choose another explorer."
+        f"{explorer} calls `rollouts.signals`, but with cluster.max_staleness the learner is "
+        f"busy with the update. {_CURE}, or choose another strategy.explore."
     )

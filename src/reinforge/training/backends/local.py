@@ -12,11 +12,12 @@ from reinforge.config.settings import Settings
 from reinforge.models.devices import choose_hardware
 from reinforge.models.files.source import ModelSource
 from reinforge.models.loading.load import load_network
-from reinforge.models.memory.plan import plan_memory
+from reinforge.models.memory.plan import MemoryPlan, plan_memory
 from reinforge.models.memory.workload import Workload
 from reinforge.models.networks.network import Network
 from reinforge.runs.allocator import use_huge_pages
 from reinforge.sampling.sampler import LocalSampler
+from reinforge.strategies.splicing import Decode
 from reinforge.training.backends.learner_plan import LearnerPlan
 from reinforge.training.planning.backend import Placement, warn_if_too_large
 from reinforge.training.planning.policy import PolicyPlan
@@ -30,7 +31,7 @@ class LocalBackend:
     def place(self, policy: PolicyPlan, work: Workload) -> Placement:
         others, passes = policy.aux_models.memory, policy.aux_models.passes
         memory = plan_memory(policy.shape, work, self.settings, policy.hardware, others, passes)
-        warn_if_too_large(memory, work, "This", "Train")
+        warn_if_too_large(memory, work, "This run", "Train")
         return Placement(policy, work, memory, memory)
 
     def sampler_lacks(self, placement: Placement) -> dict[str, str]:
@@ -56,7 +57,7 @@ class LocalEngines:
         self.sampler.masker = plan.aux_models.masker(self.learner, plan.memory)
 
     async def share_weights(self) -> None:
-        """They are the very same."""
+        """The sampler already uses the learner's network."""
 
     def export(self, folder: Path) -> None:
         self._plan.export(folder, self.learner)
@@ -67,7 +68,16 @@ class LocalEngines:
         return {"learners": learners, "fast_path": self.network.fast}
 
     def watch(self, changed: Callable[[], None]) -> None:
-        """They never do."""
+        """The details never change."""
+
+
+def load_sampler(
+    source: ModelSource, decode: Decode, memory: MemoryPlan, seed: int, trains: bool, index: int
+) -> LocalSampler:
+    """For a worker that only samples. `trains` says that a learner will send it weights."""
+    hardware = choose_hardware(source.settings, source.config.model_type)
+    network = load_network(source, hardware, seed, memory.longest, trains)
+    return LocalSampler(network, decode, memory.cache_tokens, memory.derived_weights, memory.states)
 
 
 def load_frozen(source: ModelSource, beside: Placement) -> Network:

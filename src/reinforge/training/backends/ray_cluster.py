@@ -22,15 +22,16 @@ from reinforge.config.settings import ModelSettings, Settings
 from reinforge.config.user_modules import pack
 from reinforge.core import images
 from reinforge.core.errors import UserError
+from reinforge.core.protocols import Sampler
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.models.devices import Hardware, choose_hardware
 from reinforge.models.memory.workload import Workload
 from reinforge.rewards.grader import Rewards
-from reinforge.sampling.vllm import capabilities
+from reinforge.sampling.vllm import capabilities, open_sampler
 from reinforge.sampling.vllm.tokens import refuse_sampling
 from reinforge.training.backends.cluster_placement import place_on
 from reinforge.training.backends.learner_plan import LearnerPlan
-from reinforge.training.backends.sampler_plan import SamplerPlan
+from reinforge.training.backends.local import load_sampler
 from reinforge.training.planning.backend import Placement
 from reinforge.training.planning.policy import PolicyPlan
 
@@ -106,7 +107,7 @@ class RayBackend:
         if self.cluster.settings.engine == "vllm":
             log.info("Replies that are collected once come from the built-in sampler, not vLLM.")
         self.cluster.arrange(_layout(placement))
-        build = _sampler_plan(placement).builtin
+        build = _builtin_sampler(placement)
         with _starting_samplers(self.cluster, build, self.settings.rollout.group_size) as pool:
             pass
         try:
@@ -123,13 +124,17 @@ class RayEngines:
         self._layout, self._plan = _layout(placement), LearnerPlan.of(placement, settings)
         cluster.arrange(self._layout)
         colocated, on_policy = self._layout.colocated, placement.work.on_policy
-        build: Callable[[int], Any] = _sampler_plan(placement).builtin
+        build: Callable[..., Any] = _builtin_sampler(placement)
         if cluster.settings.engine == "vllm":
+            policy = placement.policy
             build = functools.partial(
-                _sampler_plan(placement).vllm,
-                cluster=cluster.settings,
-                cache_gb=settings.rollout.cache_gb,
-                hardware=placement.policy.hardware,
+                open_sampler,
+                cluster.settings,
+                policy.source,
+                policy.chat.decode,
+                placement.sampler,
+                policy.hardware,  # as planned: beside a server's URL, the worker has no GPU
+                settings.rollout.cache_gb,
                 folder=(folder or Path(tempfile.mkdtemp(prefix="reinforge-"))).absolute(),
                 colocated=colocated,
             )
@@ -171,19 +176,22 @@ def _layout(placement: Placement) -> Layout:
     return placement.layout
 
 
-def _sampler_plan(placement: Placement) -> SamplerPlan:
-    policy, trains = placement.policy, placement.work.trains
-    return SamplerPlan(policy.source, policy.chat.decode, placement.sampler, policy.seed, trains)
+def _builtin_sampler(placement: Placement) -> Callable[..., Sampler]:
+    """It can be sent to a worker, and uses that worker's device."""
+    policy, memory, trains = placement.policy, placement.sampler, placement.work.trains
+    return functools.partial(
+        load_sampler, policy.source, policy.chat.decode, memory, policy.seed, trains
+    )
 
 
 @contextlib.contextmanager
 def _starting_samplers(
-    cluster: Cluster, build: Callable[[int], Any], group_size: int
+    cluster: Cluster, build: Callable[..., Any], group_size: int
 ) -> Iterator[SamplerPool]:
     """They load meanwhile, and are ready afterwards."""
 
     def factory(index: int) -> Factory:
-        return functools.partial(SamplerService.of, functools.partial(build, index))
+        return functools.partial(SamplerService.of, functools.partial(build, index=index))
 
     count = cluster.layout.shares["sampler"].count
     # A restart must not wait for a node that the run had lost: further samplers join as they can.

@@ -29,7 +29,7 @@ from reinforge.strategies.sources.fixed_source import FixedSource
 from reinforge.training.offline.collector import AT_ONCE, Collector
 from reinforge.training.offline.encoder import Encoder, longest_path
 from reinforge.training.offline.refusals import (
-    name_idle_settings,
+    check_unused_settings,
     refuse_method,
     refuse_without_scores,
 )
@@ -90,19 +90,19 @@ class OfflinePlan:
             alike = writer.policy.source.tokenizer_digest == policy.source.tokenizer_digest
             if writer.policy.episode_runner and (offline.reward_head or not alike):
                 raise UserError(
-                    "Episodes of many turns are kept as token ids, so they serve only a policy "
-                    "with the writer's tokenizer and chat template. Choose such a teacher, or "
-                    "remove --tool, --env and --agent."
+                    "Episodes of many turns can train only a policy with the tokenizer and chat "
+                    "template of the model that wrote them. Choose such a teacher, or remove "
+                    "--tool, --env and --agent."
                 )
         else:
-            name_idle_settings(settings, samples)
+            check_unused_settings(settings, samples)
         scores_pairs = offline.examples == "scored" or objective.needs_reward
         collector = Collector(inputs, policy.chat, writer, alike, scores_pairs)
         plan = cls(inputs, policy, tasks, parts, collector, (train, held_out), tasks.dropped)
         if plan._must_collect:
             return plan
         if rewards.rewards and not samples:
-            log.info("The reward is idle: no reply needs a score, and no held-out one is sampled.")
+            log.info("The reward is not used, as this run has no reply to grade.")
         return plan.prepared((None, None))
 
     @property
@@ -189,7 +189,9 @@ class OfflinePlan:
         figures = {"examples": f"{len(self.groups)}{scope}"}
         figures["dropped"] = counted(self.dropped) or "none"
         figures |= {name: number(metrics[name]) for name in ("loss", "accuracy") if name in metrics}
-        rest = f"Before those, the run collects replies to all {tried + self.uncollected} prompts."
+        rest = (
+            f"Before training, the run collects replies to all {tried + self.uncollected} prompts."
+        )
         return figures, [rest] if self.uncollected else []
 
     def _groups(self, examples: list[Example], name: str, dropped: Counter[str]) -> list[Group]:

@@ -41,7 +41,7 @@ def refuse_method(settings: Settings, objective: Objective) -> None:
     if keys:
         raise UserError(
             f"{keys[0]} acts on the replies that each step samples, and this recipe's are fixed. "
-            "Remove it: offline.prepare filters and changes them."
+            "Remove it. To filter or change fixed replies, use offline.prepare."
         )
     for part in objective.stages.parts:
         if drawn := {"sampler_logprob", "sampler_entropy"} & set(part.inputs):
@@ -55,11 +55,11 @@ def refuse_method(settings: Settings, objective: Objective) -> None:
             )
 
 
-def name_idle_settings(settings: Settings, samples: bool) -> None:
+def check_unused_settings(settings: Settings, samples: bool) -> None:
     """Of a run that draws no reply to learn from."""
     if settings.strategy.explore != StrategySettings().explore:
         raise UserError(
-            "strategy.explore draws replies, and the data brings its own. Remove it, or set "
+            "strategy.explore samples replies, but this data already has them. Remove it, or set "
             "offline.replies_from=model."
         )
     if settings.has_turns and not samples:
@@ -70,4 +70,4 @@ def name_idle_settings(settings: Settings, samples: bool) -> None:
     for key in ("group_size",) if samples else ("group_size", "max_tokens"):
         if getattr(settings.rollout, key) != getattr(RolloutSettings(), key):
             other = " Lengths are limited by offline.max_length." if key == "max_tokens" else ""
-            log.info("rollout.%s is idle, as the data brings its replies.%s", key, other)
+            log.info("rollout.%s has no effect, as the replies come from the data.%s", key, other)

@@ -44,7 +44,7 @@ def load_method(settings: Settings) -> Method:
     tables = {MAIN: settings.objective}
     for name, recipe in settings.objectives.items():
         if name == MAIN:
-            raise UserError(f"objectives.{name}: that name is taken. Choose another.")
+            raise UserError(f"objectives.{name}: that name is taken. Choose another label.")
         table = load_recipe(recipe).tables.get("objective", {})
         tables[name] = validate(ObjectiveSettings, table, ("objectives", name))
     shared = settings.optim, settings.policy_tokens, settings.seed, settings.max_staleness
@@ -57,7 +57,7 @@ def load_method(settings: Settings) -> Method:
     return Method(objectives, strategy, reset, AuxModelSpec(models, heads, settings.seed))
 
 
-def name_idle_parts(method: Method, recipe: str) -> None:
+def log_inert_parts(method: Method, recipe: str) -> None:
     for sentence in method.objective.inert_parts(partial(differs_from_recipe, recipe)):
         log.info("%s", sentence)
 

@@ -35,7 +35,7 @@ def name_unused_columns(
         known = {plain_name(column.partition(".")[0]) for column in read if column}
         if unused := [column for column in columns if plain_name(column) not in known]:
             log.warning(
-                "Neither shown to the model nor given to a reward: the column%s %s%s. If the task "
+                "The model is not shown, and no reward reads, the column%s %s%s. If the task "
                 'needs one, put it in data.template, as in "{prompt} {%s}".',
                 "s" * (len(unused) > 1),
                 ", ".join(f"{column!r:.60}" for column in unused),

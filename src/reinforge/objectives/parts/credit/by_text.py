@@ -63,12 +63,12 @@ def _key_scores(right: list[list[int]], wrong: list[list[int]]) -> dict[int, flo
 @functools.lru_cache(maxsize=4096)
 def _association(a: int, b: int, right: int, wrong: int) -> float:
     """(F + IG) / 2, for a token in `a` of the right replies and `b` of the wrong ones."""
-    size, held = right + wrong, a + b
-    ways = [math.comb(right, x) * math.comb(wrong, held - x) for x in range(held + 1)]
+    size, having = right + wrong, a + b
+    ways = [math.comb(right, x) * math.comb(wrong, having - x) for x in range(having + 1)]
     as_rare = sum(way for way in ways if way <= ways[a])
     fisher = math.exp(-2 * as_rare / sum(ways)) if as_rare < sum(ways) else 0.0
-    cells = [(a, right, held), (b, wrong, held)]
-    cells += [(right - a, right, size - held), (wrong - b, wrong, size - held)]
+    cells = [(a, right, having), (b, wrong, having)]
+    cells += [(right - a, right, size - having), (wrong - b, wrong, size - having)]
     information = sum(n / size * math.log2(n * size / (row * col)) for n, row, col in cells if n)
     return (fisher + information) / 2
 

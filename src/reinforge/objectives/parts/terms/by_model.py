@@ -12,8 +12,8 @@ def value_error(
     value: Tensor, old_value: Tensor, returns: Tensor, *, clip: Positive = 0.2
 ) -> Result:
     """max((V - R)^2, (V' - R)^2) / 2, where V' is V held within `clip` of V_old."""
-    held = value.clamp(old_value - clip, old_value + clip)
-    free, clipped = (value - returns) ** 2, (held - returns) ** 2
+    near = value.clamp(old_value - clip, old_value + clip)
+    free, clipped = (value - returns) ** 2, (near - returns) ** 2
     return Result(torch.where(clipped > free, clipped, free) / 2, {"value_clipped": clipped > free})
 
 

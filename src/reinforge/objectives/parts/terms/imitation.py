@@ -30,5 +30,5 @@ def clipped_reference_ratio(
     arXiv:2501.12570
     """
     ratio = bounded_exp(masked.row_mean(logprob - ref_logprob, mask))
-    held = torch.where(advantage < 0, ratio.clamp(min=1 - clip), ratio.clamp(max=1 + clip))
-    return Result(-held * advantage, {"clipped": held != ratio})
+    clipped = torch.where(advantage < 0, ratio.clamp(min=1 - clip), ratio.clamp(max=1 + clip))
+    return Result(-clipped * advantage, {"clipped": clipped != ratio})

@@ -1,4 +1,4 @@
-"""Targets for a critic. These see the whole batch, without gradients.
+"""Targets, such as a critic's returns. These see the whole batch, without gradients.
 
 Time passes only at the policy's tokens, so the length of an observation changes nothing. Every
 episode ends where its tokens do, and is worth 0 from there on, even if it was cut off.
@@ -95,6 +95,12 @@ def newest_replies(episodes: Sequence[Episode]) -> Tensor:
         for episode in episodes
     ]
     return torch.tensor(versions)[:, None] == max(versions)
+
+
+def balanced_classes(correct: Tensor) -> Tensor:
+    """N / (2 n), where n of the N replies are right, or wrong, like this one."""
+    alike = torch.where(correct, correct.sum(), (~correct).sum())
+    return len(correct) / (2 * alike.double())
 
 
 def _returns(rewards: Tensor, values: Tensor, discounts: Tensor | float, decay: float) -> Tensor:
