@@ -14,12 +14,7 @@ from reinforge.runs.run import Run
 
 
 @called_from_python
-def report(
-    source: PathLike,
-    out: PathLike | None = None,
-    *,
-    divergence: bool = False,
-) -> Path:
+def report(source: PathLike, out: PathLike | None = None, *, divergence: bool = False) -> Path:
     """Write one HTML page on a run or a study, as `reinforge report` does, and return its path.
 
     `source` is the folder of the run or study. `out` is the file, by default `report.html` in that

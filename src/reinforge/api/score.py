@@ -53,7 +53,7 @@ class ScoredRow:
 
 @dataclass
 class Scoring:
-    """What a file came to."""
+    """The totals of `score`, and its rows."""
 
     of_references: bool  # it has no completions, so its references were graded instead
     rows: list[ScoredRow] = field(default_factory=list, repr=False)

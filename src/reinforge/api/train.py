@@ -123,9 +123,8 @@ def _train(
         with _planned(settings, is_restart) as plan:
             from reinforge.training.launch import launch
 
-            with Progress(
-                on_step, [LiveDiagnoses(run), *feeds(run, settings.tracking)]
-            ) as progress:
+            listeners = [LiveDiagnoses(run), *feeds(run, settings.tracking)]
+            with Progress(on_step, listeners) as progress:
                 launch(plan, run, progress)
 
     restarting(attempt, run)

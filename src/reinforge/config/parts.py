@@ -46,7 +46,7 @@ class Part:
         return info_of(self.function)
 
     def needed(self, names: Sequence[str]) -> dict[str, str | None]:
-        """What these names of its `info` stand for, each with the setting that holds it, if any."""
+        """The names that these stand for, each with the key of the setting that gave it, if any."""
         found = {self.settings.get(name, name): name for name in names}
         return {
             name: f"{self.key}.{setting}" if setting in self.settings else None

@@ -87,11 +87,7 @@ def above_prompt_value(
 
 
 def length_harmonized(
-    groups: list[Group],
-    *,
-    accuracy: Margin = 5.0,
-    low: float = -2.0,
-    high: float = 4.0,
+    groups: list[Group], *, accuracy: Margin = 5.0, low: float = -2.0, high: float = 4.0
 ) -> list[Group]:
     """clip(mean length / length - 1 + accuracy (R - mean R), low, high), with means by prompt.
 

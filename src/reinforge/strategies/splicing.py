@@ -68,10 +68,7 @@ def _temperatures(draw: Draw) -> tuple[float, ...]:
 
 
 def stop_across(
-    decode: Decode,
-    before: Sequence[int],
-    after: Sequence[int],
-    stops: Sequence[str],
+    decode: Decode, before: Sequence[int], after: Sequence[int], stops: Sequence[str]
 ) -> int | None:
     """How many tokens of `after` complete a stop string, which may have begun in `before`."""
     if not stops:

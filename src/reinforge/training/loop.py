@@ -1,4 +1,4 @@
-"""The loop. There is only this one."""
+"""The training loop: take a batch from the source, update the learner, publish its weights."""
 
 import asyncio
 import json
@@ -71,7 +71,7 @@ class Loop:
         return self.learner.publish(), metrics, trace
 
     def evaluated(self, reward: float | None) -> None:
-        """Hear the result of a held-out evaluation."""
+        """Record a held-out score, which `optim.reset` may read."""
         if self.reset and reward is not None:
             self._held_out.append(reward)
 

@@ -104,6 +104,4 @@ def checked_method(settings: Settings, rewards: Rewards) -> Method:
 
 
 def _source_type(settings: Settings) -> type[SourcePlan]:
-    if settings.offline.examples:
-        return OfflinePlan
-    return OnlinePlan
+    return OfflinePlan if settings.offline.examples else OnlinePlan

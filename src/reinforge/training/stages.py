@@ -105,7 +105,7 @@ def _first_format(run: Run) -> int:
 
 
 def _defaults(run: Run, stage: Stage) -> Defaults | None:
-    """Those of the release that began the run, so that all its stages hold out the same rows."""
+    """The defaults of the release that began the run, so that its stages hold out the same rows."""
     if kept := kept_defaults(run.stages[stage.name]):
         return kept
     if _first_format(run) > 1:
@@ -130,7 +130,7 @@ def _naming(stage: Stage) -> Iterator[None]:
 
 
 def _asked(stage: Stage, tables: Tables) -> dict[str, str]:
-    """Its settings as they are written, to see whether they change."""
+    """The stage's settings as they are written, to detect changes on resume."""
     whole: Tables = {}
     for layer in stage.layers:
         whole = laid_over(whole, layer, layer=True)
@@ -163,7 +163,7 @@ def _finished(run: Run, asked: dict[str, dict[str, str]]) -> set[str]:
 
 
 def _refuse_changed_inputs(stage: Stage, settings: Settings, run: Run) -> None:
-    """Of a finished stage. Files that are gone are no longer needed."""
+    """A finished stage's code and data must be unchanged, though they may have been deleted."""
     stage_run = run.stages[stage.name]
     changes = [f"the code in {file}" for file in changed_code(stage_run)]
     # With `drop`, the fingerprint is of the prompts that fit, which takes the model to tell.

@@ -5,7 +5,7 @@ from support import builders
 
 from reinforge.core.records import Author, Episode, Exchange, Group, Segment
 from reinforge.objectives.frame import Frame
-from reinforge.objectives.parts.select.by_token import outside_tag
+from reinforge.objectives.parts.select import outside_tag
 from reinforge.strategies.batch.filters import most_varied_groups
 
 

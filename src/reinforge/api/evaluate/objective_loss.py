@@ -44,7 +44,7 @@ def _method(run: Run) -> Any:
 def _measure(
     run: Run, which: str | int, given: list[Tables], tasks: list[Task], start_too: bool = False
 ) -> tuple[Measurement, Measurement | None]:
-    """The checkpoint's, and the starting model's. It is loaded whole, as it holds the reference."""
+    """The checkpoint's loss, and the starting model's. The checkpoint also has the reference."""
     checkpoint = run.checkpoint(which)
     start: list[Tables] = [] if start_too else [{"model": {"checkpoint": None}}]
     settings: Settings = resolve([run_layer(run), *start, *given])

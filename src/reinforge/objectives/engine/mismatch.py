@@ -34,10 +34,10 @@ def with_default_correction(stages: Stages, settings: ObjectiveSettings) -> Stag
 
 
 def drawn_inexactly(frame: Frame, batch: Batch) -> Tensor:
-    """[episodes, tokens], boolean: arithmetic alone parts `sampler_logprob` and `drawn_logprob`.
+    """[episodes, tokens], boolean: `sampler_logprob` and `drawn_logprob` differ only by rounding.
 
-    Not so for a token drawn in another context, or replayed from an earlier step: to weight those
-    would make the method depend on the precision. A greedy token was drawn with certainty.
+    It is false for a token that was sampled in another context or replayed from an earlier step,
+    since weighting those would make the method depend on the precision, and for a greedy token.
     """
 
     def inexact(turn: Segment) -> list[bool]:

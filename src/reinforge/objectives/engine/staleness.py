@@ -48,7 +48,7 @@ def with_staleness(stages: Stages, settings: ObjectiveSettings, max_staleness: i
 
 
 def needs_snapshots(stages: Stages) -> bool:
-    """The weight alone does without: the sampler's figure then stands for the learner's."""
+    """Whether earlier weights must be kept. The staleness weight alone can use the sampler's."""
     return "drawn_logprob" in replace(stages, staleness=None).inputs
 
 

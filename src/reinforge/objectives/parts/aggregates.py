@@ -11,45 +11,45 @@ from reinforge.objectives.math.turns import Turns
 
 
 def token_mean(selected: Tensor) -> Tensor:
-    """1 / (all tokens). arXiv:2503.14476"""
+    """The mean over all tokens of the update, so a longer reply counts more. arXiv:2503.14476"""
     return selected / _at_least_one(selected.sum())
 
 
 def sequence_mean(selected: Tensor) -> Tensor:
-    """1 / (episodes x this episode's tokens). arXiv:2402.03300"""
+    """The mean over each episode's tokens, and then over the episodes. arXiv:2402.03300"""
     return sum_of_sequence_means(selected) / _at_least_one(selected.any(1).sum())
 
 
 def turn_mean(selected: Tensor, turns: Turns) -> Tensor:
-    """1 / (all turns x this turn's tokens). arXiv:2604.18401"""
+    """The mean over each turn's tokens, and then over all the turns. arXiv:2604.18401"""
     tokens = turns.sum(selected)
     return selected / _at_least_one(tokens * (turns.start & (tokens > 0)).sum())
 
 
 def sequence_sum(selected: Tensor) -> Tensor:
-    """1 / episodes: the sum over tokens, averaged over episodes."""
+    """The sum over each episode's tokens, and then the mean over the episodes."""
     return selected / _at_least_one(selected.any(1).sum())
 
 
 def fixed_length(selected: Tensor, max_tokens: int) -> Tensor:
-    """1 / (episodes x rollout.max_tokens). arXiv:2503.20783"""
+    """The sum over all tokens, divided by episodes x `rollout.max_tokens`. arXiv:2503.20783"""
     return sequence_sum(selected) / max_tokens
 
 
 def group_token_mean(selected: Tensor, group: Groups) -> Tensor:
-    """1 / (groups x this group's tokens)."""
+    """The mean over each group's tokens, and then over the groups."""
     tokens = group.sum(selected.sum(1, keepdim=True))
     groups = len(group.index[selected.any(1)].unique())
     return selected / _at_least_one(tokens * groups)
 
 
 def sum_of_sequence_means(selected: Tensor) -> Tensor:
-    """1 / this episode's tokens, with no averaging over episodes. arXiv:2509.02333"""
+    """The mean over each episode's tokens, and then the sum over episodes. arXiv:2509.02333"""
     return selected / _at_least_one(selected.sum(1, keepdim=True))
 
 
 def weighted_token_mean(selected: Tensor, weight: Tensor) -> Tensor:
-    """1 / (the sum of `objective.weights` over all tokens)."""
+    """The sum over all tokens, divided by the sum of their `objective.weights`."""
     total = (weight * selected).sum()
     return selected / torch.where(total > 0, total, 1.0)
 

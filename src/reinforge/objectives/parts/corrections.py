@@ -35,7 +35,10 @@ def truncated_mismatch(
     most: Positive = 2.0,
     level: Level = "token",
 ) -> Result:
-    """min(w, most). w is the token's, or the product or geometric mean over the reply."""
+    """min(w, most), where w is the learner's probability of a token over the sampler's.
+
+    By `level`, w is the token's own, or the product or the geometric mean over the reply.
+    """
     weight = _mismatch(drawn_logprob, sampler_logprob, sampled, level)
     return Result(weight.clamp(max=most), {"corrected": weight > most})
 
@@ -49,7 +52,9 @@ def masked_mismatch(
     most: Positive = 2.0,
     level: Level = "token",
 ) -> Result:
-    """w where least <= w <= most, else 0. arXiv:2510.18855"""
+    """w where least <= w <= most, and else 0. w is the learner's probability over the sampler's: by
+    `level`, the token's, or the reply's product or geometric mean. arXiv:2510.18855
+    """
     weight = _mismatch(drawn_logprob, sampler_logprob, sampled, level)
     inside = (weight >= least) & (weight <= most)
     return Result(weight * inside, {"corrected": ~inside})
@@ -63,9 +68,9 @@ def mixture_weight(
     uniform: Share = 1e-5,
     focus: Margin = 0.5,
 ) -> Tensor:
-    """At a demonstration's tokens, 2 p_old / (q + p_old) x (1 - p)^focus; elsewhere 1.
+    """At a demonstration's tokens, 2 p_old / (q + p_old) x (1 - p)^focus, and elsewhere 1.
 
-    q = (p_old + uniform) / 2 stands for its unknown author. arXiv:2508.00222
+    A demonstration was not sampled, so q = (p_old + uniform) / 2 is an estimate. arXiv:2508.00222
     """
     old = old_logprob.exp()
     mixture = (old + uniform) / 2 + old

@@ -21,7 +21,7 @@ def _through_own_token(log_weight: Tensor, log_ratio: Tensor) -> Tensor:
 
 @needs(tokenwise=True)
 def token_ratio(log_ratio: Tensor) -> Tensor:
-    """r = p / p_old, token by token."""
+    """r = p / p_old: each token's probability now, over that at the start of the step."""
     return log_ratio.exp()
 
 

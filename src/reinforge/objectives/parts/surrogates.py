@@ -25,7 +25,7 @@ def _beyond(
 
 @needs(tokenwise=True)
 def log_likelihood(logprob: Tensor, advantage: Tensor) -> Tensor:
-    """A log p, with no importance ratio."""
+    """A log p: the plain policy gradient, with no importance ratio."""
     return advantage * logprob
 
 
@@ -44,7 +44,10 @@ def clip(
     high: Margin = 0.2,
     dual: AboveOne | None = None,
 ) -> Result:
-    """min(r A, clip(r, 1 - low, 1 + high) A); where A < 0, at least `dual` A. arXiv:1707.06347"""
+    """PPO's clipped objective, min(r A, clip(r, 1 - low, 1 + high) A). arXiv:1707.06347
+
+    With `dual`, it is at least dual x A where A < 0.
+    """
     floored = ratio.clamp(min=1 - low, max=dual)
     clipped = torch.where(advantage < 0, floored, ratio.clamp(max=1 + high))
     return _clipped(ratio, advantage, clipped)

@@ -32,9 +32,8 @@ def lambda_returns(
 
     By "turn", the discount applies only from one turn to the next. arXiv:2405.15821
     """
-    discounts = torch.full_like(old_value, discount).where(
-        turns.end | (discount_by == "token"), 1.0
-    )
+    is_discounted = turns.end | (discount_by == "token")
+    discounts = torch.full_like(old_value, discount).where(is_discounted, 1.0)
     returns = _returns(dense_reward * turns.mask, old_value * turns.mask, discounts, decay)
     return Result(returns, _fit(returns, old_value, turns.mask))
 
@@ -84,7 +83,7 @@ def spans_by_perplexity(ref_logprob: Tensor, turns: Turns) -> Tensor:
 
 
 def turn_spans(turn: Tensor) -> Tensor:
-    """Each token's span, from 0: its turn."""
+    """Makes each turn one span, and gives each token its span's number, from 0."""
     return turn
 
 

@@ -10,15 +10,12 @@ from reinforge.rewards.metrics import mean
 
 
 def drop_flat_groups(groups: list[Group]) -> list[Group]:
-    """Keep the groups whose raw rewards differ."""
+    """Drop the groups whose replies all got the same raw reward, as they give no advantage."""
     return [group for group in groups if group.has_spread]
 
 
 async def refill_flat_groups(
-    groups: list[Group],
-    draw: Callable[[int], Awaitable[list[Group]]],
-    *,
-    max_rounds: Count = 10,
+    groups: list[Group], draw: Callable[[int], Awaitable[list[Group]]], *, max_rounds: Count = 10
 ) -> Result:
     """Replace groups with equal raw rewards by new tasks until the batch is full. arXiv:2503.14476
 

@@ -21,9 +21,10 @@ def hold_entropy(
     rate: PositiveShare = 0.07,
     reach: AboveOne = 2.0,
 ) -> Result:
-    """T <- T (1 + rate T log(target / H)), with H the step's mean entropy. arXiv:2505.18573
+    """Adjusts the temperature T to keep the step's mean entropy H at `target`. arXiv:2505.18573
 
-    `target` defaults to the first step's H. T stays within a factor `reach` of where it began.
+    T becomes T (1 + rate T log(target / H)), within a factor `reach` of its first value. `target`
+    defaults to the first step's H.
     """
     draws = [t.draw for group in drawn for e in group.episodes for t in e.turns if t.draw]
     entropy = mean(h for draw in draws if draw.sampling.temperature for h in draw.entropies)
@@ -75,9 +76,9 @@ def strength_for_pass_rate(
     rate: Share = 0.2,
     pass_mark: float = 1.0,
 ) -> Result:
-    """strength <- strength + rate (target - the share of guided replies that passed), in [0, 1].
+    """Adjusts the explorer's `strength` by rate x (target - the share of guided replies that pass).
 
-    In a step with no guided reply, all replies count.
+    It stays between 0 and 1. In a step with no guided reply, all replies count.
     """
     episodes = [episode for group in drawn for episode in group.episodes]
     watched = [episode for episode in episodes if episode.guidance] or episodes

@@ -19,7 +19,7 @@ from reinforge.strategies.tasks.composition import COMPOSED
 
 @needs(sampler=["entropies"])
 def track_entropy(groups: list[Group], *, quantile: Share = 0.8) -> Result:
-    """The least, the `quantile` and the greatest of log H over the last batch's tokens."""
+    """Remembers the lowest, the `quantile` and the highest log entropy of the last batch."""
     draws = [turn.draw for group in groups for e in group.episodes for turn in e.turns if turn.draw]
     entropies = [entropy for draw in draws for entropy in draw.entropies]
     if not entropies:

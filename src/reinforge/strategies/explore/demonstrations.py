@@ -18,9 +18,9 @@ from reinforge.strategies.rollouts import Rollouts
 async def with_demonstration(
     task: Task, replies: int, rollouts: Rollouts, *, column: str = "solution"
 ) -> Result:
-    """The column stands in for one of the replies, and is graded like them. arXiv:2508.00222
+    """The solution in `column` replaces one of the replies, and is graded too. arXiv:2508.00222
 
-    One that is longer than `rollout.max_tokens` is left out.
+    A solution that is longer than `rollout.max_tokens` is left out.
     """
     prompt, shown = rollouts.prompt(task), solution_in(task, column, rollouts)
     given = [shown] if shown else []

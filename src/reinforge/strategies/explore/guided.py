@@ -1,4 +1,4 @@
-"""Drawing a reply with help: a hint in its prompt, or a given start. What guidance is made of."""
+"""Helpers for sampling a reply with guidance: a hint in its prompt, or a given start."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -117,9 +117,8 @@ async def continued(
 def solution_in(task: Task, column: str, rollouts: Rollouts) -> Episode | None:
     """The column as a whole reply; None if it is longer than a reply may be."""
     episode = demonstration(task, text_in(task, column), rollouts.chat)
-    return (
-        replace(episode, guidance=1.0) if episode.length <= rollouts.sampling.max_tokens else None
-    )
+    fits = episode.length <= rollouts.sampling.max_tokens
+    return replace(episode, guidance=1.0) if fits else None
 
 
 def with_untrained_start(episode: Episode, length: int) -> Episode:

@@ -58,9 +58,9 @@ async def hinted_replies(
     template: HintTemplate = "{prompt}\n\nHint: {hint}",
     train_with_hint: bool = True,
 ) -> Result:
-    """A `share` of the replies see the first `strength` of the column's words. arXiv:2507.13266
+    """A `share` of the replies get a hint: the first `strength` of `column`. arXiv:2507.13266
 
-    Without `train_with_hint` they are trained on after the plain prompt.
+    Without `train_with_hint`, they are trained on as if the prompt had no hint.
     """
     shown = _with_hint(task, column=column, strength=strength, template=template)
     count = math.ceil(share * replies)
@@ -125,9 +125,8 @@ async def with_graded_checklists(
     template: HintTemplate = "{prompt}\n\nA good reply meets these criteria:\n{hint}",
     train_with_hint: bool = False,
 ) -> Result:
-    """Reply i of G sees a random strength (G - i) / (G - 1) of the rubric's criteria.
-
-    arXiv:2508.16949
+    """Reply i of G is shown a random fraction, strength x (G - i) / (G - 1), of the criteria in the
+    rubric in `column`. arXiv:2508.16949
     """
     lines = _checklist(task, column)
 

@@ -16,7 +16,7 @@ from reinforge.strategies.rollouts import Rollouts
 
 
 async def independent_replies(task: Task, replies: int, rollouts: Rollouts) -> Group:
-    """Sample each reply afresh from the prompt."""
+    """Sample each reply independently from the prompt, and grade them."""
     prompt = rollouts.prompt(task)
     episodes = await gather(rollouts.episode(task, prompt, index) for index in range(replies))
     return await rollouts.grade(episodes)

@@ -97,9 +97,10 @@ async def prefixed_replies(
     chance: Share = 1.0,
     train_prefix: bool = False,
 ) -> Result:
-    """With this `chance`, a `share` of the replies begin with the column's first tokens.
+    """Start some replies with the first tokens of the solution in `column`.
 
-    How many is drawn for each group, from strength (1 - jitter) to `strength` of them all.
+    A group is helped with probability `chance`, and then a `share` of its replies are. They get a
+    random fraction of the solution, between strength x (1 - jitter) and `strength`.
     """
     solution = _solution(task, column, rollouts)
     options = strength, jitter, share, chance, train_prefix
@@ -124,9 +125,10 @@ async def prefixed_by_successes(
     pass_mark: float = 1.0,
     capacity: Count = 10_000,
 ) -> Result:
-    """As `prefixed_replies`, from the task's first reply that passed. Until then they are plain.
+    """Start replies with the first tokens of the task's first reply that passed, once there is one.
 
-    Once `capacity` tasks have one, no more are kept.
+    A group is helped with probability `chance`, and then a `share` of its replies get between
+    strength x (1 - jitter) and `strength` of that reply. At most `capacity` tasks keep one.
     """
     solution, options = memory.get(task.id, ()), (strength, jitter, share, chance, train_prefix)
     result = await _prefixed(task, solution, replies, rollouts, *options)

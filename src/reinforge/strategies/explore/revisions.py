@@ -40,9 +40,9 @@ async def critique_and_revise(
     principles: Annotated[Strings, Field(min_length=1)],
     rounds: Count = 1,
 ) -> Group:
-    """Each round draws a principle, a critique by it, and a revision. arXiv:2212.08073
+    """In each round, the model criticises its reply by one of the `principles`, and rewrites it.
 
-    The last revision then stands as the reply to the plain prompt.
+    The last revision is trained on as the reply to the plain prompt. arXiv:2212.08073
     """
 
     async def ask(asked: Task, *key: int | str) -> Episode:

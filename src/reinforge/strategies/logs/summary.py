@@ -1,4 +1,4 @@
-"""What a set of graded groups came to."""
+"""The metrics and the logged rows of graded groups."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Episodes of several turns: what they came to, and how the run folder keeps them."""
+"""The metrics and the logged rows of episodes with several turns."""
 
 import json
 from collections.abc import Callable, Sequence

@@ -51,8 +51,7 @@ class RolloutSource:
         rewards: Rewards,
         plan: BatchPlan,
     ) -> None:
-        self._strategy, self._rewards = strategy, rewards
-        self._rollouts = rollouts
+        self._strategy, self._rollouts, self._rewards = strategy, rollouts, rewards
         self._queue = RolloutQueue(plan.max_staleness, plan.steps or sys.maxsize, pool)
         rewards.steps, rewards.steps_per_epoch = plan.steps or 1, len(pool) / plan.prompts
         self._temperature = plan.temperature

@@ -28,7 +28,7 @@ def _longest(task: Task, _max_tokens: int, *, depth: int, **_: Any) -> Task:
         "composition_shortfall": (
             "could not chain a solved task to `depth`. That takes a number in its "
             "prompt, and other solved tasks with whole numbers as answers."
-        ),
+        )
     },
 )
 def composed_when_solved(

@@ -27,7 +27,7 @@ __all__ = ["by_pass_rate", "by_predicted_pass_rate"]
     warns={
         "retirement_shortfall": (
             "found too few unsolved tasks in `max_rounds`, and took retired ones."
-        ),
+        )
     }
 )
 def by_pass_rate(
@@ -49,12 +49,13 @@ def by_pass_rate(
     references: Annotated[int, Field(ge=0)] = 256,
     spread: Share = 0.0,
 ) -> Result:
-    """Tasks in epochs, then retirement, targeting and budgets, each off by default.
+    """Chooses tasks by how often their replies pass. Each of its three rules is off by default.
 
-    Tasks whose rate has reached `retire_at` are passed over, for at most `max_rounds` rounds. Of
+    Tasks whose rate has reached `retire_at` are skipped, for at most `max_rounds` rounds. Of
     `candidates` times as many as needed, those nearest `target` are taken, with odds of
-    exp(-distance / softness). A `spread` of the replies is shared out by rank of difficulty. A new
-    task's rate is that of the most similar among the last `references` tasks.
+    exp(-distance / softness). A `spread` of the replies goes to harder tasks. A new task's rate is
+    guessed from similar ones among the last `references`. It reads a `track_pass_rate` part
+    labelled `pass_rate`.
     """
     cursor, recent = (state["cursor"], state["recent"]) if state else (None, {})
     key = derive_seed(seed, "by_pass_rate", step, str(cursor))

@@ -64,7 +64,7 @@ def _with_builtin_samplers(cluster: ClusterSettings) -> ClusterSettings:
 
 
 def _part_of(hardware: Hardware, gpus: float, taken: int) -> Hardware:
-    """`taken` is of each GPU."""
+    """The memory of a worker with `gpus` GPUs, where `taken` bytes of each are already in use."""
     if hardware.is_cpu:
         return hardware
     return replace(hardware, size=max(int((hardware.memory() - taken) * (gpus or 1)), 1))

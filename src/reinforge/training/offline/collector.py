@@ -101,9 +101,8 @@ class Collector:
 
     async def _drawn(self, examples: list[Example], rollouts: Rollouts) -> list[Row]:
         inputs, keyed = self.inputs, rollouts.under("fixed", examples[0].id)
-        once = replace(
-            BatchPlan.of(inputs.settings), prompts=len(examples), shuffle=False, weights={}
-        )
+        plan = BatchPlan.of(inputs.settings)
+        once = replace(plan, prompts=len(examples), shuffle=False, weights={})
         source = RolloutSource(examples, inputs.method.strategy, keyed, inputs.rewards, once)
         batch = await source.next(1)
         by_id, rows = {example.id: example for example in examples}, []

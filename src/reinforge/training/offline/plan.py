@@ -218,9 +218,8 @@ class OfflinePlan:
         if dropped:
             limit = f" (above {most} tokens)" if dropped["too long"] else ""
             level = logging.INFO if dropped.keys() == {"filtered"} else logging.WARNING
-            log.log(
-                level, "Dropped from %s: %s%s. %d left.", name, counted(dropped), limit, len(groups)
-            )
+            causes = counted(dropped) + limit
+            log.log(level, "Dropped from %s: %s. %d left.", name, causes, len(groups))
         return groups
 
 

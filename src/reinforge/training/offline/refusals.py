@@ -56,7 +56,7 @@ def refuse_method(settings: Settings, objective: Objective) -> None:
 
 
 def check_unused_settings(settings: Settings, samples: bool) -> None:
-    """Of a run that draws no reply to learn from."""
+    """For a run that samples no reply to train on. `samples` says that its evaluation does."""
     if settings.strategy.explore != StrategySettings().explore:
         raise UserError(
             "strategy.explore samples replies, but this data already has them. Remove it, or set "

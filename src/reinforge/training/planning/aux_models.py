@@ -51,10 +51,10 @@ class AuxModelPlan:
         ranks: SingleRank | None = None,
     ) -> LocalLearner:
         ranks = ranks or SingleRank()
-        loaded = {
-            label: self._load(label, network.hardware, memory, ranks) for label in self.sources
-        }
-        for other in loaded.values():  # its distribution is taken over the policy's tokens
+        loaded = {}
+        for label in self.sources:
+            loaded[label] = other = self._load(label, network.hardware, memory, ranks)
+            # Its distribution is taken over the policy's tokens.
             other.vocabulary = min(other.vocabulary, network.vocabulary)
         optim = optim.model_copy(update={"state_bits": memory.optimizer_bits})
         learner = LocalLearner(
@@ -105,7 +105,7 @@ class AuxModelPlan:
 def plan_aux_models(
     aux_spec: AuxModelSpec, policy: ModelSource, shape: Shape, hardware: Hardware
 ) -> AuxModelPlan:
-    """`shape` is the policy's."""
+    """Open each model's files and estimate its memory. `shape` is the policy's."""
     sources, shapes, memory = {}, {POLICY: shape}, {}
     for label, model in aux_spec.models.items():
         if model.name:

@@ -15,22 +15,22 @@ from reinforge.objectives.ranges import Count, Margin, Positive
 
 
 def plain_reward(reward: Tensor) -> Tensor:
-    """A = R, with no baseline."""
+    """A = R: the advantage is the reward itself, with no baseline."""
     return reward
 
 
 def group_standardized(reward: Tensor, group: Groups) -> Tensor:
-    """A = (R - mean) / (std + 1e-6) within the group; std divides by G - 1. arXiv:2402.03300"""
+    """GRPO: A = (R - mean) / (std + 1e-6) in the group, with the sample std. arXiv:2402.03300"""
     return per_spread(group.center(reward), group.std(reward))
 
 
 def group_centered(reward: Tensor, group: Groups) -> Tensor:
-    """A = R - mean, within the group. arXiv:2503.20783"""
+    """Dr. GRPO: A = R - the group's mean reward, with no division by std. arXiv:2503.20783"""
     return group.center(reward)
 
 
 def leave_one_out(reward: Tensor, group: Groups) -> Tensor:
-    """A = R - the mean of the others in the group = G / (G - 1) (R - mean). arXiv:2402.14740"""
+    """RLOO: A = R - the mean reward of the other replies in the group. arXiv:2402.14740"""
     return group.size / (group.size - 1).clamp(min=1) * group.center(reward)
 
 
@@ -53,10 +53,10 @@ def minus_baseline(reward: Tensor, baseline: Tensor, group: Groups) -> Tensor:
 
 @needs(group_at_least="k")
 def pass_at_k(correct: Tensor, group: Groups, *, k: Count = 4) -> Tensor:
-    """With c right of G, q = 1 - C(G - c, k) / C(G, k) and s = sqrt(q (1 - q)) + 1e-6:
+    """Rewards a reply for making it likelier that one of k replies is right. arXiv:2508.10751
 
+    With c right replies of G, q = 1 - C(G - c, k) / C(G, k) and s = sqrt(q (1 - q)) + 1e-6.
     A = (1 - q) / s if right, else (1 - q - C(G - c - 1, k - 1) / C(G - 1, k - 1)) / s.
-    arXiv:2508.10751
     """
     advantage = torch.zeros_like(correct, dtype=torch.float64)
     for rows in group.rows():
@@ -70,9 +70,8 @@ def pass_at_k(correct: Tensor, group: Groups, *, k: Count = 4) -> Tensor:
 
 
 def majority_standardized(reward: Tensor, correct: Tensor, group: Groups) -> Tensor:
-    """A = (R - mean) / (std z); z = 2 sqrt(acc (1 - acc)) above acc = 1/2, else 1.
-
-    A = 0 where every reply is right. arXiv:2604.16972
+    """A = (R - mean) / (std z), where z = 2 sqrt(a (1 - a)) if the group's accuracy a is above 1/2,
+    and else 1. A = 0 where every reply is right. arXiv:2604.16972
     """
     accuracy = group.mean(correct)
     z = torch.where(accuracy > 0.5, 2 * (accuracy * (1 - accuracy)).sqrt(), 1.0)
@@ -94,10 +93,7 @@ def token_standardized(
 
 
 def running_standardized(
-    reward: Tensor,
-    group: Groups,
-    episodes: Sequence[Episode],
-    state: dict[str, list[float]] | None,
+    reward: Tensor, group: Groups, episodes: Sequence[Episode], state: dict[str, list[float]] | None
 ) -> Result:
     """At a task's n-th visit, A is the smaller in size of ((n - 1) A_new + A_all) / n and
     (A_new + (n - 1) A_all) / n.

@@ -1,7 +1,4 @@
-"""Advantages from what each turn earned. These see the whole batch, without gradients.
-
-r_k is `Turns.rewards`: with no discount and no gate, the r_k add up to the episode's reward.
-"""
+"""Advantages from what each turn earned. These see the whole batch, without gradients."""
 
 from torch import Tensor
 
@@ -20,7 +17,7 @@ def turn_returns(
     *,
     discount: Share = 1.0,
 ) -> Tensor:
-    """The sum of discount^(j - k) r_j over turn k and those after it, with no baseline."""
+    """A = this turn's reward + `discount` x the next turn's A, with no baseline."""
     return turns.to_go(turns.rewards(reward, turn_reward, token_reward), discount)
 
 
@@ -50,8 +47,8 @@ def discounted_standardized(
     discount: Share = 0.8,
     per_turn: bool = False,
 ) -> Tensor:
-    """The sum of discount^k r_k, standardised in the group; `per_turn` first divides it by the
-    number of turns. arXiv:2509.19736
+    """The sum of discount^k x turn k's reward, standardised in the group. `per_turn` first divides
+    it by the number of turns. arXiv:2509.19736
     """
     score = turn_returns(reward, turn_reward, token_reward, turns, discount=discount)[:, :1]
     return group_standardized(score / turns.count if per_turn else score, group)

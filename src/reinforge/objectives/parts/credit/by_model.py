@@ -30,9 +30,8 @@ def favour_own_choices(
 
 
 def newest_only(advantage: Tensor, newest: Tensor, *, weight: Margin = 1.0) -> Tensor:
-    """weight x A where the target `newest` holds, else 0: replayed episodes teach only the critic.
-
-    While a schedule holds `weight` at 0, so do all episodes.
+    """weight x A where the target `newest` is true, and else 0, so that replayed episodes train
+    only the critic. While a schedule keeps `weight` at 0, the policy is not trained at all.
     """
     return weight * advantage * newest
 

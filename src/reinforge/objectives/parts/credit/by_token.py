@@ -15,12 +15,12 @@ def whiten(advantage: Tensor, mask: Tensor) -> Tensor:
 
 
 def positive_only(advantage: Tensor) -> Tensor:
-    """max(A, 0). arXiv:2606.16154"""
+    """max(A, 0): train only on replies that are better than expected. arXiv:2606.16154"""
     return advantage.clamp(min=0)
 
 
 def negative_only(advantage: Tensor) -> Tensor:
-    """min(A, 0). arXiv:2510.04028"""
+    """min(A, 0): train only on replies that are worse than expected. arXiv:2510.04028"""
     return advantage.clamp(max=0)
 
 

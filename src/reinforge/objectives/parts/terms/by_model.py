@@ -11,7 +11,7 @@ from reinforge.objectives.ranges import Positive, Share
 def value_error(
     value: Tensor, old_value: Tensor, returns: Tensor, *, clip: Positive = 0.2
 ) -> Result:
-    """max((V - R)^2, (V' - R)^2) / 2, where V' is V held within `clip` of V_old."""
+    """PPO's value loss, max((V - R)^2, (V' - R)^2) / 2. V' is V kept within `clip` of V_old."""
     near = value.clamp(old_value - clip, old_value + clip)
     free, clipped = (value - returns) ** 2, (near - returns) ** 2
     return Result(torch.where(clipped > free, clipped, free) / 2, {"value_clipped": clipped > free})

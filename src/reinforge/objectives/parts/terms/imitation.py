@@ -10,7 +10,7 @@ from reinforge.objectives.ranges import Share
 
 
 def negative_log_likelihood(logprob: Tensor) -> Tensor:
-    """-log p."""
+    """-log p: the cross-entropy loss of supervised fine-tuning."""
     return -logprob
 
 

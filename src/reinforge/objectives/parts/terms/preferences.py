@@ -43,9 +43,8 @@ def log_ratio_preference(
     beta: Positive = 0.1,
     smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0,
 ) -> Result:
-    """-log sigmoid(m), with m = beta x the gap in log(p(reply) / p_ref(reply)). arXiv:2305.18290
-
-    `smoothing` is the share of labels that are taken to be the wrong way round.
+    """DPO: -log sigmoid(m), where m = beta x the chosen reply's log(p / p_ref) minus the rejected
+    one's. `smoothing` is the share of labels assumed to be wrong. arXiv:2305.18290
     """
     margin = beta * _gap(masked.row_sum(logprob - ref_logprob, mask), chosen, group)
     return _ranked(-(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin), margin)
@@ -61,9 +60,8 @@ def squared_preference(
     beta: Positive = 0.1,
     per_token: bool = True,
 ) -> Result:
-    """(h - 1 / (2 beta))^2, with h the gap in log(p / p_ref): its mean over tokens, or its sum.
-
-    arXiv:2310.12036
+    """IPO: (h - 1 / (2 beta))^2, where h is the chosen reply's log(p / p_ref) minus the rejected
+    one's. Each is a mean over tokens, or without `per_token` a sum. arXiv:2310.12036
     """
     reduce = masked.row_mean if per_token else masked.row_sum
     difference = _gap(reduce(logprob - ref_logprob, mask), chosen, group)
@@ -79,7 +77,7 @@ def likelihood_margin(
     beta: Positive = 2.0,
     gamma: Margin = 1.0,
 ) -> Result:
-    """-log sigmoid(beta x the gap in mean log p - gamma), with no reference. arXiv:2405.14734"""
+    """SimPO: -log sigmoid(beta x (chosen - rejected mean log p) - gamma). arXiv:2405.14734"""
     margin = beta * _gap(masked.row_mean(logprob, mask), chosen, group)
     return _ranked(-logsigmoid(margin - gamma), margin)
 
@@ -98,7 +96,7 @@ def reward_gap_matching(
 ) -> Result:
     """KL(Bernoulli(sigmoid g) || Bernoulli(sigmoid m)), or (m - g)^2. arXiv:2502.00203
 
-    m = beta x the gap in log(p(reply) / p_ref(reply)), and g = eta x the gap in reward.
+    Each is chosen minus rejected: m of beta log(p(reply) / p_ref(reply)), and g of eta x reward.
     """
     margin = beta * _gap(masked.row_sum(logprob - ref_logprob, mask), chosen, group)
     target = eta * _gap(reward, chosen, group)
@@ -145,8 +143,8 @@ def token_reward_likelihood(
 ) -> Tensor:
     """-sg(sigmoid(-m)) beta x the sum over both replies of g log p. arXiv:2412.02685
 
-    g = sigmoid(log p_better - log p_worse) - 1/2, and m is `log_ratio_preference`'s margin. g is 0
-    for a reply that is too long to be read twice.
+    m is beta x the chosen reply's log(p / p_ref) minus the rejected one's. g = sigmoid(log p_better
+    - log p_worse) - 1/2, or 0 for a reply that is too long for those models.
     """
     margin = beta * _gap(masked.row_sum(logprob.detach() - ref_logprob, mask), chosen, group)
     rewards = ((better_logprob - worse_logprob).sigmoid() - 0.5) * (has_better & has_worse)
@@ -180,9 +178,8 @@ def bradley_terry(
     *,
     centering: Margin = 0.0,
 ) -> Result:
-    """-log sigmoid(the gap in score - the row's `margin`) + centering (the sum of both scores)^2.
-
-    arXiv:1706.03741, 2307.09288, 2312.09244
+    """-log sigmoid(chosen score - rejected score - the row's `margin`), the loss of a reward model,
+    plus centering x (the sum of both scores)^2. arXiv:1706.03741, 2307.09288, 2312.09244
     """
     margin = _gap(score, chosen, group)
     wanted = margin.new_tensor([[float(e.task.columns.get("margin") or 0)] for e in episodes])
@@ -190,12 +187,7 @@ def bradley_terry(
 
 
 def length_disentangled_preference(
-    score: Tensor,
-    correlation: Tensor,
-    chosen: Tensor,
-    group: Groups,
-    *,
-    strength: Margin = 1.0,
+    score: Tensor, correlation: Tensor, chosen: Tensor, group: Groups, *, strength: Margin = 1.0
 ) -> Result:
     """-log sigmoid(the gap in q + l) + strength (|corr(q, length)| - corr(l, length)).
 

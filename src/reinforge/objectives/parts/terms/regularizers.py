@@ -27,11 +27,11 @@ def kl(
     direction: Direction = "reverse",
     weighted: bool = False,
 ) -> Tensor:
-    """With u = p_ref / p: k1 = -log u, k2 = (log u)^2 / 2, k3 = u - 1 - log u.
+    """A penalty for moving away from the reference model. arXiv:2512.21852
 
-    Those estimate the reverse KL(p || p_ref); the forward one is u times the same at 1 / u.
-    `weighted` multiplies by r = p / p_old: then the gradient of k1 or k3 is, at each position, that
-    of the KL which it estimates. arXiv:2512.21852
+    With u = p_ref / p, the estimators of the reverse KL(p || p_ref) are k1 = -log u, k2 = (log u)^2
+    / 2 and k3 = u - 1 - log u. The forward KL is u times the same at 1 / u. `weighted` multiplies
+    by p / p_old, which gives k1 and k3 the KL's true gradient at each position.
     """
     log_u = ref_logprob - logprob
     x = log_u if direction == "reverse" else -bounded(log_u)
@@ -44,9 +44,8 @@ def kl(
 def kl_to_old(
     log_ratio: Tensor, *, direction: Direction = "reverse", normalized: bool = False
 ) -> Tensor:
-    """Reverse: r log r; forward: -log r. Unnormalised, they add 1 - r and r - 1.
-
-    arXiv:2505.17508
+    """The KL from the old policy, with r = p / p_old: r log r in reverse, and -log r forward.
+    Unless `normalized`, these add 1 - r and r - 1. arXiv:2505.17508
     """
     ratio = log_ratio.exp()
     if direction == "reverse":
@@ -73,7 +72,7 @@ def kl_to_proxy(logprob: Tensor, old_proxy: Tensor) -> Tensor:
 
 @needs(off_policy=True)
 def absolute_drift(log_ratio: Tensor) -> Tensor:
-    """|log r|. arXiv:2505.22617"""
+    """|log(p / p_old)|: a penalty for moving away from the old policy. arXiv:2505.22617"""
     return log_ratio.abs()
 
 
@@ -87,7 +86,7 @@ def hinged_drift(log_ratio: Tensor, *, margin: Margin = 0.01) -> Tensor:
 
 
 def entropy_bonus(entropy: Tensor) -> Tensor:
-    """-H, with its gradient."""
+    """-H: minimising it raises the entropy H of the policy's next-token distribution."""
     return -entropy
 
 

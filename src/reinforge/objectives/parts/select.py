@@ -1,6 +1,7 @@
 """Which tokens to train on. These see one update's episodes, without gradients."""
 
 import itertools
+import math
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -8,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from reinforge.core.records import Episode
+from reinforge.core.records import Episode, Role, Segment
 from reinforge.objectives.math import masked
-from reinforge.objectives.ranges import Count, Margin, Share
+from reinforge.objectives.ranges import Count, Margin, PositiveShare, Share
 
 
 def finished_only(truncated: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def first_turns(turn: Tensor, *, count: Count = 1) -> Tensor:
 
 
 def high_entropy(entropy: Tensor, selected: Tensor, *, share: Share = 0.2) -> Tensor:
-    """H at or above its 1 - `share` quantile over the update's tokens. arXiv:2506.01939"""
+    """The `share` of the update's tokens with the highest entropy. arXiv:2506.01939"""
     return entropy >= masked.quantile(entropy, selected, 1 - share)
 
 
@@ -48,7 +49,7 @@ def not_spurious(
 def surprisal_band(
     logprob: Tensor, entropy: Tensor, *, low: Margin = 0.1, high: Margin = 6.0
 ) -> Tensor:
-    """low <= -log p / H <= high. arXiv:2606.31575"""
+    """The tokens with low <= -log p / H <= high, where H is the entropy. arXiv:2606.31575"""
     index = -logprob / entropy.clamp(min=1e-8)
     return (index >= low) & (index <= high)
 
@@ -101,3 +102,20 @@ def position_window(
     arXiv:2605.25381
     """
     return (position + 1 > start * length) & (position < end * length)
+
+
+def each_segment_once(episodes: Sequence[Episode], mask: Tensor) -> Tensor:
+    """A shared segment counts in the first trained episode that holds it, and in no other."""
+    kept, seen = torch.zeros_like(mask), set[Segment]()
+    for row, episode in enumerate(episodes):
+        start = 0
+        for turn in episode.turns if episode.role is not Role.BASELINE else ():
+            kept[row, start : start + len(turn.ids)] = turn not in seen
+            seen.add(turn)
+            start += len(turn.ids)
+    return kept
+
+
+def unsure_tokens(sampler_logprob: Tensor, *, below: PositiveShare = 0.9) -> Tensor:
+    """The tokens that were drawn with p < `below`. arXiv:2505.23564"""
+    return sampler_logprob < math.log(below)

@@ -1,9 +1,15 @@
 """Factors on each token's gain. These see one update's episodes, without gradients."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from reinforge.core.records import Episode
 from reinforge.objectives.math import masked
+from reinforge.objectives.math.groups import Groups
+from reinforge.objectives.math.trees import Node, paths_of, trained
 from reinforge.objectives.ranges import Margin, PositiveShare, Share
 
 
@@ -42,10 +48,10 @@ def drop_high_covariance(
     below: float = 5.0,
     margin: Margin = 0.2,
 ) -> Tensor:
-    """0 on a random `share` of all tokens, and at least one, else 1.
+    """0 on a random `share` of all tokens, and at least one, and else 1. arXiv:2505.22617
 
-    They are drawn from those with `above` < covariance < `below` that a clip at 1 +- `margin`
-    leaves alone. arXiv:2505.22617
+    They are chosen from those with `above` < (A - mean A) (log p - mean log p) < `below` that a
+    clip at 1 +- `margin` leaves alone.
     """
     value = masked.covariance(advantage, logprob, selected)
     clipped = advantage.sign() * (log_ratio.exp() - 1) > margin
@@ -54,7 +60,9 @@ def drop_high_covariance(
 
 
 def by_entropy_and_ratio(level: Tensor, bounds: Tensor, log_ratio: Tensor) -> Tensor:
-    """1 + h, where h > 0 and r is outside the inner half of `bounds`, or h <= 0 and r is inside."""
+    """1 + h, with h the statistic `level`, where h > 0 and r is outside the inner half of the
+    statistic `bounds`, or h <= 0 and r is inside it. Elsewhere 1.
+    """
     lower, upper = ((1 + bounds) / 2).unbind(-1)
     inside = (log_ratio.exp() >= lower) & (log_ratio.exp() <= upper)
     return torch.where((level > 0) != inside, 1 + level, 1.0)
@@ -75,3 +83,22 @@ def by_attention_entropy(
 def sampled_only(sampled: Tensor) -> Tensor:
     """1 at the tokens that the policy drew, and 0 at those of a demonstration."""
     return sampled
+
+
+def first_segment(turn: Tensor) -> Tensor:
+    """1 up to the reply's first fork, and 0 after it. arXiv:2512.15274"""
+    return (turn == 0).double()
+
+
+def by_branching(episodes: Sequence[Episode], group: Groups) -> Tensor:
+    """n x the product of 1 / branches over the forks on the way to the leaf, of n trained ones.
+
+    So a reply weighs the same however often it was forked.
+    """
+
+    def branches(node: Node) -> int:
+        return max(sum(child.trained for child in node.children.values()), 1)
+
+    reach = [1 / math.prod(map(branches, path)) for path in paths_of(episodes, group, None)]
+    counted = trained(episodes)
+    return torch.tensor(reach, dtype=torch.float64)[:, None] * counted * group.sum(counted)

@@ -1,1 +1,0 @@
-"""Parts for `objective.select`."""
