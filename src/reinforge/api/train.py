@@ -17,7 +17,7 @@ from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.runs.claim import claim
 from reinforge.runs.files import PathLike
 from reinforge.runs.interrupts import run_to_end
-from reinforge.runs.progress import Progress, show_messages
+from reinforge.runs.progress import Listener, Progress, show_messages
 from reinforge.runs.run import Run, folder_for
 from reinforge.runs.tracker_feed import feeds
 from reinforge.training.arguments import requested_settings, settings_from
@@ -123,7 +123,7 @@ def _train(
         with _planned(settings, is_restart) as plan:
             from reinforge.training.launch import launch
 
-            listeners = [LiveDiagnoses(run), *feeds(run, settings.tracking)]
+            listeners: list[Listener] = [LiveDiagnoses(run), *feeds(run, settings.tracking)]
             with Progress(on_step, listeners) as progress:
                 launch(plan, run, progress)
 
