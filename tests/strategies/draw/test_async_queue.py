@@ -207,7 +207,7 @@ def test_an_explorer_that_asks_the_learner_is_named():
     def asking(rollouts):
         return rollouts.signals([], {})
 
-    with pytest.raises(UserError, match=r"strategy\.explore \(asking\) reads the learner"):
+    with pytest.raises(UserError, match=r"strategy\.explore \(asking\) calls `rollouts.signals`"):
         Ahead(1, strategy__explore=asking).run(1)
 
 
