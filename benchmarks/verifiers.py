@@ -14,7 +14,7 @@ from pathlib import Path
 
 from reinforge.config.settings import GradingSettings, PartSpec
 from reinforge.core.records import Episode, Group, Task
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
     )
     load, start = os.getloadavg()[0], time.perf_counter()
     grading = GradingSettings(workers=options.workers)
-    with Rewards({"code": PartSpec(name="code")}, {}, grading, 1) as grader:
+    with Grader({"code": PartSpec(name="code")}, {}, grading, 1) as grader:
         graded = asyncio.run(grader.grade(Group(episodes))).episodes
     seconds = time.perf_counter() - start
     failed = [episode for episode in graded if episode.reward != 1]

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from reinforge import UserError, read_tasks
+from reinforge.data.conversation import OfflineReply
+from reinforge.data.identity import digest
 from reinforge.training.planning.inputs import load_data, reading_settings
 
 
@@ -136,3 +138,7 @@ def test_a_chat_that_a_data_frame_holds_as_an_array_is_a_prompt():
     chat = [{"role": "system", "content": "Be brief."}, user("q")]
     examples, _ = read([{"prompt": np.array(chat), "chosen": "yes", "rejected": "no"}], "dpo")
     assert [example.prompt for example in examples] == [chat]
+
+
+def test_a_reply_has_the_digest_that_stored_runs_were_written_with():
+    assert digest([OfflineReply("4", score=1.0)]) == "e498469e04224dd5"

@@ -9,7 +9,7 @@ import reinforge
 from reinforge import Task, UserError, read_tasks
 from reinforge.cli.main import main
 from reinforge.config.schedules import Schedule
-from reinforge.data.tasks import split_holdout
+from reinforge.data.holdout import split_holdout
 from reinforge.strategies.tasks.epochs import in_epochs
 
 CONFIG = """

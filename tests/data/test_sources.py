@@ -15,7 +15,7 @@ from reinforge.config.settings import DataSettings
 from reinforge.core.errors import UserError
 from reinforge.data import limits
 from reinforge.data.readers import json_rows, text_file
-from reinforge.data.tasks import iter_tasks, load_tasks, open_sources
+from reinforge.data.tasks import load_tasks, open_sources
 
 ROWS = [{"question": "Café, or tea?", "answer": "007"}, {"question": "Two", "answer": "2.50"}]
 PAIRS = [("Café, or tea?", "007"), ("Two", "2.50")]
@@ -317,7 +317,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, form):
         settings = DataSettings(source=write(tmp_path, "rows", content[form]))
         tracemalloc.start()
         try:
-            assert sum(1 for _ in iter_tasks(settings)) == count
+            assert sum(1 for _ in next(open_sources(settings)).tasks) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -333,7 +333,7 @@ def test_rows_need_no_prompt_when_only_completions_are_wanted(tmp_path):
 
 def test_tasks_come_before_the_end_of_the_file_is_parsed(tmp_path):
     path = write(tmp_path, "long.jsonl", JSONL * 2000 + "broken")
-    assert next(iter_tasks(DataSettings(source=path))).answer == "007"
+    assert next(next(open_sources(DataSettings(source=path))).tasks).answer == "007"
 
 
 def test_parquet_data_sets_and_saved_folders_are_read(tmp_path):

@@ -4,7 +4,9 @@ import pytest
 
 from reinforge.config.settings import DataSettings
 from reinforge.core.errors import UserError
-from reinforge.data.tasks import fingerprint, load_tasks, split_holdout
+from reinforge.data.holdout import split_holdout
+from reinforge.data.identity import fingerprint
+from reinforge.data.tasks import load_tasks
 
 USER = {"role": "user", "content": "Hi"}
 ASSISTANT = {"role": "assistant", "content": "Hello"}

@@ -11,7 +11,7 @@ from reinforge.config.settings import GradingSettings, PartSpec
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Author, Episode, Group, Segment, Task
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.rewards.metrics import score_metrics
 
 TASK = Task("t", "p", "a", {"level": 3, "prompt": "raw"}, "train.jsonl, line 12")
@@ -22,7 +22,7 @@ def rewards(shaping=None, timeout=30.0, **specs):
         return {k: PartSpec(**v) if type(v) is dict else PartSpec(name=v) for k, v in table.items()}
 
     grading = GradingSettings(timeout=timeout, in_process=True)
-    return Rewards(parts(specs), parts(shaping or {}), grading, max_tokens=100)
+    return Grader(parts(specs), parts(shaping or {}), grading, max_tokens=100)
 
 
 def grade(grader, *replies, shape=True, **fields):

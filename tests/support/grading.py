@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from reinforge.config.settings import GradingSettings, PartSpec
 from reinforge.core.records import Author, Episode, Group, Segment, Task
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 
 TASK = Task("t", "What is 2 + 2?", "4", {"level": 3}, "train.jsonl, line 12")
 
@@ -17,7 +17,7 @@ def rewards(shaping=None, grading=None, **specs):
         return {k: PartSpec(**v) if type(v) is dict else PartSpec(name=v) for k, v in table.items()}
 
     settings = GradingSettings(**{"timeout": 30, "in_process": True} | (grading or {}))
-    return Rewards(parts(specs), parts(shaping or {}), settings, max_tokens=100)
+    return Grader(parts(specs), parts(shaping or {}), settings, max_tokens=100)
 
 
 def episode(reply, task=TASK, **fields):

@@ -19,9 +19,9 @@ from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.data.tasks import open_sources
 from reinforge.models.text.reasoning import read_written
-from reinforge.rewards.functions import Verifying
-from reinforge.rewards.grader import Rewards
-from reinforge.rewards.references import References, falls_short
+from reinforge.rewards.functions import VerifierScorer
+from reinforge.rewards.grader import Grader
+from reinforge.rewards.references import ReferenceCheck, falls_short
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import show_messages
 from reinforge.training.planning.inputs import ReadingSettings, with_private_columns_hidden
@@ -106,7 +106,7 @@ def score(
     """
     show_messages()
     settings = resolve_some(_Settings, flag_layers({"data": data, "reward": reward}, set), _ONLY)
-    with Rewards(settings.reward, {}, settings.grading, max_tokens=1) as rewards:
+    with Grader(settings.reward, {}, settings.grading, max_tokens=1) as rewards:
         rewards.require()
         by_prompt = any(each.scorer.compares for each in rewards.rewards)
         reading = ReadingSettings(data=settings.data, reward=settings.reward)
@@ -131,19 +131,19 @@ def score(
         run_to_end(grading.run(chunks, result, on_row or result.rows.append))
     for references in grading.references.values():
         if references.unusable:
-            result.problems.append(references.complaint())
+            result.problems.append(references.message())
         elif references.failed:
-            log.warning("%s", references.complaint())
+            log.warning("%s", references.message())
     return result
 
 
 class _Grading:
-    def __init__(self, rewards: Rewards, column: str | None, tags: tuple[str, str]) -> None:
+    def __init__(self, rewards: Grader, column: str | None, tags: tuple[str, str]) -> None:
         self._rewards, self._column, self._tags = rewards, column, tags
         self.references = {
-            reward.label: References(reward.scorer)
+            reward.label: ReferenceCheck(reward.scorer)
             for reward in rewards.rewards
-            if isinstance(reward.scorer, Verifying)
+            if isinstance(reward.scorer, VerifierScorer)
         }
 
     async def run(

@@ -9,11 +9,11 @@ import reinforge.control
 from reinforge.cli import control_data, control_eval, control_export
 from reinforge.cli.options import Json, Seed, Set
 from reinforge.cli.recipes import show
-from reinforge.core.garbage_collection import own_process
+from reinforge.core.garbage_collection import mark_as_command
 
 app = Typer(
     help="Train and score agents in Gymnasium environments.",
-    callback=own_process,
+    callback=mark_as_command,
     no_args_is_help=True,
     rich_markup_mode=None,
 )

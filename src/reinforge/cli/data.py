@@ -11,7 +11,7 @@ from typer import Argument, Option
 from reinforge.cli.options import Json, Reward, Set
 from reinforge.core.messages import as_messages, message_text
 from reinforge.core.records import Role, Task
-from reinforge.data.conversation import Given
+from reinforge.data.conversation import OfflineReply
 from reinforge.runs.files import strict_json
 from reinforge.runs.progress import printable, show_messages
 
@@ -78,7 +78,7 @@ def _show_examples(settings: ReadingSettings, as_json: bool) -> None:
             print(printable(f"Not shown to the model: {', '.join(names)}."))
 
 
-def _replies(task: Task) -> tuple[Given, ...]:
+def _replies(task: Task) -> tuple[OfflineReply, ...]:
     return getattr(task, "replies", ())
 
 

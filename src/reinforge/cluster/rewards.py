@@ -17,7 +17,7 @@ from reinforge.cluster.session import Cluster
 from reinforge.cluster.worker_pool import WorkerPool
 from reinforge.config.settings import GradingSettings
 from reinforge.core.scores import Score
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.rewards.workers.calls import STOPPED, Address, Call, failure, unreadable, unsendable
 from reinforge.rewards.workers.pool import Pool
 from reinforge.rewards.workers.process import CannotLoad, WorkerProcess
@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.05
 
 
 @contextlib.contextmanager
-def remote_rewards(cluster: Cluster, rewards: Rewards) -> Iterator[None]:
+def remote_rewards(cluster: Cluster, rewards: Grader) -> Iterator[None]:
     """Meanwhile the rewards' functions run on `cluster.reward_workers`, if there are any."""
     share, workers = cluster.layout.shares["reward_worker"], rewards.workers
     with contextlib.ExitStack() as stack:
@@ -89,7 +89,7 @@ class _OnActors:
             return call.all_get(answer) if isinstance(answer, Score) else answer
         return call.all_get(failure(f"its reward worker died {_TRIES} times while grading it"))
 
-    def stop(self) -> None:
+    def close(self) -> None:
         pass
 
     def _result(self, future: concurrent.futures.Future[Any]) -> Any:

@@ -55,8 +55,5 @@ def is_empty(cell: Any) -> bool:
 def is_within(name: str, columns: Collection[str]) -> bool:
     """Whether the name is a column's, or a path into one."""
     head, _, rest = name.partition(".")
-    return name in columns or (head in columns and _is_path(rest))
-
-
-def _is_path(text: str) -> bool:
-    return all(key.isidentifier() or key.isdecimal() for key in text.split("."))
+    is_path = head in columns and all(k.isidentifier() or k.isdecimal() for k in rest.split("."))
+    return is_path or name in columns

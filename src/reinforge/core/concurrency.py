@@ -19,8 +19,8 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
         raise
 
 
-async def unbroken(awaitable: Awaitable[T]) -> T:
-    """Its result, even if the caller is cancelled meanwhile. That then happens at the next wait."""
+async def shielded(awaitable: Awaitable[T]) -> T:
+    """Like `asyncio.shield`, but the caller gets the result, and is cancelled at its next wait."""
 
     async def result() -> T:  # in a task, which the end of the event loop does cancel
         return await awaitable

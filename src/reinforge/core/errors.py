@@ -2,18 +2,16 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from reinforge.core.records import Task
+from reinforge.core.records import Task
 
 
 class ReinforgeError(Exception):
-    """The work could not go on. The message gives the cause; the command exits 1."""
+    """The base of Reinforge's errors. The work could not go on, and a command exits with 1."""
 
 
 class UserError(ReinforgeError):
-    """The user's mistake. The message says what, where and how to mend it; the command exits 2."""
+    """A mistake in the data or settings, and how to fix it. A command exits with 2."""
 
 
 class StateLost(ReinforgeError):
@@ -43,6 +41,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
 
 
-def where(task: "Task") -> str:
+def where(task: Task) -> str:
     """What messages call a task."""
     return task.origin or f"task {task.id}"

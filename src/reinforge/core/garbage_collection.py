@@ -8,19 +8,19 @@ import gc
 import sys
 from collections.abc import Iterator
 
-_owns_process = False
+_is_command = False
 
 
-def own_process() -> None:
+def mark_as_command() -> None:
     """For a command. A library must not decide which of its caller's objects are never freed."""
-    global _owns_process
-    _owns_process = True
+    global _is_command
+    _is_command = True
 
 
 @contextlib.contextmanager
 def importing_torch() -> Iterator[None]:
     """Load no user's code before or in this: a file that it left open would not be flushed."""
-    if not _owns_process or "torch" in sys.modules:
+    if not _is_command or "torch" in sys.modules:
         yield
         return
     gc.disable()

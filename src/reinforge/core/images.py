@@ -81,10 +81,10 @@ def any_known() -> bool:
 
 def copier() -> Callable[[], None]:
     """Called in another process, it makes the images that are known here known there."""
-    return functools.partial(_learn, dict(_known))
+    return functools.partial(_add_known, dict(_known))
 
 
-def _learn(known: dict[int, _Image]) -> None:
+def _add_known(known: dict[int, _Image]) -> None:
     _known.update(known)
 
 

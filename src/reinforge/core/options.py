@@ -10,6 +10,7 @@ from reinforge.core.cells import is_empty, structured
 from reinforge.core.column_names import plain_name
 
 LETTERS = string.ascii_uppercase
+MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,2}|[*_$`{}\"]|\\[()]")
 _LISTS = ("choices", "options", "endings", "answerchoices", "answeroptions", "alternatives")
 _STEMS = ("option", "choice", "ending", "sol", "op", "")  # as in `option_a`, `choice1` or `A`
 
@@ -66,7 +67,7 @@ class Options:
         index = text.removesuffix(".0")
         places = {int(index), int(index) - self.numbered} if index.isdecimal() else set()
         by_index = {letters[place] for place in places if 0 <= place < len(letters)}
-        by_text = {a for a, option in self.texts.items() if option and _key(option) == _key(text)}
+        by_text = set(letters_with_text(text, self.texts))
         return by_index | by_text if isinstance(answer, str) else by_index or by_text
 
 
@@ -101,5 +102,7 @@ def _text(cell: Any) -> str:
     return "" if is_empty(cell) or isinstance(cell, Mapping | list) else str(cell).strip()
 
 
-def _key(text: str) -> str:
-    return re.sub(r"\\(?:text|math)[a-z]{0,2}|[*_$`{}\"]|\\[()]", "", text).rstrip(".").casefold()
+def letters_with_text(text: str, options: Mapping[str, str]) -> list[str]:
+    """The letters of the options that read like this, apart from markup and letter case."""
+    wanted, *keys = (MARKUP.sub("", t).rstrip(".").casefold() for t in (text, *options.values()))
+    return [a for a, key in zip(options, keys, strict=True) if options[a] and key == wanted]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from reinforge.core.records import Batch, Draw, Episode, Finish, Group, Metrics, Sampling, Trace
+from reinforge.core.records import Batch, Draw, Episode, Finish, Metrics, Sampling, Trace
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -64,11 +64,6 @@ class Sampler(Protocol):
 
     async def release(self) -> None:
         """Give back the memory of caches and derived weights."""
-
-
-class Grader(Protocol):
-    async def grade(self, group: Group) -> Group:
-        """The same episodes, with their scores and their raw and shaped rewards."""
 
 
 class Source(Protocol):

@@ -1,4 +1,4 @@
-"""The records that flow round the loop. All are frozen: change one with `dataclasses.replace`."""
+"""The records that a training step passes on. To change one, use `dataclasses.replace`."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ Metrics = dict[str, float | None]
 
 @dataclass(frozen=True)
 class Task:
-    """One row of the data."""
+    """One row of the data. `task["name"]` reads one of its columns."""
 
-    id: str  # stable across runs and row orders
-    prompt: Prompt
-    answer: Any = None
-    columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row, by its own names
-    origin: str = ""  # for messages: "train.jsonl, line 12"
-    source: str = ""  # its data source's name, in a mix
-    # The row's own arguments of the chat template, such as `tools` or `enable_thinking`.
+    id: str  #: An identifier that stays the same across runs and row orders.
+    prompt: Prompt  #: The text or the list of chat messages that the model is given.
+    answer: Any = None  #: The reference answer, which rewards see and the model does not.
+    columns: Mapping[str, Any] = field(default_factory=dict)  #: The whole row, by column name.
+    origin: str = ""  #: Where the row is, such as "train.jsonl, line 12".
+    source: str = ""  #: The name of its data source, when the data is a mix of several.
+    #: The row's arguments for the chat template, such as `tools` or `enable_thinking`.
     template_args: Mapping[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
@@ -38,11 +38,13 @@ class Task:
 
 
 class Author(StrEnum):
-    PROMPT = "prompt"
-    POLICY = "policy"
-    ENVIRONMENT = "environment"
-    DEMONSTRATION = "demonstration"
-    START = "start"  # the beginning of a reply, which is only context
+    """Who wrote a segment's tokens. Only the policy's and a demonstration's are trained on."""
+
+    PROMPT = "prompt"  #: The task's prompt.
+    POLICY = "policy"  #: The model, which sampled them.
+    ENVIRONMENT = "environment"  #: A tool or an environment, in answer to the model.
+    DEMONSTRATION = "demonstration"  #: A reply that came from data or from another model.
+    START = "start"  #: The beginning of a reply that the model was given to continue.
 
 
 class Finish(StrEnum):
@@ -53,10 +55,12 @@ class Finish(StrEnum):
 
 
 class Role(StrEnum):
-    TRAINED = "trained"
-    BASELINE = "baseline"  # counts in group statistics, and gets no gradient
-    CHOSEN = "chosen"
-    REJECTED = "rejected"
+    """What an episode is used for in training."""
+
+    TRAINED = "trained"  #: An ordinary episode, which is trained on.
+    BASELINE = "baseline"  #: It counts in its group's statistics, and gets no gradient.
+    CHOSEN = "chosen"  #: The preferred reply of a pair, or a reply that is labelled good.
+    REJECTED = "rejected"  #: The other reply of a pair, or a reply that is labelled bad.
 
 
 @dataclass(frozen=True)
@@ -103,15 +107,15 @@ class Draw:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Token ids by one author. `parent` is the context to train on, whatever was sampled with.
+    """A run of tokens by one author. Segments form a tree, whose root is the prompt.
 
-    Segments compare by identity: episodes that fork hold the very same segment.
+    Segments compare by identity, so episodes that share a beginning hold the same segment.
     """
 
-    ids: tuple[int, ...]
-    author: Author
-    parent: Segment | None = None
-    draw: Draw | None = None
+    ids: tuple[int, ...]  #: The token ids.
+    author: Author  #: Who wrote the tokens.
+    parent: Segment | None = None  #: What precedes it in training. Sampling may have seen another.
+    draw: Draw | None = None  #: For sampled tokens, their `logprobs`, `entropies` and `sampling`.
 
     @property
     def path(self) -> list[Segment]:
@@ -122,7 +126,7 @@ class Segment:
         return path[::-1]
 
     def start(self, length: int) -> Segment:
-        """Its first tokens, as a segment of their own."""
+        """Returns a new segment with its first `length` tokens."""
         draw = self.draw
         if draw is not None:
             names = "logprobs", "entropies", "versions", "support", "temperatures"
@@ -132,6 +136,7 @@ class Segment:
 
     @property
     def path_ids(self) -> tuple[int, ...]:
+        """The token ids from the root to the end of this segment."""
         return tuple(token for segment in self.path for token in segment.ids)
 
 
@@ -172,26 +177,26 @@ class Exchange:
 class Episode:
     """One attempt at a task. It counts once in group statistics, however many paths it has."""
 
-    task: Task
-    paths: tuple[Segment, ...]  # the last segment of each path; rewritten history starts a new one
-    finish: Finish = Finish.STOP
-    completion: str = ""  # the policy's last turn, after any reasoning block
-    reasoning: str = ""
-    answered: bool = True  # false where a reasoning block was left open
-    role: Role = Role.TRAINED
-    scores: Mapping[str, Score] = field(default_factory=dict)
-    reward: float | None = None  # the weighted sum of the scores; filters and evaluation read it
-    shaped: float | None = None  # the reward after shaping; objectives read it
-    # One per trained token, on top of `shaped`, from scores placed at a turn, a span or a token.
+    task: Task  #: The task that was attempted.
+    paths: tuple[Segment, ...]  #: Each path's last segment. Rewritten history starts a new path.
+    finish: Finish = Finish.STOP  #: Why it ended: "stop", "length", "turns" or "crash".
+    completion: str = ""  #: The text of the model's last turn, after any reasoning block.
+    reasoning: str = ""  #: The text inside the reasoning block.
+    answered: bool = True  #: False if the model never closed its reasoning block.
+    role: Role = Role.TRAINED  #: What the episode is used for in training.
+    scores: Mapping[str, Score] = field(default_factory=dict)  #: Each reward's score, by its label.
+    reward: float | None = None  #: The weighted sum of the scores, or None if it is ungraded.
+    shaped: float | None = None  #: The reward after shaping, which is what objectives read.
+    #: A reward for each trained token, on top of `shaped`. It comes from scores with a `Place`.
     token_rewards: tuple[float, ...] | None = None
-    pieces: tuple[str, ...] = ()  # the text of each trained token; a special one has none
-    exchanges: tuple[Exchange, ...] = ()  # one per turn, with tools, an environment or an agent
-    opening: str = ""  # the environment's first observation, where it took the prompt's place
-    tools: tuple[str, ...] = ()  # the names of those that were offered
-    out_of_room: bool = False  # it reached `rollout.max_episode_tokens`
-    error: str = ""  # why it crashed
-    guidance: float = 0.0  # how much help it was drawn with: 0 is none, 1 all that there is
-    written_calls: tuple[ToolCall, ...] = ()  # in a reply that had no tools to run them
+    pieces: tuple[str, ...] = ()  #: The text of each trained token, which is "" for a special one.
+    exchanges: tuple[Exchange, ...] = ()  #: Each turn as text, with tools, environments or agents.
+    opening: str = ""  #: The environment's first observation, if that replaced the prompt.
+    tools: tuple[str, ...] = ()  #: The names of the tools that the model was offered.
+    out_of_room: bool = False  #: Whether it reached `rollout.max_episode_tokens`.
+    error: str = ""  #: The error message, if its environment or agent crashed.
+    guidance: float = 0.0  #: How much of a hint it was sampled with, from 0 (none) to 1 (all).
+    written_calls: tuple[ToolCall, ...] = ()  #: Tool calls that it wrote with no tools to run them.
 
     @cached_property
     def turns(self) -> tuple[Segment, ...]:
@@ -202,15 +207,17 @@ class Episode:
 
     @property
     def calls(self) -> tuple[ToolCall, ...]:
+        """All its tool calls, in order. Each has `name`, `arguments`, `result` and `status`."""
         return tuple(call for exchange in self.exchanges for call in exchange.calls)
 
     @property
     def length(self) -> int:
+        """The number of tokens that are trained on."""
         return sum(len(turn.ids) for turn in self.turns)
 
     @property
     def whole_length(self) -> int:
-        """With any start that is not trained on, as the length limit counts it."""
+        """`length` plus any beginning that the model was given. The length limit counts this."""
         starts = {s for leaf in self.paths for s in leaf.path if s.author is Author.START}
         return self.length + sum(len(start.ids) for start in starts)
 
@@ -222,13 +229,13 @@ Trace = dict[Episode, dict[str, list[float]]]
 
 @dataclass(frozen=True)
 class Group:
-    """Any number of episodes that are compared with each other."""
+    """Episodes that are compared with each other, usually all the replies to one prompt."""
 
-    episodes: tuple[Episode, ...]
+    episodes: tuple[Episode, ...]  #: The episodes, of which there may be any number.
 
     @property
     def has_spread(self) -> bool:
-        """Whether the raw rewards tell any two episodes apart."""
+        """Whether any two of its episodes have different rewards, before shaping."""
         return len({e.reward for e in self.episodes if e.reward is not None}) > 1
 
 

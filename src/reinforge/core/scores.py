@@ -1,4 +1,4 @@
-"""What a reward says of an episode."""
+"""The score that a reward gives an episode, and the tokens that it applies to."""
 
 from __future__ import annotations
 
@@ -13,21 +13,23 @@ Text = Literal["completion", "reasoning", "full_reply"]
 
 
 class Status(StrEnum):
-    GRADED = "graded"
-    NO_ANSWER = "no_answer"  # has a value: the reply failed to answer
-    NOT_APPLICABLE = "not_applicable"
-    TIMEOUT = "timeout"
-    ERROR = "error"
+    """How the grading of a reply ended."""
+
+    GRADED = "graded"  #: The reply was graded as usual.
+    NO_ANSWER = "no_answer"  #: The reply gave no answer. The score still has a value, usually 0.
+    NOT_APPLICABLE = "not_applicable"  #: The reward does not apply, and is left out of the sum.
+    TIMEOUT = "timeout"  #: Time ran out for the reward or, if there is a value, for the reply.
+    ERROR = "error"  #: The reward failed, so the reply is left out of training.
 
 
 @dataclass(frozen=True)
 class Place:
-    """A part of an episode. Its last token gets the score, or with `each`, every token does."""
+    """The part of an episode that a score is for. Make one with `turn`, `token` or `span`."""
 
-    unit: Literal["turn", "token"] | Text  # a text is counted in characters
-    start: int
-    end: int
-    each: bool = False
+    unit: Literal["turn", "token"] | Text  #: What is counted: turns, tokens or a text's characters.
+    start: int  #: The index of the first unit.
+    end: int  #: The index after the last unit.
+    each: bool = False  #: Whether every token gets the score, and not only the last.
 
     @classmethod
     def turn(cls, index: int, *, each: bool = False) -> Place:
@@ -47,14 +49,15 @@ class Place:
 
 @dataclass(frozen=True)
 class Score:
-    """One reward's verdict. A missing value is never read as 0."""
+    """One reward's result for one reply. A reward function may return it in place of a number."""
 
-    value: float | None
-    status: Status = Status.GRADED
-    detail: str = ""
-    place: Place | None = None  # None is the whole reply
-    placed: tuple[Score, ...] = ()  # scores of parts of the reply, on top of `value`
-    components: Mapping[str, float] = field(default_factory=dict, hash=False)  # logged, not summed
+    value: float | None  #: The number. None means that there is none, and is never read as 0.
+    status: Status = Status.GRADED  #: How the grading ended.
+    detail: str = ""  #: An explanation, which is saved with the episode. API keys are masked in it.
+    place: Place | None = None  #: The part of the reply that it is for. None means the whole reply.
+    placed: tuple[Score, ...] = ()  #: Scores for parts of the reply, which count on top of `value`.
+    #: Further numbers by name. They are logged as metrics, and are not added to the reward.
+    components: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if self.detail and isinstance(self.detail, str):  # it may quote an error, and is stored
@@ -62,5 +65,5 @@ class Score:
 
     @property
     def failed(self) -> bool:
-        """Whether the grader failed. A timeout with a value is the reply's own: a program hung."""
+        """Whether the reward failed. A timeout with a value is not a failure: the reply hung."""
         return self.status is Status.ERROR or (self.status is Status.TIMEOUT and self.value is None)

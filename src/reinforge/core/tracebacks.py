@@ -17,11 +17,11 @@ def describe(error: BaseException) -> str:
 def locate(error: BaseException, file: str | None = None) -> str:
     """With its last line in `file`, or else in any file that is not a library's."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.filename == file] or [
+    frames = [frame for frame in frames if frame.filename == file] or [
         frame
         for frame in frames
         if not frame.filename.startswith((_PACKAGE, "<frozen "))
         and "/lib/python" not in frame.filename
     ]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return describe(error) + place

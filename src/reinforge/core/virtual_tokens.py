@@ -1,6 +1,6 @@
 """Ids above every vocabulary, which stand for what is not a token.
 
-Prefixes are found by their ids, in the sampler's cache and in the learner's trees. A stand-in is
+Prefixes are found by their ids, in the sampler's cache and in the learner's trees. A virtual id is
 made from the content that it stands for, so equal ids always mean equal computation.
 """
 
@@ -24,6 +24,6 @@ def image_id(key: int, row: int) -> int:
     return FIRST_IMAGE | key << ROW_BITS | row
 
 
-def image_row(stand_in: int) -> tuple[int, int]:
+def image_row(token: int) -> tuple[int, int]:
     """The image's key, and the row."""
-    return divmod(stand_in - FIRST_IMAGE, 1 << ROW_BITS)
+    return divmod(token - FIRST_IMAGE, 1 << ROW_BITS)

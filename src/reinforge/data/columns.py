@@ -54,8 +54,8 @@ def choose_columns(
     if settings.template is not None:
         used = _used(settings.template, [*names, *offered], source)
     if prompt is None and used is not None and ("prompt" not in used or "prompt" in names):
-        own = (n for n in ("prompt", *used) if n in used and n in names and is_prompt_name(n))
-        prompt = next(own, None)
+        found = (n for n in ("prompt", *used) if n in used and n in names and is_prompt_name(n))
+        prompt = next(found, None)
     elif prompt is None:
         others = [name for name in names if name != settings.answer_column]
         if any(plain_name(name) == "instruction" for name in others):  # Alpaca's input follows it
@@ -78,9 +78,8 @@ def choose_columns(
         has_options = settings.version > 1 and option_columns(names)
         tiers = (_ANSWERS[0], *(_RIGHT_OPTIONS if has_options else ()), *_ANSWERS[1:])
         answer = _recognised(tiers, [n for n in names if n != prompt], "answer", source)
-    return Columns(
-        prompt, answer, tuple(names), tuple(n for n in offered if n not in names), layout
-    )
+    offered = tuple(name for name in offered if name not in names)
+    return Columns(prompt, answer, tuple(names), offered, layout)
 
 
 def names_in(rows: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -96,21 +95,16 @@ def is_answer_name(name: str) -> bool:
 
 
 def may_hold_prompt(name: str, settings: SourceSettings) -> bool:
-    return (
-        is_prompt_name(name)
-        or plain_name(name) == plain_name(settings.prompt_column or "prompt")
-        or f"{{{name}}}" in (settings.template or "")
-    )
+    is_chosen = plain_name(name) == plain_name(settings.prompt_column or "prompt")
+    return is_prompt_name(name) or is_chosen or f"{{{name}}}" in (settings.template or "")
 
 
 def is_expected_name(name: str, settings: SourceSettings) -> bool:
     """Whether a cell with this text is a sign that its row is the header."""
     chosen = filter(None, (settings.prompt_column, settings.answer_column, "completion", "chosen"))
-    return (
-        any(_is_in(tier, name) for tier in (*_PROMPTS, *_ANSWERS))
-        or plain_name(name) in map(plain_name, chosen)
-        or f"{{{name}}}" in (settings.template or "")
-    )
+    is_chosen = plain_name(name) in map(plain_name, chosen)
+    is_placed = f"{{{name}}}" in (settings.template or "")
+    return is_prompt_name(name) or is_answer_name(name) or is_chosen or is_placed
 
 
 def is_chat(value: Any) -> bool:
@@ -124,17 +118,13 @@ def is_chat(value: Any) -> bool:
 
 def _used(template: str, names: Sequence[str], source: str) -> list[str]:
     used = placeholders(template, names)
-    for name in used:
-        if name != "prompt" and not is_within(name, names):
-            if name == "schema":
-                raise UserError(
-                    f"data.template has {{schema}}, but {source} has no such column and no reward "
-                    "offers it. Add --reward sql, with its database."
-                )
-            raise UserError(
-                f"data.template has {{{name}}}, but {source} has no such column. "
-                f"{suggest(name, {*names, 'prompt'})} Write {{{{{name}}}}} to keep it as text."
-            )
+    if name := next((n for n in used if n != "prompt" and not is_within(n, names)), None):
+        problem = f"data.template has {{{name}}}, but {source} has no such column"
+        if name == "schema":
+            fix = "Add --reward sql, with its database."
+            raise UserError(f"{problem} and no reward offers it. {fix}")
+        hint = suggest(name, {*names, "prompt"})
+        raise UserError(f"{problem}. {hint} Write {{{{{name}}}}} to keep it as text.")
     if not used:
         raise UserError(
             f"data.template = {template!r} uses no column, so every prompt would be the same. "

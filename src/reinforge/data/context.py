@@ -55,7 +55,8 @@ class ContextColumns:
         messages = as_messages(prompt)
         said = "\n".join(message["content"] for message in messages)
         texts = (text for name in self.passages for text in _prose(structured(row.get(name))))
-        before, after = [text for text in texts if text not in said], _texts(row, self.input)
+        before = [text for text in texts if text not in said]
+        after = [as_cell_text(row[name]) for name in self.input if not is_empty(row.get(name))]
         if (options := self.options_in(row) if self.options else None) and options.texts:
             after += [] if options.are_listed_in(said) else [options.lines]
         elif len(self.options) == 1 and isinstance(cell := structured(row.get(*self.options)), str):
@@ -173,10 +174,6 @@ def _prose(value: Any) -> Iterator[str]:
             yield from filter(None, ["\n".join(" ".join(_prose(part)) for part in passage)])
     elif isinstance(value, list | tuple) and not is_chat(value):
         yield from (text for item in value for text in _prose(item))
-
-
-def _texts(row: Row, names: Sequence[str]) -> list[str]:
-    return [as_cell_text(row[name]) for name in names if not is_empty(row.get(name))]
 
 
 def _is_history(cell: Any) -> bool:

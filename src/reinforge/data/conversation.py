@@ -11,7 +11,7 @@ NO_WEIGHT = "with weight 0"  # the fault of a row that has nothing left to train
 
 
 @dataclass(frozen=True)
-class Given:
+class OfflineReply:
     """A reply that the run did not sample itself at this step."""
 
     content: Prompt  # text, or the messages that follow the prompt
@@ -19,6 +19,10 @@ class Given:
     score: float | None = None
     cut: bool = False  # it hit a length limit, so nothing closes it
     segments: Sequence[Row] = ()  # its ids, where a model with this vocabulary sampled it
+
+    def __repr__(self) -> str:
+        """The ids and fingerprints in run folders are digests of this text, so it cannot change."""
+        return f"Given({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
     @property
     def text(self) -> str:
@@ -37,7 +41,7 @@ class Conversation:
     """Its messages are in the form that transformers' chat templates take."""
 
     prompt: Prompt = ""  # with its system message, history, passages, options and images
-    replies: tuple[Given, ...] = ()
+    replies: tuple[OfflineReply, ...] = ()
     answer: Any = None  # for rewards; the model is not shown it
     template_args: Row = field(default_factory=dict)  # `tools` among them
     columns: Row = field(default_factory=dict)  # the row, less the replies and their scores

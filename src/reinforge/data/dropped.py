@@ -1,4 +1,4 @@
-"""Words for the rows that cannot be learned from."""
+"""Messages about the rows that cannot be learned from."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ def counted(dropped: Counter[str]) -> str:
 
 
 def nothing_left(name: str, dropped: Counter[str]) -> UserError:
-    cures = {
+    remedies = {
         "empty": "Fill in the prompts and replies.",
         NO_WEIGHT: "Give `weight` 1 to the messages of the assistant that are to be learned.",
         "identical": "The two replies of a pair must differ.",
@@ -21,5 +21,5 @@ def nothing_left(name: str, dropped: Counter[str]) -> UserError:
         "ungraded": "Check the reward.",
         "filtered": "Check the reward and the settings in offline.prepare.",
     }
-    cure = cures[dropped.most_common(1)[0][0]]
-    return UserError(f"No example in {name} is left to learn from: {counted(dropped)}. {cure}")
+    remedy = remedies[dropped.most_common(1)[0][0]]
+    return UserError(f"No example in {name} is left to learn from: {counted(dropped)}. {remedy}")

@@ -10,26 +10,26 @@ from reinforge.config.settings.data import DataSettings, SourceSettings
 from reinforge.config.settings.offline import OfflineSettings
 from reinforge.core.errors import UserError
 from reinforge.core.records import Role, Task
-from reinforge.data.conversation import Given, Row
+from reinforge.data.conversation import OfflineReply, Row
 from reinforge.data.dropped import nothing_left
 from reinforge.data.identity import digest
 from reinforge.data.reader import ROWS_FOR_NAMES, Offers, RowReader
 from reinforge.data.replies import reply_columns
 from reinforge.data.sources import name_of, read_rows
-from reinforge.data.tasks import Unshown, naming_source, task_of, with_own_ids
+from reinforge.data.tasks import Unshown, naming_source, task_of, with_unique_ids
 
 
 @dataclass(frozen=True)
 class Example(Task):
-    replies: tuple[Given, ...] = ()  # none, if they are still to be drawn
+    replies: tuple[OfflineReply, ...] = ()  # none, if they are still to be drawn
     whole: bool = False  # each reply is a whole text, to be given without a chat template
     history: bool = False  # the assistant's messages in the prompt are replies too
     has_weights: bool = True  # `data.version` 1 trains on a message whatever its `weight`
 
     @classmethod
-    def of(cls, task: Task, replies: tuple[Given, ...] = (), **more: Any) -> "Example":
-        own = {field.name: getattr(task, field.name) for field in fields(Task)}
-        return cls(**own, replies=replies, **more)
+    def of(cls, task: Task, replies: tuple[OfflineReply, ...] = (), **more: Any) -> "Example":
+        values = {field.name: getattr(task, field.name) for field in fields(Task)}
+        return cls(**values, replies=replies, **more)
 
     @property
     def is_pair(self) -> bool:
@@ -64,7 +64,7 @@ def load_examples(
         if unshown is not None:
             unshown[name] = reader.unshown
         dropped += faults
-    return with_own_ids(examples)
+    return with_unique_ids(examples)
 
 
 def holds_pairs(settings: DataSettings) -> bool:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from reinforge.config.settings.data import GENERATED, SourceSettings
+from reinforge.config.settings.data import SourceSettings
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.extras import require_extra
 from reinforge.core.seeds import derive_seed
@@ -22,12 +22,8 @@ Row = dict[str, Any]
 _SIZES = {"train": 2000, "test": 200}
 _TEST_SHARE = 5  # one prompt in this many belongs to the test split
 _HARDEST = 10
-_PATIENCE = 500  # draws in a row with nothing new, after which the task is taken to have run out
+_MOST_MISSES = 500  # after this many draws in a row with nothing new, the tasks have run out
 log = logging.getLogger("reinforge")
-
-
-def is_generated(name: str) -> bool:
-    return name.startswith(GENERATED)
 
 
 def generated_rows(source: str, settings: SourceSettings) -> Iterator[Row]:
@@ -50,7 +46,7 @@ def generated_rows(source: str, settings: SourceSettings) -> Iterator[Row]:
 
 def distinct_rows(draw: Callable[[int], Row], split: str, size: int) -> Iterator[Row]:
     seen, index, misses = set[str](), 0, 0
-    while len(seen) < size and misses < _PATIENCE:
+    while len(seen) < size and misses < _MOST_MISSES:
         row, index, misses = draw(index), index + 1, misses + 1
         key = digest(row["prompt"])
         if key not in seen and (int(key, 16) % _TEST_SHARE == 0) == (split == "test"):
@@ -71,7 +67,7 @@ def _from_reasoning_gym(name: str, difficulty: int | None, split: str, size: int
     )
     if done.returncode:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
-        raise UserError(lines[-1] if lines else f"Reasoning Gym ended with {done.returncode}.")
+        raise UserError(lines[-1] if lines else f"Reasoning Gym exited with {done.returncode}.")
     return done.stdout
 
 

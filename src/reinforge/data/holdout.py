@@ -27,21 +27,21 @@ def split_holdout(
     prompts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for task, key in zip(tasks, keys, strict=True):
         prompts[task.source][key] += 1
-    held = set[str]()
+    chosen = set[str]()
     for source, share in _shares({s: c.total() for s, c in prompts.items()}, wanted).items():
-        held |= _lowest(prompts[source], share)
-    if not held or wanted >= len(tasks) or held >= set(keys):
+        chosen |= _lowest(prompts[source], share)
+    if not chosen or wanted >= len(tasks) or chosen >= set(keys):
         raise UserError(
             f"eval.holdout = {holdout:g} leaves nothing to train on: there are {len(tasks)} tasks, "
             f"with {len(set(keys))} distinct prompts (case, spacing and system messages aside). "
             "Lower it, or add data."
         )
-    train = [task for task, key in zip(tasks, keys, strict=True) if key not in held]
-    return train, [task for task, key in zip(tasks, keys, strict=True) if key in held]
+    train = [task for task, key in zip(tasks, keys, strict=True) if key not in chosen]
+    return train, [task for task, key in zip(tasks, keys, strict=True) if key in chosen]
 
 
 def _keys_by_wording(tasks: Sequence[Task]) -> list[str]:
-    """For each task, the lowest hash among the prompts that are worded as its own is."""
+    """For each task, the lowest hash among the prompts that are worded the same way."""
     wordings, lowest = [digest(wording(task)) for task in tasks], dict[str, str]()
     for task, words in zip(tasks, wordings, strict=True):
         key = digest(task.prompt)
@@ -60,9 +60,9 @@ def _shares(sizes: Mapping[str, int], wanted: int) -> dict[str, int]:
 
 def _lowest(repeats: Counter[str], room: int) -> set[str]:
     """The lowest keys that fit. One is always left to train on."""
-    ordered, held = sorted(repeats), set[str]()
+    ordered, chosen = sorted(repeats), set[str]()
     for key in ordered:
-        if repeats[key] <= room and len(held) < len(ordered) - 1:
-            held.add(key)
+        if repeats[key] <= room and len(chosen) < len(ordered) - 1:
+            chosen.add(key)
             room -= repeats[key]
-    return held or set(ordered[:-1][:1])  # every prompt is repeated more often than there is room
+    return chosen or set(ordered[:-1][:1])  # every prompt is repeated more often than there is room

@@ -12,6 +12,7 @@ from reinforge.core import images
 from reinforge.core.cells import cell_at, structured
 from reinforge.core.column_names import find_column
 from reinforge.core.errors import UserError, suggest
+from reinforge.core.messages import as_messages
 from reinforge.core.records import Prompt
 from reinforge.data.columns import names_in
 
@@ -42,9 +43,7 @@ def with_images_as_text(
             if named or not isinstance(cell, str | int | float | list | None):
                 row[name] = _as_text(cell, named, in_memory)
         except (OSError, ValueError) as error:
-            raise UserError(
-                f"{origin}: the image cannot be read: {error}. Mend it, or remove the row."
-            ) from None
+            raise _unreadable(origin, "the image", error) from None
     return row
 
 
@@ -58,20 +57,16 @@ def choose_image_column(
     if chosen is not None:
         if chosen in names:
             return chosen
-        raise UserError(
-            f"data.image_column = {chosen!r}, but {source} has no such column. "
-            f"{suggest(chosen, names)}"
-        )
+        problem = f"data.image_column = {chosen!r}, but {source} has no such column."
+        raise UserError(f"{problem} {suggest(chosen, names)}")
     for name in filter(None, (find_column(usual, names) for usual in _NAMES)):
         if any(_holds_images(row.get(name)) for row in head):
             return name
     if holding := [name for name in names if all(_holds_images(row.get(name)) for row in head)]:
         log.warning(
-            "%s: the column %r seems to hold images, and the model is not shown them. To show "
-            "them, set data.image_column=%s; to say that this is right, set it to false.",
-            source,
-            holding[0],
-            holding[0],
+            f"{source}: the column {holding[0]!r} seems to hold images, and the model is not shown "
+            f"them. To show them, set data.image_column={holding[0]}. To leave them out without "
+            "this warning, set data.image_column=false."
         )
     return None
 
@@ -93,7 +88,7 @@ def text_of_part(part: Any, settings: SourceSettings, origin: str) -> str | None
 def with_images(prompt: Prompt, cell: Any, settings: SourceSettings, origin: str) -> Prompt:
     """Each image takes the place of an `<image>`; with none, they open the first user message."""
     markers = [_marker(item, settings, origin) for item in _listed(cell)]
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = as_messages(prompt)
     texts = [message["content"] for message in messages]
     places = sum(text.count(PLACEHOLDER) for text in texts)
     if places == 0 and all(marker in "".join(texts) for marker in markers):
@@ -118,9 +113,8 @@ def _as_text(cell: Any, named: bool, in_memory: bool) -> Any:
     """`named`: the column is one for images. A path `in_memory` has no file to be relative to."""
     if isinstance(cell, Mapping) and cell and cell.keys() <= {"bytes", "path"}:
         is_image = named or len(cell) == 2  # as `datasets` stores one
-        return (
-            _as_text(cell.get("bytes") or cell.get("path"), True, in_memory) if is_image else cell
-        )
+        image = cell.get("bytes") or cell.get("path")
+        return _as_text(image, True, in_memory) if is_image else cell
     if type(cell).__module__.startswith("PIL.") or (named and isinstance(cell, bytes | bytearray)):
         return images.as_uri(cell)
     if not named:
@@ -145,10 +139,12 @@ def _marker(item: Any, settings: SourceSettings, origin: str) -> str:
     try:
         return images.register(place)
     except OSError as error:
-        raise UserError(
-            f"{origin}: the image{'' if is_inline else ' ' + place} cannot be read: "
-            f"{error.strerror or error}. Mend it, or remove the row."
-        ) from None
+        image = "the image" if is_inline else f"the image {place}"
+        raise _unreadable(origin, image, error.strerror or error) from None
+
+
+def _unreadable(origin: str, image: str, cause: object) -> UserError:
+    return UserError(f"{origin}: {image} cannot be read: {cause}. Replace it, or remove the row.")
 
 
 def _folder(source: Any) -> Path:

@@ -33,9 +33,7 @@ def as_text_or_chat(cell: Any, what: str, origin: str, settings: SourceSettings)
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, str) and _CHAT_AS_TEXT.match(cell):
         if isinstance(cell := structured(cell), str):
-            raise UserError(
-                f"{origin}: {what} starts as a chat, but is not valid JSON. Mend the cell."
-            )
+            raise UserError(f"{origin}: {what} starts as a chat, but is not valid JSON. Fix it.")
     elif isinstance(cell, str) and settings.version > 1 and _SPEAKER.search(cell):
         cell = parsed if is_chat(parsed := structured(cell)) else cell
     if is_empty(cell) or cell == []:
@@ -70,7 +68,7 @@ def as_tools(cell: Any, origin: str) -> list[dict[str, Any]]:
         if "name" not in _function_in(tool):
             raise UserError(
                 f"{origin}: `tools` must be a list of functions with a name each, or its JSON, and "
-                f"holds {tool!r:.60}. Mend the row, or set data.hidden_columns=tools."
+                f"holds {tool!r:.60}. Correct the row, or set data.hidden_columns=tools."
             )
     return [{"type": "function", "function": _function_in(tool)} for tool in tools]
 

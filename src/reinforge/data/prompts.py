@@ -30,8 +30,7 @@ def build_prompt(
         asked = [i for i, m in enumerate(prompt) if m["role"] == "user" and m["content"].strip()]
         if not asked:
             raise UserError(f"{origin}: the chat has no user message. Add one, or remove the row.")
-    history = context.history_in(row, origin, settings)
-    if history:
+    if history := context.history_in(row, origin, settings):
         history = _before(history, prompt, cell_at(row, columns.answer or ""))
     prompt = context.question(prompt, row)
     if settings.template is not None and isinstance(prompt, list):
@@ -70,10 +69,10 @@ def _no_prompt(row: Row, column: str, origin: str) -> UserError:
     )
 
 
-def _filled(template: str, own: str, row: Row, columns: Columns, origin: str) -> str:
+def _filled(template: str, question: str, row: Row, columns: Columns, origin: str) -> str:
     def text_of(name: str) -> str:
         if name in ("prompt", columns.prompt):
-            return own
+            return question
         cell = cell_at(row, name)
         cell = cell.tolist() if hasattr(cell, "tolist") else cell
         if cell is None or cell != cell:

@@ -25,10 +25,8 @@ def largest(random: Random, difficulty: int) -> Row:
     """The largest of `difficulty + 2` numbers, which gain a digit at every other level."""
     digits = 2 + (difficulty - 1) // 2
     numbers = random.sample(range(10 ** (digits - 1), 10**digits), difficulty + 2)
-    return {
-        "prompt": f"Which is the largest of these numbers: {_listed(numbers)}?",
-        "answer": str(max(numbers)),
-    }
+    prompt = f"Which is the largest of these numbers: {_listed(numbers)}?"
+    return {"prompt": prompt, "answer": str(max(numbers))}
 
 
 def arithmetic(random: Random, difficulty: int) -> Row:

@@ -17,7 +17,7 @@ from reinforge.core.options import format_1_lines, option_columns
 from reinforge.core.records import Message
 from reinforge.data.columns import choose_columns, is_prompt_name, names_in
 from reinforge.data.context import PASSAGES, ContextColumns, choose_context
-from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, is_trained
+from reinforge.data.conversation import NO_WEIGHT, Conversation, OfflineReply, Row, is_trained
 from reinforge.data.dropped import nothing_left
 from reinforge.data.images import choose_image_column
 from reinforge.data.prompts import build_prompt
@@ -33,7 +33,7 @@ log = logging.getLogger("reinforge")
 
 
 class RowReader:
-    """Of one source. Its first rows, each with its origin, settle what each column is.
+    """Reads one source. Its first rows, each with its origin, decide what each column is.
 
     With `offline`, the replies that its recipe learns from are read too. Without `need_prompt`, a
     row that has no prompt gets an empty one.
@@ -77,10 +77,8 @@ class RowReader:
         for hidden in settings.hidden_columns or ():
             is_known = hidden in PASSAGES or find_column(hidden.partition(".")[0], self._names)
             if not is_known and (meant := get_close_matches(hidden, self.context.names, 1, 0.8)):
-                raise UserError(
-                    f"{shown} has no column {hidden!r} to hide from the model. Did you mean "
-                    f"{meant[0]!r}?"
-                )
+                problem = f"{shown} has no column {hidden!r} to hide from the model."
+                raise UserError(f"{problem} Did you mean {meant[0]!r}?")
 
     @property
     def unshown(self) -> list[str]:
@@ -92,11 +90,8 @@ class RowReader:
         used += ["finish"] if self._replies.texts else []
         used += option_columns(columns.names) if "lettered_choices" in placed else ()
         heads = {plain_name(name.partition(".")[0]) for name in used if name}
-        return [
-            name
-            for name in self._names
-            if name in columns.names and name not in used and plain_name(name) not in heads
-        ]
+        names = (name for name in self._names if name in columns.names and name not in used)
+        return [name for name in names if plain_name(name) not in heads]
 
     def __call__(self, origin: str, row: Row) -> Conversation:
         columns, settings = self.columns, self._settings
@@ -111,14 +106,10 @@ class RowReader:
             if settings.version == 1 and "lettered_choices" in values.keys() - cells.keys():
                 values = {**values, "lettered_choices": format_1_lines(cells)}
             prompt, closing = build_prompt(values, columns, self.context, settings, origin)
-            if (
-                closing and conversation.history and settings.version > 1
-            ):  # the assistant spoke twice
+            if closing and conversation.history and settings.version > 1:  # two assistant turns
                 prompt, closing = [*as_messages(prompt), closing], None
-            conversation, answer = (
-                replace(conversation, prompt=prompt),
-                closing and self._answer_in(closing),
-            )
+            conversation = replace(conversation, prompt=prompt)
+            answer = closing and self._answer_in(closing)
         answer = answer if columns.answer is None else cell_at(cells, columns.answer)
         if not self._replies.texts and self._found.rejects(cells, columns.answer):
             answer = None if settings.version > 1 else answer
@@ -130,18 +121,14 @@ class RowReader:
             history=conversation.history and self._imitates,
         )
         if self._is_document:
-            conversation = replace(
-                conversation, replies=(Given(str(row[columns.prompt or ""])),), whole=True
-            )
+            reply = OfflineReply(str(row[columns.prompt or ""]))
+            conversation = replace(conversation, replies=(reply,), whole=True)
         elif self._imitates and not self._replies.texts:
-            conversation = replace(
-                conversation, replies=(self._answer_as_reply(conversation, origin),)
-            )
+            reply = self._answer_as_reply(conversation, origin)
+            conversation = replace(conversation, replies=(reply,))
         if any(reply.is_empty for reply in conversation.replies):
             return Conversation(fault="empty")
-        chats = [
-            reply.content for reply in conversation.replies if not isinstance(reply.content, str)
-        ]
+        chats = [r.content for r in conversation.replies if not isinstance(r.content, str)]
         if settings.version > 1 and not all(any(map(is_trained, chat)) for chat in chats):
             return Conversation(fault=NO_WEIGHT)
         return conversation
@@ -173,14 +160,11 @@ class RowReader:
         self.columns = replace(columns, image=choose_image_column(rows, settings, shown))
         layout = columns.layout
         if layout and layout.template and self._need_prompt and not settings.template:
+            key = f"data.mix.{self._name}.template" if self._name else "data.template"
             log.info(
-                "%s is laid out as %s, where %r alone may be too little to answer from. To give "
-                "the model more: --set 'data.%stemplate=\"%s\"'",
-                shown,
-                layout.name,
-                layout.prompt,
-                f"mix.{self._name}." if self._name else "",
-                layout.template,
+                f"{shown} is laid out as {layout.name}, where {layout.prompt!r} alone may be too "
+                "little to answer from. To give the model more: "
+                f"--set '{key}=\"{layout.template}\"'"
             )
 
     def _holds_documents(self) -> bool:
@@ -197,7 +181,7 @@ class RowReader:
         calls = [call["function"] for call in closing.get("tool_calls", ())]
         return (calls or closing["content"]) if is_trained(closing) else None
 
-    def _answer_as_reply(self, conversation: Conversation, origin: str) -> Given:
+    def _answer_as_reply(self, conversation: Conversation, origin: str) -> OfflineReply:
         name, answer, settings = self.columns.answer, conversation.answer, self._settings
         if name is None:
             raise UserError(
@@ -215,4 +199,4 @@ class RowReader:
                 )
             answer = letters.pop()  # the model is shown letters, and no index
         replies = ReplyColumns((name,)).split({name: answer}, origin, settings, True).replies
-        return replies[0] if replies else Given("")
+        return replies[0] if replies else OfflineReply("")

@@ -12,7 +12,7 @@ from reinforge.core.column_names import find_column, plain_name
 from reinforge.core.errors import UserError
 from reinforge.core.records import Message, Prompt, Role
 from reinforge.data.columns import is_answer_name, is_prompt_name, names_in
-from reinforge.data.conversation import NO_WEIGHT, Conversation, Given, Row, is_trained
+from reinforge.data.conversation import NO_WEIGHT, Conversation, OfflineReply, Row, is_trained
 from reinforge.data.messages import as_reply, as_text_or_chat
 
 _PAIRS = (
@@ -104,13 +104,13 @@ class ReplyColumns:
         roles = [] if isinstance(content, str) else [message["role"] for message in content]
         is_whole_chat = version > 1 and "user" in roles and plain_name(self.texts[0]) in _CHATS
         if isinstance(content, str) or (roles[0] == "assistant" and not is_whole_chat):
-            return Conversation(replies=(Given(content, role, score, cut),))
+            return Conversation(replies=(OfflineReply(content, role, score, cut),))
         asked = roles.index("user") if is_whole_chat else 0  # a greeting answers nothing
         said = [i for i in range(asked, len(roles)) if roles[i] == "assistant"]
         trained = [i for i in said if version == 1 or is_trained(content[i])]
         if not trained:
             return Conversation(fault=NO_WEIGHT if said else "empty")
-        reply = Given([content[trained[-1]]], role, score, cut)
+        reply = OfflineReply([content[trained[-1]]], role, score, cut)
         return Conversation(content[: trained[-1]], (reply,), history=True)
 
 
@@ -160,14 +160,14 @@ def _pair(
         if not shared:
             raise UserError(
                 f"{origin}: the two chats start differently, so they answer no common prompt. "
-                "Mend or remove the row."
+                "Correct or remove the row."
             )
         prompt, contents = better[:shared], [better[shared:], worse[shared:]]
     elif not has_prompt and isinstance(better, str) and isinstance(worse, str):
         start = commonprefix([better, worse])  # noqa: RUF071 (they are texts)
         prompt, whole = start if start.strip() else better, True
     sides = zip(contents, (Role.CHOSEN, Role.REJECTED), scores, strict=True)
-    return Conversation(prompt, tuple(Given(*side) for side in sides), whole=whole)
+    return Conversation(prompt, tuple(OfflineReply(*side) for side in sides), whole=whole)
 
 
 def _shared_messages(first: list[Message], second: list[Message]) -> int:

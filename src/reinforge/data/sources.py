@@ -1,19 +1,19 @@
 """Whatever `data.source` is, as a stream of rows that know where they came from."""
 
-import functools
 import lzma
 import os
 import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from reinforge.config.settings.data import SourceSettings
+from reinforge.config.settings.data import GENERATED, SourceSettings
 from reinforge.core.errors import UserError, suggest
 from reinforge.data.columns import is_expected_name, may_hold_prompt
-from reinforge.data.generated import generated_rows, is_generated
+from reinforge.data.generated import generated_rows
 from reinforge.data.images import undecoded, with_images_as_text
 from reinforge.data.layouts import is_article, questions_in
 from reinforge.data.limits import check_depth
@@ -21,7 +21,7 @@ from reinforge.data.readers.arrow_rows import read_parquet, without_padding
 from reinforge.data.readers.csv_rows import read_csv
 from reinforge.data.readers.header import is_more_than_total
 from reinforge.data.readers.json_rows import read_json
-from reinforge.data.readers.text_file import Text
+from reinforge.data.readers.text_file import TextFile
 
 Rows = Iterator[tuple[str, Mapping[str, Any]]]
 
@@ -79,7 +79,7 @@ def _values(settings: SourceSettings) -> Iterator[tuple[str, Any]]:
         raise UserError("The data's name is empty. Pass --data FILE.")
     if os.path.isfile(path):  # noqa: PTH113 (unlike Path.is_file, it takes any name)
         return _file(path, settings)
-    if is_generated(name):
+    if name.startswith(GENERATED):
         return _numbered(name, generated_rows(name, settings), settings)
     if os.path.isdir(path):  # noqa: PTH112
         return _numbered(name, _data_set(str(path), settings), settings)
@@ -140,12 +140,10 @@ def _file(path: Path, settings: SourceSettings) -> Iterator[tuple[str, Any]]:
 def _reader(path: Path, settings: SourceSettings) -> Iterator[tuple[str, Any]]:
     with path.open("rb") as file:
         magic = file.read(4)
-    expected = functools.partial(is_expected_name, settings=settings)
-    holds_prompt = functools.partial(may_hold_prompt, settings=settings)
+    expected = partial(is_expected_name, settings=settings)
+    holds_prompt = partial(may_hold_prompt, settings=settings)
     is_current = settings.version > 1
-    is_task = (
-        functools.partial(is_more_than_total, holds_prompt=holds_prompt) if is_current else None
-    )
+    is_task = partial(is_more_than_total, holds_prompt=holds_prompt) if is_current else None
     if magic == b"PAR1" or path.suffix.lower() in (".parquet", ".pq"):
         return read_parquet(path, unpad=is_current)
     if magic == b"PK\x03\x04":
@@ -155,7 +153,7 @@ def _reader(path: Path, settings: SourceSettings) -> Iterator[tuple[str, Any]]:
         return rows if is_current else ((place, _booleans_as_text(row)) for place, row in rows)
     if magic in _UNREAD:
         raise UserError(f"{path} is {_UNREAD[magic]}.")
-    text = Text(path, settings.encoding)
+    text = TextFile(path, settings.encoding)
     start = next(filter(None, (piece.lstrip() for piece in text)), "")
     kind = _TEXT_KIND.search(path.name)
     if kind["json"] if kind else start.startswith(("{", "[")):
@@ -165,9 +163,7 @@ def _reader(path: Path, settings: SourceSettings) -> Iterator[tuple[str, Any]]:
 
 
 def _booleans_as_text(row: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        name: cell if isinstance(cell, str) else str(cell).upper() for name, cell in row.items()
-    }
+    return {name: c if isinstance(c, str) else str(c).upper() for name, c in row.items()}
 
 
 def _data_set(name: str, settings: SourceSettings) -> Iterable[Any]:

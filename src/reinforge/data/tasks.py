@@ -12,21 +12,9 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Task
 from reinforge.data.columns import Columns
 from reinforge.data.conversation import Conversation, Row
-from reinforge.data.holdout import split_holdout
-from reinforge.data.identity import digest, fingerprint
+from reinforge.data.identity import digest
 from reinforge.data.reader import ROWS_FOR_NAMES, Offers, RowReader
 from reinforge.data.sources import read_rows
-
-__all__ = [
-    "Columns",
-    "Offers",
-    "OpenSource",
-    "fingerprint",
-    "iter_tasks",
-    "load_tasks",
-    "open_sources",
-    "split_holdout",
-]
 
 Unshown = dict[str, list[str]]  # by a source's name, the columns that the model is not shown
 T = TypeVar("T", bound=Task)
@@ -47,7 +35,7 @@ class OpenSource:
 def open_sources(
     settings: DataSettings, *, need_prompt: bool = True, offers: Offers | None = None
 ) -> Iterator[OpenSource]:
-    """Each source, with its columns settled and its tasks still to be read."""
+    """Each source, with its tasks still to be read. Without `need_prompt`, prompts may be empty."""
     for name, source in settings.sources().items():
         with naming_source(name):
             rows = read_rows(source)
@@ -79,17 +67,6 @@ def naming_source(name: str) -> Iterator[None]:
         ) from error
 
 
-def iter_tasks(
-    settings: DataSettings, *, need_prompt: bool = True, offers: Offers | None = None
-) -> Iterator[Task]:
-    """The tasks in the data's order. Nothing is kept, so equal rows have equal ids.
-
-    Without `need_prompt`, a row that has none gets an empty one.
-    """
-    for source in open_sources(settings, need_prompt=need_prompt, offers=offers):
-        yield from source.tasks
-
-
 def load_tasks(
     settings: DataSettings,
     *,
@@ -97,16 +74,16 @@ def load_tasks(
     offers: Offers | None = None,
     unshown: Unshown | None = None,
 ) -> list[Task]:
-    """All the tasks, each with an id of its own. `unshown` is filled in."""
+    """All the tasks, each with a unique id. `unshown` is filled in."""
     tasks: list[Task] = []
     for source in open_sources(settings, need_prompt=need_prompt, offers=offers):
         tasks += source.tasks
         if unshown is not None:
             unshown[source.name] = source.reader.unshown
-    return with_own_ids(tasks)
+    return with_unique_ids(tasks)
 
 
-def with_own_ids(tasks: Iterable[T]) -> list[T]:
+def with_unique_ids(tasks: Iterable[T]) -> list[T]:
     """Equal rows are numbered."""
     numbered, seen = [], Counter[str]()
     for task in tasks:

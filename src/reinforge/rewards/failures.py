@@ -36,18 +36,17 @@ class FailureMonitor:
             if self._replies >= _REPLIES and self._groups >= _GROUPS:
                 raise ReinforgeError(
                     f"{self._replies} replies in a row have had no usable reward. The last: "
-                    f"{self._last}. Mend the reward, or what it depends on."
+                    f"{self._last}. Fix the reward function, or the service that it calls."
                 )
 
     def _note(self, episode: Episode) -> None:
         failed = {label: score for label, score in episode.scores.items() if score.failed}
         for label, score in (failed or episode.scores).items():
-            task = where(episode.task)
             cause = score.detail or score.status.value
-            message = f"{self._places[label]} gave no score on {task}: {cause}"
+            message = f"{self._places[label]} gave no score on {where(episode.task)}: {cause}"
             effect = "Such replies are left out of training, and counted as `ungraded`"
             if label in self._only_logged and (episode.reward is not None or len(failed) > 1):
-                effect = "Its weight is 0, so only its own metric lacks them"
+                effect = "Its weight is 0, so such replies are still trained on"
             else:
                 self._last = message
             if score.failed and label not in self._reported:
@@ -56,8 +55,8 @@ class FailureMonitor:
 
 
 def _unanswered(episode: Episode) -> bool:
-    idle = (Status.NO_ANSWER, Status.NOT_APPLICABLE)
-    return all(score.status in idle for score in episode.scores.values())
+    not_graded = (Status.NO_ANSWER, Status.NOT_APPLICABLE)
+    return all(score.status in not_graded for score in episode.scores.values())
 
 
 def _place(reward: Reward) -> str:

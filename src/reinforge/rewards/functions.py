@@ -15,14 +15,14 @@ from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.core.tracebacks import locate
 from reinforge.rewards.places import text_of
-from reinforge.rewards.scorer import Moment, Scorer
+from reinforge.rewards.scorer import Progress, Scorer
 from reinforge.rewards.signature import parameters_of, read_signature
 from reinforge.rewards.verifiers import Verifier, verifier_of
 from reinforge.rewards.verifiers.cells import BadRow
 from reinforge.rewards.workers.calls import LOGGERS, Call, as_score, failure
-from reinforge.rewards.workers.dispatch import Callee, Workers
+from reinforge.rewards.workers.dispatch import WorkerFunction, Workers
 
-_NO_REFERENCE = Score(None, Status.NOT_APPLICABLE, "the row is sound, and has no reference reply")
+_NO_REFERENCE = Score(None, Status.NOT_APPLICABLE, "the row is valid, and has no reference reply")
 
 
 class FunctionScorer(Scorer):
@@ -35,7 +35,7 @@ class FunctionScorer(Scorer):
         self._signature = read_signature(key, spec, function, self.inputs, self.reserved)
         self.part = self._signature.part
         self._timeout = workers.settings.timeout
-        self._call = Callee(self.part, workers, verifier_of(function))
+        self._call = WorkerFunction(self.part, workers, verifier_of(function))
 
     @property
     def takes_whole_row(self) -> bool:
@@ -53,13 +53,13 @@ class PerReply(FunctionScorer):
     def check(self, task: Task) -> None:
         self._signature.check(task, self.inputs, answer="answer")
 
-    async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
-        return await gather(self.score_one(episode, moment) for episode in episodes)
+    async def score(self, episodes: Sequence[Episode], progress: Progress) -> list[Score]:
+        return await gather(self.score_one(episode, progress) for episode in episodes)
 
-    async def score_one(self, episode: Episode, moment: Moment) -> Score:
-        return (await self._call(Call(self._arguments(episode, moment), self._timeout)))[0]
+    async def score_one(self, episode: Episode, progress: Progress) -> Score:
+        return (await self._call(Call(self._arguments(episode, progress), self._timeout)))[0]
 
-    def _arguments(self, episode: Episode, moment: Moment) -> dict[str, Any]:
+    def _arguments(self, episode: Episode, progress: Progress) -> dict[str, Any]:
         task = episode.task
         offered = {
             **self._signature.columns(task, self.inputs),
@@ -76,11 +76,11 @@ class PerReply(FunctionScorer):
         if task.answer is None and "answer" in self._signature.optional:
             del arguments["answer"]
         # A setting that is left unset does not hide the column of its name.
-        settings = self.part.settings_at(moment.step).items()
+        settings = self.part.settings_at(progress.step).items()
         return arguments | {k: v for k, v in settings if v is not None or k not in arguments}
 
 
-class Verifying(PerReply):
+class VerifierScorer(PerReply):
     """A built-in verifier. Its quick verdicts need no worker."""
 
     def __init__(self, key: str, spec: PartSpec, verifier: Verifier, workers: Workers) -> None:
@@ -89,8 +89,8 @@ class Verifying(PerReply):
         if verifier.ready is not None:
             verifier.ready(**self.part.settings_at(0))
 
-    async def score_one(self, episode: Episode, moment: Moment) -> Score:
-        verifier, arguments = self.verifier, self._arguments(episode, moment)
+    async def score_one(self, episode: Episode, progress: Progress) -> Score:
+        verifier, arguments = self.verifier, self._arguments(episode, progress)
         if "calls" in self.part.inputs:  # a column of that name may be the reference
             arguments["calls"] = episode.calls or episode.written_calls
         try:
@@ -102,12 +102,12 @@ class Verifying(PerReply):
         return (await self._call(Call(arguments, max(seconds, self._timeout))))[0]
 
     async def score_reference(self, task: Task) -> Score:
-        """Of the task's own reference. Without one, an empty reply shows if the row is sound."""
+        """Of the task's own reference. Without one, an empty reply shows if the row is valid."""
         try:
             reply = self.verifier.ideal_reply(task)
         except BadRow:
             reply = None
-        score = await self.score_one(Episode(task, (), completion=reply or ""), Moment())
+        score = await self.score_one(Episode(task, (), completion=reply or ""), Progress())
         return _NO_REFERENCE if reply is None and not score.failed else score
 
     def template_columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,11 +124,11 @@ class VerlStyle(PerReply):
         task = replace(task, answer=_ground_truth(task))
         self._signature.check(task, self.inputs, answer="ground_truth")
 
-    def _arguments(self, episode: Episode, moment: Moment) -> dict[str, Any]:
+    def _arguments(self, episode: Episode, progress: Progress) -> dict[str, Any]:
         offered = _as_in_verl(episode)
         columns = self._signature.columns(episode.task, self.inputs)
         arguments = self._signature.select(offered, columns | offered)
-        return arguments | self.part.settings_at(moment.step)
+        return arguments | self.part.settings_at(progress.step)
 
 
 class Batched(FunctionScorer):
@@ -150,7 +150,7 @@ class Batched(FunctionScorer):
             task = replace(task, answer="")
         self._signature.check(task, self.inputs, answer="answer")
 
-    async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    async def score(self, episodes: Sequence[Episode], progress: Progress) -> list[Score]:
         signature, tasks = self._signature, [episode.task for episode in episodes]
         rows = [signature.columns(task, self.inputs) for task in tasks]
         names = dict.fromkeys(name for row in rows for name in row)
@@ -169,19 +169,15 @@ class Batched(FunctionScorer):
                 for episode, chat in zip(episodes, chats, strict=True)
             ],
             "completion_ids": [_ids(episode) for episode in episodes],
-            "trainer_state": _trainer_state(moment),
+            "trainer_state": _trainer_state(progress),
         }
         verl = [_as_in_verl(episode) for episode in episodes]
         on_request = {f"{name}s": [row[name] for row in verl] for name in VerlStyle.inputs}
         arguments = signature.select(offered, on_request | {"episodes": tuple(episodes)})
-        scores = await self._call(
-            Call(
-                arguments | self.part.settings_at(moment.step),
-                self._timeout * len(episodes),
-                batch=len(episodes),
-                loggers=tuple(n for n in LOGGERS if signature.takes_all or n in self.part.inputs),
-            )
-        )
+        arguments |= self.part.settings_at(progress.step)
+        loggers = tuple(n for n in LOGGERS if signature.takes_all or n in self.part.inputs)
+        count = len(episodes)
+        scores = await self._call(Call(arguments, self._timeout * count, count, loggers))
         if scores[0].failed and "string indices" in scores[0].detail and not all(chats):
             hint = f"; if it expects messages, set {self.part.key}.as_messages=true"
             return [failure(scores[0].detail + hint)] * len(scores)
@@ -193,7 +189,7 @@ def load_function(
 ) -> FunctionScorer:
     """The names of a function's parameters say which convention it follows."""
     if (verifier := verifier_of(function)) is not None:
-        return Verifying(key, spec, verifier, workers)
+        return VerifierScorer(key, spec, verifier, workers)
     names = parameters_of(key, function).keys()
     if names & {"completion", "full_reply", "episode"}:
         return PerReply(key, spec, function, workers)
@@ -203,11 +199,13 @@ def load_function(
     return kind(key, spec, function, workers)
 
 
-def load_verifier(key: str, name: str, options: Mapping[str, Any], workers: Workers) -> Verifying:
+def load_verifier(
+    key: str, name: str, options: Mapping[str, Any], workers: Workers
+) -> VerifierScorer:
     """A built-in verifier, for a reward that is built on one."""
     if name not in (known := built_in_verifiers()):
         raise UserError(f"{key}: there is no verifier named {name!r}. {suggest(name, known)}")
-    return Verifying(key, PartSpec(**{**options, "name": name}), known[name], workers)
+    return VerifierScorer(key, PartSpec(**{**options, "name": name}), known[name], workers)
 
 
 def built_in_verifiers() -> dict[str, Verifier]:
@@ -239,12 +237,12 @@ def _ids(episode: Episode) -> list[int] | None:
     return ids or episode.task.columns.get("completion_ids")
 
 
-def _trainer_state(moment: Moment) -> SimpleNamespace:
-    done = max(moment.step - 1, 0)
+def _trainer_state(progress: Progress) -> SimpleNamespace:
+    done = max(progress.step - 1, 0)
     return SimpleNamespace(
         global_step=done,
-        max_steps=moment.steps,
-        epoch=done / moment.steps_per_epoch,
+        max_steps=progress.steps,
+        epoch=done / progress.steps_per_epoch,
         is_world_process_zero=True,
         is_local_process_zero=True,
     )

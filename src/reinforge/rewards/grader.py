@@ -5,8 +5,9 @@ import logging
 import math
 import weakref
 from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from reinforge.config.parts import Part
 from reinforge.config.settings import GradingSettings, PartSpec
@@ -16,13 +17,13 @@ from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Finish, Group, Metrics, Task
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.failures import FailureMonitor
-from reinforge.rewards.functions import Verifying
+from reinforge.rewards.functions import VerifierScorer
 from reinforge.rewards.places import Misplaced, on_tokens
 from reinforge.rewards.references import falls_short, refuse_bad_references
 from reinforge.rewards.returns import EpisodeReturn
 from reinforge.rewards.reward import Reward, load_reward
 from reinforge.rewards.reward_models import RewardModel
-from reinforge.rewards.scorer import Moment
+from reinforge.rewards.scorer import Progress
 from reinforge.rewards.shaping import Shaping
 from reinforge.rewards.workers.calls import failure
 from reinforge.rewards.workers.dispatch import Workers
@@ -30,12 +31,12 @@ from reinforge.rewards.workers.dispatch import Workers
 _OTHER_SOURCE = Score(None, Status.NOT_APPLICABLE, "it is for other sources")
 
 
-class Rewards:
-    """A `Grader`. It starts workers when they are first needed; `close` ends them."""
+class Grader(AbstractContextManager["Grader"]):
+    """Scores episodes. It starts workers when they are first needed, and `close` ends them."""
 
     def __init__(
         self,
-        settings_reward: Mapping[str, PartSpec],
+        specs: Mapping[str, PartSpec],
         shaping: Mapping[str, PartSpec],
         grading: GradingSettings,
         max_tokens: int,
@@ -45,14 +46,14 @@ class Rewards:
         """`keys` holds the setting of each reward that is not at `reward.LABEL`."""
         self.workers = Workers(grading)
         self.rewards: list[Reward] = []
-        for label, spec in settings_reward.items():
+        for label, spec in specs.items():
             key = (keys or {}).get(label, f"reward.{label}")
             earlier = {reward.part.key: reward.label for reward in self.rewards}
             self.rewards.append(load_reward(label, key, spec, earlier, self.workers))
         self._shaping = Shaping(shaping, {r.label: r.weight for r in self.rewards}, max_tokens)
         self.parts: list[Part] = [*(r.part for r in self.rewards), *self._shaping.parts]
         if dense_reward:
-            self.parts.append(self._spread_by(dense_reward))
+            self.parts.append(self._load_dense_reward(dense_reward))
         self.step, self.steps, self.steps_per_epoch = 0, 1, 1.0
         self.states: dict[str, Any] = {}
         self._failures = FailureMonitor(self.rewards)
@@ -74,26 +75,20 @@ class Rewards:
 
     def template_columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """What the rewards offer to the prompt template, such as a database's `schema`."""
-        columns: dict[str, Any] = {}
-        for reward in self.rewards:
-            columns |= reward.scorer.template_columns(row)
-        return columns
+        return {k: v for r in self.rewards for k, v in r.scorer.template_columns(row).items()}
 
     async def check(self, tasks: Sequence[Task]) -> None:
         """Refuse tasks that lack what a reward asks for, or whose reference cannot be matched."""
         for task in tasks:
             self.check_inputs(task)
         for reward in self.rewards:
-            if not (own := [task for task in tasks if reward.applies_to(task.source)]):
-                logging.getLogger("reinforge").warning(
-                    "%s does nothing: no task comes from its sources, %s.",
-                    reward.part,
-                    reward.sources,
-                )
+            if not (its_tasks := [task for task in tasks if reward.applies_to(task.source)]):
+                message = "%s does nothing: no task comes from its sources, %s."
+                logging.getLogger("reinforge").warning(message, reward.part, reward.sources)
                 continue
             await reward.scorer.prepare()
-            if isinstance(reward.scorer, Verifying):
-                await refuse_bad_references(reward.scorer, own)
+            if isinstance(reward.scorer, VerifierScorer):
+                await refuse_bad_references(reward.scorer, its_tasks)
 
     def check_inputs(self, task: Task) -> None:
         rewards = [reward for reward in self.rewards if reward.applies_to(task.source)]
@@ -123,14 +118,14 @@ class Rewards:
         self, episodes: Sequence[Episode], step: int | None = None
     ) -> tuple[Episode, ...]:
         """Grade one group without shaping it, and without minding how many replies fail."""
-        moment = Moment(self.step if step is None else step, self.steps, self.steps_per_epoch)
+        progress = Progress(self.step if step is None else step, self.steps, self.steps_per_epoch)
         work: dict[str, asyncio.Future[list[Score]]] = {}
         for reward in self.rewards:
             gate = None if reward.only_if is None else work[reward.only_if]
-            work[reward.label] = asyncio.ensure_future(_scores(reward, episodes, gate, moment))
+            work[reward.label] = asyncio.ensure_future(_scores(reward, episodes, gate, progress))
         columns = await gather(work.values())
         return tuple(
-            self._with(episode, dict(zip(work, row, strict=True)))
+            self._with_scores(episode, dict(zip(work, row, strict=True)))
             for episode, *row in zip(episodes, *columns, strict=True)
         )
 
@@ -153,13 +148,10 @@ class Rewards:
     def close(self) -> None:
         _close(self.rewards, self.workers)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _spread_by(self, spec: PartSpec) -> Part:
+    def _load_dense_reward(self, spec: PartSpec) -> Part:
         part = SLOTS["dense_reward"].load(spec)
         models = [r.scorer for r in self.rewards if isinstance(r.scorer, RewardModel) and r.weight]
         if not models:
@@ -171,7 +163,7 @@ class Rewards:
             model.dense = part
         return part
 
-    def _with(self, episode: Episode, scores: dict[str, Score]) -> Episode:
+    def _with_scores(self, episode: Episode, scores: dict[str, Score]) -> Episode:
         """The episode with its scores, their weighted sum, and the placed ones on its tokens."""
         tokens: list[float] | None = None
         counted = [reward for reward in self.rewards if reward.weight] or self.rewards
@@ -190,17 +182,15 @@ class Rewards:
         total = sum(terms)
         if not terms or not math.isfinite(total) or any(scores[r.label].failed for r in counted):
             return replace(episode, scores=scores, reward=None, shaped=None, token_rewards=None)
-        token_rewards = None if tokens is None else tuple(tokens)
-        return replace(
-            episode, scores=scores, reward=total, shaped=total, token_rewards=token_rewards
-        )
+        per_token = None if tokens is None else tuple(tokens)
+        return replace(episode, scores=scores, reward=total, shaped=total, token_rewards=per_token)
 
 
 async def _scores(
     reward: Reward,
     episodes: Sequence[Episode],
     gate: Awaitable[list[Score]] | None,
-    moment: Moment,
+    progress: Progress,
 ) -> list[Score]:
     scores = {
         i: _OTHER_SOURCE for i, e in enumerate(episodes) if not reward.applies_to(e.task.source)
@@ -211,7 +201,7 @@ async def _scores(
             detail = f"it did not pass {reward.only_if}"
             scores.setdefault(index, Score(None if score.failed else 0.0, score.status, detail))
     if asked := [index for index in range(len(episodes)) if index not in scores]:
-        given = await reward.scorer.score([episodes[index] for index in asked], moment)
+        given = await reward.scorer.score([episodes[index] for index in asked], progress)
         scores |= zip(asked, given, strict=True)
     return [scores[index] for index in range(len(episodes))]
 

@@ -8,7 +8,7 @@ from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, where
 from reinforge.core.records import Task
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.functions import Verifying
+from reinforge.rewards.functions import VerifierScorer
 
 _AT_ONCE = 256
 _SAMPLE = 256  # of references that only need to pass mostly, and cost a process each
@@ -24,10 +24,10 @@ def falls_short(score: Score) -> bool:
 
 
 @dataclass
-class References:
-    """The tally for one verifier."""
+class ReferenceCheck:
+    """Counts the references that one verifier fails."""
 
-    scorer: Verifying
+    scorer: VerifierScorer
     checked: int = 0
     failed: int = 0
     _shown: list[str] = field(default_factory=list)
@@ -41,7 +41,7 @@ class References:
         return self.failed > (self.checked / 2 if self.lenient else 0)
 
     async def score(self, tasks: Sequence[Task]) -> list[Score]:
-        """Check these too."""
+        """Scores the references of these tasks, and adds them to the counts."""
         scores = await gather(map(self.scorer.score_reference, tasks))
         for task, score in zip(tasks, scores, strict=True):
             self.checked += 1
@@ -52,28 +52,28 @@ class References:
                     self._shown.append(f"{where(task)} ({cause})")
         return scores
 
-    def complaint(self) -> str:
+    def message(self) -> str:
         counted = f"{self.failed} of the {self.checked}"
         shown = "; ".join(self._shown) + ("; ..." if self.failed > len(self._shown) else "")
         if self.lenient:
             return (
                 f"{self.scorer.part} fails {counted} reference solutions that were checked: "
-                f"{shown}. Mend those rows or the reward's settings; `reinforge score` lists all."
+                f"{shown}. Fix those rows or the reward's settings. `reinforge score` lists them."
             )
         return (
             f"{self.scorer.part} cannot use {counted} reference answers, so no reply could match "
-            f"them: {shown}. Mend or remove those rows, or choose another column with "
+            f"them: {shown}. Correct or remove those rows, or choose another column with "
             "--set data.answer_column=NAME."
         )
 
 
-async def refuse_bad_references(scorer: Verifying, tasks: Sequence[Task]) -> None:
-    references = References(scorer)
+async def refuse_bad_references(scorer: VerifierScorer, tasks: Sequence[Task]) -> None:
+    references = ReferenceCheck(scorer)
     if references.lenient and len(tasks) > _SAMPLE:
         tasks = [tasks[index * len(tasks) // _SAMPLE] for index in range(_SAMPLE)]
     for start in range(0, len(tasks), _AT_ONCE):
         await references.score(tasks[start : start + _AT_ONCE])
     if references.unusable:
-        raise UserError(references.complaint())
+        raise UserError(references.message())
     if references.failed:
-        logging.getLogger("reinforge").warning("%s", references.complaint())
+        logging.getLogger("reinforge").warning("%s", references.message())

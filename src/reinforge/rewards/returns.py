@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from reinforge.core.records import Episode, Finish, Group
 from reinforge.core.scores import Score, Status
-from reinforge.rewards.scorer import BuiltInScorer, Moment
+from reinforge.rewards.scorer import BuiltInScorer, Progress
 
 __all__ = ["env"]
 
@@ -17,14 +17,14 @@ NONE_FINISHED = "none_finished"
 class EpisodeReturn(BuiltInScorer):
     """The sum of the environment's rewards, or what the agent returned. It is added for you.
 
-    An episode that is cut at a limit never learns what its end would have cost. So unless it has
-    earned something, it gets no more than the worst one of its group that finished. If none of
-    its group did, the other groups of the draw or evaluation stand in.
+    An episode that is cut off at a limit avoids any penalty that its end would have brought. So
+    unless its reward is positive, it gets no more than the worst finished episode of its group or,
+    if none finished, of the other groups that were sampled with it.
     """
 
     cap_unfinished: bool = True
 
-    async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    async def score(self, episodes: Sequence[Episode], progress: Progress) -> list[Score]:
         scores = [_total(episode) for episode in episodes]
         pairs = list(zip(episodes, scores, strict=True))
         worst = _worst_finished(pairs) if self.cap_unfinished else None
@@ -50,9 +50,8 @@ class EpisodeReturn(BuiltInScorer):
             if says_nothing:
                 score = replace(score, components={NONE_FINISHED: 1.0})
             change = weight * ((score.value or 0.0) - (before.value or 0.0))
-            reward, shaped = (
-                None if v is None else v + change for v in (episode.reward, episode.shaped)
-            )
+            reward, shaped = episode.reward, episode.shaped
+            reward, shaped = (None if v is None else v + change for v in (reward, shaped))
             scores = {**episode.scores, label: score}
             return replace(episode, scores=scores, reward=reward, shaped=shaped)
 

@@ -11,8 +11,8 @@ from reinforge.rewards.workers.dispatch import Workers
 
 
 @dataclass(frozen=True)
-class Moment:
-    """Where training stands."""
+class Progress:
+    """How far training has got."""
 
     step: int = 0  # the one under way, from 1
     steps: int = 1
@@ -23,7 +23,7 @@ class Scorer(ABC):
     compares: ClassVar[bool] = False  # a reply's score depends on the others in its group
 
     @abstractmethod
-    async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    async def score(self, episodes: Sequence[Episode], progress: Progress) -> list[Score]:
         """A score for each episode. A failure is a score too."""
 
     def check(self, task: Task) -> None:  # noqa: B027

@@ -55,12 +55,7 @@ class Shaping:
         return {name: fmean(values) for name, values in seen.items()}
 
     def _shaped(
-        self,
-        part: Part,
-        group: Group,
-        batch: tuple[Episode, ...],
-        step: int,
-        states: dict[str, Any],
+        self, part: Part, group: Group, batch: Sequence[Episode], step: int, states: dict[str, Any]
     ) -> Group:
         before = group.episodes
         if all(episode.shaped is None for episode in before):
@@ -108,9 +103,7 @@ def _outcome(episode: Episode, label: str | None) -> float | None:
 def _placed(episode: Episode, counted: Collection[str]) -> np.ndarray:
     mask = np.zeros(episode.length, dtype=bool)
     if episode.token_rewards is not None:
-        scores = (
-            p for label, own in episode.scores.items() if label in counted for p in own.placed
-        )
+        scores = (p for label, s in episode.scores.items() if label in counted for p in s.placed)
         mask[[index for index, _ in on_tokens(episode, scores)]] = True
     return mask
 
@@ -127,8 +120,8 @@ def _with_rewards(episodes: Sequence[Episode], value: Any, part: Part) -> tuple[
             f"{len(episodes)} episodes."
         )
     return tuple(
-        episode if episode.shaped is None else replace(episode, shaped=_finite(own, part))
-        for episode, own in zip(episodes, reward, strict=True)
+        episode if episode.shaped is None else replace(episode, shaped=_finite(new, part))
+        for episode, new in zip(episodes, reward, strict=True)
     )
 
 

@@ -23,7 +23,7 @@ class Signature:
     def columns(self, task: Task, given: Collection[str]) -> dict[str, Any]:
         """The row's cells, and again under the names by which the function asks for them."""
         found = {n: find_column(n, task.columns) for n in self.part.inputs if n not in given}
-        return {**task.columns, **{n: task.columns[own] for n, own in found.items() if own}}
+        return {**task.columns, **{n: task.columns[name] for n, name in found.items() if name}}
 
     def select(self, offered: Mapping[str, Any], on_request: Mapping[str, Any]) -> dict[str, Any]:
         """What the function names of both, and with `**kwargs`, all of `offered`."""
@@ -74,8 +74,8 @@ def read_signature(
     options = spec.options.keys() - set(reserved)
     settings = [p for p in named if _is_setting(p, options, given)]
     inputs = [p for p in named if p not in settings]
-    stand_in = PartSpec(name=_with_only(function, settings, label_of(spec.name)), **spec.options)
-    part = load_part(key, stand_in, {}, None, reserved)
+    stub = _with_only(function, settings, label_of(spec.name))
+    part = load_part(key, PartSpec(name=stub, **spec.options), {}, None, reserved)
     return Signature(
         replace(part, name=spec.name, function=function, inputs=tuple(p.name for p in inputs)),
         optional=frozenset(p.name for p in inputs if p.default is not p.empty),
@@ -95,7 +95,7 @@ def _with_only(
     function: Callable[..., Any], settings: list[inspect.Parameter], name: str
 ) -> Callable[..., Any]:
     """The function as `load_part` should see it: it takes each keyword-only name for a setting."""
-    stand_in: Any = functools.wraps(function, updated=())(lambda: None)
-    stand_in.__name__ = name
-    stand_in.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in settings])
-    return stand_in
+    stub: Any = functools.wraps(function, updated=())(lambda: None)
+    stub.__name__ = name
+    stub.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in settings])
+    return stub

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,7 @@ from reinforge.core.scores import Score, Status
 from reinforge.rewards.functions import built_in_verifiers, load_verifier
 from reinforge.rewards.places import text_of
 from reinforge.rewards.references import passes
-from reinforge.rewards.scorer import BuiltInScorer, Moment
+from reinforge.rewards.scorer import BuiltInScorer, Progress
 from reinforge.rewards.workers.dispatch import Workers
 
 __all__ = ["majority_vote"]
@@ -47,46 +48,46 @@ class MajorityVote(BuiltInScorer):
     def template_columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
         return self._same.template_columns(row)
 
-    async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    async def score(self, episodes: Sequence[Episode], progress: Progress) -> list[Score]:
         answers = [self._stated(text_of(episode, "completion")) or "" for episode in episodes]
         voters = {answer: e for answer, e in zip(answers, episodes, strict=True) if answer}
-        camp_of = await self._camps(voters, moment)
-        camps = [camp_of.get(answer) for answer in answers]
-        votes = {camp: camps.count(camp) for camp in camps if camp is not None}
+        cluster_of = await self._clusters(voters, progress)
+        clusters = [cluster_of.get(answer) for answer in answers]
+        votes = {cluster: clusters.count(cluster) for cluster in clusters if cluster is not None}
         most = max(votes.values(), default=0)
-        winners = [camp for camp in votes if votes[camp] == most]
+        winners = [cluster for cluster in votes if votes[cluster] == most]
         components = {"agreement": most / len(episodes)}
         if episodes[0].task.answer is not None:  # only logged: it is the accuracy of the vote
-            checks = await gather(self._same.score_one(voters[w], moment) for w in winners)
+            checks = await gather(self._same.score_one(voters[w], progress) for w in winners)
             if not any(check.failed for check in checks):
                 components["accuracy"] = fmean(map(passes, checks)) if checks else 0.0
         return [
             Score(
-                float(camp in winners),
+                float(cluster in winners),
                 Status.GRADED if answer else Status.NO_ANSWER,
-                "its answer cannot be compared" if answer and camp is None else "",
+                "its answer cannot be compared" if answer and cluster is None else "",
                 components=components,
             )
-            for answer, camp in zip(answers, camps, strict=True)
+            for answer, cluster in zip(answers, clusters, strict=True)
         ]
 
-    async def _camps(self, voters: Mapping[str, Episode], moment: Moment) -> dict[str, str]:
+    async def _clusters(self, voters: Mapping[str, Episode], progress: Progress) -> dict[str, str]:
         """For each answer, the first that it equals. One that fails against itself has none."""
 
         async def same(answer: str, reference: str) -> bool:
             voter = voters[answer]
             episode = replace(voter, task=replace(voter.task, answer=reference))
-            return passes(await self._same.score_one(episode, moment))
+            return passes(await self._same.score_one(episode, progress))
 
         valid = await gather(same(answer, answer) for answer in voters)
-        left = [answer for answer, ok in zip(voters, valid, strict=True) if ok]
-        camps: dict[str, str] = {}
+        left = list(compress(voters, valid))
+        clusters: dict[str, str] = {}
         while left:
             first, *rest = left
             agree = await gather(same(answer, first) for answer in rest)
-            camps |= {first: first} | {a: first for a, ok in zip(rest, agree, strict=True) if ok}
-            left = [answer for answer in rest if answer not in camps]
-        return camps
+            clusters |= dict.fromkeys([first, *compress(rest, agree)], first)
+            left = [answer for answer in rest if answer not in clusters]
+        return clusters
 
 
 majority_vote = MajorityVote

@@ -7,16 +7,23 @@ import os
 import selectors
 import signal
 import subprocess
-import tempfile
 import time
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 from types import CodeType
-from typing import IO, Self, cast
+from typing import IO, cast
 
 from reinforge.core.errors import UserError
 from reinforge.sandbox import bubblewrap
-from reinforge.sandbox.records import PATIENCE, Ending, Isolation, Limits, Outcome, SandboxError
+from reinforge.sandbox.records import (
+    WALL_TIME_FACTOR,
+    Ending,
+    Isolation,
+    Limits,
+    Outcome,
+    SandboxError,
+)
 
 _GRACE_SECONDS = 20.0  # for starting and clearing up, on a machine that is very busy
 _WAKING_SECONDS = 0.2  # an exception that is sent to a thread arrives only when it wakes
@@ -30,7 +37,7 @@ _ENVIRONMENT = {
 }
 
 
-class Sandbox:
+class Sandbox(contextlib.AbstractContextManager["Sandbox"]):
     """Runs programs one after another. They share a working folder, and nothing else.
 
     It ends with the thread that opened it.
@@ -41,10 +48,8 @@ class Sandbox:
         confine = [] if isolation == "off" else bubblewrap.command(self._limits)
         python = [str(bubblewrap.interpreter()), "-S", "-P", "-B", "-X", "utf8", "-c"]
         with contextlib.ExitStack() as stack:
-            home = (
-                bubblewrap.HOME if confine else stack.enter_context(tempfile.TemporaryDirectory())
-            )
-            self._errors = stack.enter_context(tempfile.TemporaryFile())
+            home = bubblewrap.HOME if confine else stack.enter_context(TemporaryDirectory())
+            self._errors = stack.enter_context(TemporaryFile())
             self._process = subprocess.Popen(
                 [*confine, *python, _supervisor(), *bubblewrap.packages()],
                 stdin=subprocess.PIPE,
@@ -66,7 +71,7 @@ class Sandbox:
 
         `stdin` is in no process's memory until the program reads it.
         """
-        longest = seconds * PATIENCE
+        longest = seconds * WALL_TIME_FACTOR
         given = stdin if isinstance(stdin, bytes) else stdin.encode(errors="replace")
         request = marshal.dumps((source, len(given), seconds, longest, asdict(self._limits)))
         with contextlib.suppress(BrokenPipeError):  # reading then finds why
@@ -88,19 +93,15 @@ class Sandbox:
     def close(self) -> None:
         self._stack.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def _read(self, deadline: float) -> bytes:
         with selectors.DefaultSelector() as selector:
             selector.register(self._replies, selectors.EVENT_READ)
-            while (
-                not (is_ready := selector.select(_WAKING_SECONDS)) and time.monotonic() < deadline
-            ):
-                continue
+            is_ready = selector.select(_WAKING_SECONDS)
+            while not is_ready and time.monotonic() < deadline:
+                is_ready = selector.select(_WAKING_SECONDS)
         if is_ready and (data := os.read(self._replies.fileno(), 1 << 16)):
             return data
         self._stop()

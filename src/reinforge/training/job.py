@@ -12,7 +12,7 @@ import torch
 from reinforge.core.errors import ReinforgeError, is_out_of_memory
 from reinforge.core.records import Batch, Group
 from reinforge.core.seeds import derive_seed
-from reinforge.data.tasks import fingerprint
+from reinforge.data.identity import fingerprint
 from reinforge.evaluation.measurement import Measurement
 from reinforge.evaluation.results import Evaluation
 from reinforge.evaluation.scoring import score_tasks

@@ -11,9 +11,8 @@ from reinforge.config.settings import Settings
 from reinforge.config.settings.base import Table
 from reinforge.config.settings.data import SourceSettings
 from reinforge.core.errors import Interrupted, ReinforgeError
-from reinforge.data.identity import digest
+from reinforge.data.identity import digest, fingerprint
 from reinforge.data.sources import read_rows
-from reinforge.data.tasks import fingerprint
 from reinforge.models.memory.plan import GB
 from reinforge.runs.claim import amend, describe, failed_at_once, refuse_changes, set_status
 from reinforge.runs.driver import Cadence, Driver, resume_point

@@ -11,7 +11,7 @@ from typing import Any
 
 from reinforge.config.parts import Part
 from reinforge.config.schedules import value_at
-from reinforge.core.concurrency import unbroken
+from reinforge.core.concurrency import shielded
 from reinforge.core.protocols import Learner, Source, Weights
 from reinforge.core.records import Batch, Metrics, Trace
 from reinforge.objectives.engine.objective import Objective
@@ -41,10 +41,10 @@ class Loop:
             sampled, self.at_rest = time.perf_counter(), False
             if self.overlaps:
                 learning = asyncio.wrap_future(self._thread.submit(self._learn, batch, step))
-                weights, metrics, trace = await unbroken(learning)
+                weights, metrics, trace = await shielded(learning)
             else:
                 weights, metrics, trace = self._learn(batch, step)
-            await unbroken(self.source.published(weights))
+            await shielded(self.source.published(weights))
         except BaseException:
             self.source.restore(before)  # so that a checkpoint now is one of the last step
             raise

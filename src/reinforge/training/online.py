@@ -7,7 +7,7 @@ from reinforge.analysis.diagnoses.language import cure_for_no_spread
 from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
 from reinforge.models.memory.workload import Workload
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.runs.driver import Outcome
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import number, printable
@@ -35,7 +35,7 @@ class OnlinePlan:
     details: ClassVar[dict[str, Any]] = {}
 
     @staticmethod
-    def check_settings(settings: Settings, method: Method, rewards: Rewards) -> None:
+    def check_settings(settings: Settings, method: Method, rewards: Grader) -> None:
         rollout, explore = settings.rollout, method.strategy.explore
         if method.objective.needs_reward:
             rewards.require()

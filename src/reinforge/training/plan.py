@@ -10,7 +10,7 @@ from reinforge.core.errors import UserError
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.evaluation.overlap import warn_of_overlap
 from reinforge.objectives.engine.views import Tokenization
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.training.offline.plan import OfflinePlan
 from reinforge.training.online import OnlinePlan
 from reinforge.training.planning.aux_models import check_routes
@@ -56,7 +56,7 @@ class RunPlan:
 
 
 def plan_run(
-    settings: Settings, tasks: TaskSets, rewards: Rewards, env_factory: EnvFactory, backend: Backend
+    settings: Settings, tasks: TaskSets, rewards: Grader, env_factory: EnvFactory, backend: Backend
 ) -> RunPlan:
     method = checked_method(settings, rewards)
     if tasks.held_out and not has_loss_metric(settings):
@@ -86,7 +86,7 @@ def plan_run(
     return plan
 
 
-def checked_method(settings: Settings, rewards: Rewards) -> Method:
+def checked_method(settings: Settings, rewards: Grader) -> Method:
     """The method, checked against the other settings. It needs neither the model nor the data."""
     method, updates = load_method(settings), settings.optim.updates_per_batch
     if searching := [key for key in ("search", "shift") if getattr(settings.eval, key)]:

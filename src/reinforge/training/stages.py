@@ -18,7 +18,7 @@ from reinforge.config.settings import Settings
 from reinforge.config.stages import Stage, stages_of
 from reinforge.config.tables import Tables, leaves
 from reinforge.core.errors import Interrupted, ReinforgeError, UserError
-from reinforge.data.tasks import fingerprint
+from reinforge.data.identity import fingerprint
 from reinforge.runs.claim import changed_settings, claim, failed_at_once, set_status
 from reinforge.runs.files import folder_aside, write_json, write_text
 from reinforge.runs.lineage import changed_code

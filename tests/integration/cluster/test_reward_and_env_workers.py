@@ -29,7 +29,7 @@ from reinforge.envs.episode_runner import EpisodeRunner
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.tool_calling.toolbox import Setup
 from reinforge.models.text.dialogue import Dialogue
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("local_ray")]
 
@@ -117,7 +117,7 @@ def test_reward_workers_give_the_same_verdicts_and_outlive_a_kill(file, tmp_path
         return [episode.scores for episode in asyncio.run(rewards.score(episodes))]
 
     replies = "fine", "raise", "hang", "fine"
-    with Rewards(specs, {}, GradingSettings(timeout=1, workers=1), 16) as rewards:
+    with Grader(specs, {}, GradingSettings(timeout=1, workers=1), 16) as rewards:
         here = graded(*replies)
         with (
             cluster_without(file, rewards.parts, reward_workers=1) as cluster,

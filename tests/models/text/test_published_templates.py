@@ -22,7 +22,7 @@ from reinforge.envs.single_turn import run_episode
 from reinforge.models.text.chat import Chat
 from reinforge.models.text.demonstrations import demonstration
 from reinforge.models.text.reasoning import read_written
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.rewards.verifiers.tool_use import tool_calls
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
@@ -116,7 +116,7 @@ def graded(name, reply, task, reward):
         episode = await run_episode(task, chat.prompt(task), chat, sampler, sampling, 0)
         return await rewards.score([episode])
 
-    with Rewards(settings.reward, {}, settings.grading, max_tokens=999) as rewards:
+    with Grader(settings.reward, {}, settings.grading, max_tokens=999) as rewards:
         return asyncio.run(run(rewards))[0]
 
 

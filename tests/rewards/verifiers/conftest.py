@@ -6,7 +6,7 @@ import pytest
 
 from reinforge.config.settings import GradingSettings, PartSpec
 from reinforge.core.records import Episode, Group, Task
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def graded():
         tasks = [Task(str(i), "p", row.get("answer"), row) for i, (row, _) in enumerate(pairs)]
         episodes = [Episode(t, (), completion=p[1]) for t, p in zip(tasks, pairs, strict=True)]
         specs = {"it": PartSpec(name=name, **settings)}
-        with Rewards(specs, {}, GradingSettings(workers=2), 16) as grader:
+        with Grader(specs, {}, GradingSettings(workers=2), 16) as grader:
             asyncio.run(grader.check(tasks))
             group = asyncio.run(grader.grade(Group(tuple(episodes))))
         return [episode.scores["it"] for episode in group.episodes]

@@ -8,12 +8,12 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Group, Task
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.functions import built_in_verifiers
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 
 
 def rewards(name, timeout=30.0, **options):
     grading = GradingSettings(workers=1, timeout=timeout)
-    return Rewards({"it": PartSpec(name=name, **options)}, {}, grading, 16)
+    return Grader({"it": PartSpec(name=name, **options)}, {}, grading, 16)
 
 
 def score(grader, reference, reply, **fields):

@@ -6,7 +6,7 @@ import pytest
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Status
 from reinforge.rewards.verifiers import NO_ANSWER
-from reinforge.rewards.verifiers.shapes import format, json_schema, regex
+from reinforge.rewards.verifiers.formats import format, json_schema, regex
 
 PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
 

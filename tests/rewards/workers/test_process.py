@@ -12,7 +12,7 @@ import pytest
 from reinforge.config.settings import GradingSettings, PartSpec
 from reinforge.core.records import Episode, Group, Task
 from reinforge.core.scores import Status
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 
 REWARD = """\
 import os, pathlib, subprocess, sys, time
@@ -50,7 +50,7 @@ def file(tmp_path):
 
 
 def rewards(name, **limits):
-    return Rewards({"it": PartSpec(name=name)}, {}, GradingSettings(workers=1, **limits), 16)
+    return Grader({"it": PartSpec(name=name)}, {}, GradingSettings(workers=1, **limits), 16)
 
 
 def group(*replies):
@@ -163,8 +163,8 @@ def test_a_cancelled_grade_leaves_no_answer_for_the_next_one(file):
 def test_a_hung_worker_dies_with_a_killed_parent(file):
     program = (
         "import asyncio, sys; from reinforge.config.settings import *;"
-        "from reinforge.core.records import *; from reinforge.rewards.grader import Rewards;"
-        "grader = Rewards({'it': PartSpec(name=sys.argv[1])}, {}, GradingSettings(timeout=60), 1);"
+        "from reinforge.core.records import *; from reinforge.rewards.grader import Grader;"
+        "grader = Grader({'it': PartSpec(name=sys.argv[1])}, {}, GradingSettings(timeout=60), 1);"
         "asyncio.run(grader.grade(Group((Episode(Task('t', 'p'), (), completion='hang'),))))"
     )
     with subprocess.Popen([sys.executable, "-c", program, f"{file}:act"]) as parent:

@@ -16,11 +16,11 @@ from reinforge.config.settings import Settings
 from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
-from reinforge.data.tasks import fingerprint
+from reinforge.data.identity import fingerprint
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.evaluation.measurement import Measurement
 from reinforge.evaluation.overlap import warn_of_overlap
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.runs.files import PathLike, write_rows
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
@@ -126,7 +126,7 @@ def _is_measured(run: Run, settings: Settings, given: list[Tables]) -> bool:
 def _score(
     every: list[Settings],
     tasks: list[Task],
-    rewards: Rewards,
+    rewards: Grader,
     env_factory: EnvFactory,
     run: Run,
     against: PathLike | None,

@@ -10,7 +10,7 @@ from reinforge.config.settings import Settings
 from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
 from reinforge.core.records import Task
-from reinforge.data.tasks import fingerprint
+from reinforge.data.identity import fingerprint
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.evaluation.measurement import Measurement
 from reinforge.runs.files import PathLike

@@ -19,7 +19,7 @@ from reinforge.evaluation.results import Evaluation
 from reinforge.evaluation.scoring import score_tasks
 from reinforge.evaluation.task_results import ballot
 from reinforge.models.files.source import ModelSource, open_model
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
@@ -39,7 +39,7 @@ class SearchDecoder(ExitStack):
     """
 
     def __init__(
-        self, settings: Settings, first: Placement, tasks: list[Task], rewards: Rewards, run: Run
+        self, settings: Settings, first: Placement, tasks: list[Task], rewards: Grader, run: Run
     ) -> None:
         super().__init__()
         self._settings, self._first, self._rewards = settings.eval, first, rewards

@@ -22,7 +22,7 @@ from reinforge.models.files.source import open_model
 from reinforge.models.heads import read_heads
 from reinforge.models.loading.load import load_trained
 from reinforge.models.networks.network import Network, trainable
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.run import Run
@@ -39,7 +39,7 @@ log = logging.getLogger("reinforge")
 
 @contextmanager
 def open_scorer(
-    settings: Settings, tasks: Sequence[Task], grading: Rewards, run: Run
+    settings: Settings, tasks: Sequence[Task], grading: Grader, run: Run
 ) -> Iterator[Scorer]:
     spec = settings.eval.scorer
     assert spec is not None
@@ -57,7 +57,7 @@ def open_scorer(
     else:
         _refuse_the_grader(spec, settings)
         keys, limit = {"scorer": "eval.scorer"}, settings.rollout.max_tokens
-        with Rewards({"scorer": spec}, {}, settings.grading, limit, keys=keys) as rewards:
+        with Grader({"scorer": spec}, {}, settings.grading, limit, keys=keys) as rewards:
             prompts = [_prompt_only(task) for task in tasks]
             try:
                 for task in prompts:
@@ -92,7 +92,7 @@ async def _likelihoods(episodes: Sequence[Episode]) -> list[float | None]:
     return [math.exp(fmean(row)) if row else None for row in rows]
 
 
-def _rewards(rewards: Rewards, shown: Callable[[Task], Task]) -> Scoring:
+def _rewards(rewards: Grader, shown: Callable[[Task], Task]) -> Scoring:
     """A reward that scores each step gives its last. Open reasoning is read as the reply."""
 
     async def score(episodes: Sequence[Episode]) -> list[float | None]:

@@ -12,7 +12,7 @@ from reinforge.control.protocols import Transitions
 from reinforge.core.errors import UserError
 from reinforge.data.readers.csv_rows import read_csv
 from reinforge.data.readers.json_rows import read_json
-from reinforge.data.readers.text_file import Text
+from reinforge.data.readers.text_file import TextFile
 
 _SIDES = ("first", "second")
 _STARTS = ("first_start", "second_start")
@@ -50,7 +50,7 @@ def read_comparisons(path: Path, steps: Transitions, segment_steps: int) -> Comp
 
 def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     try:
-        text = Text(path, None)
+        text = TextFile(path, None)
         if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
             rows: list[tuple[str, Any]] = list(read_json(text, path, "train"))
         else:

@@ -10,7 +10,7 @@ from reinforge.data import limits
 _BATCH = 256
 _LONG_VALUE = 10_000  # bytes
 _LARGEST_COLUMN = 4  # times the longest row, for a column that packs unusually well
-_CURE = "Remove its oversized cell, or save the file with a lower row_group_size."
+_REMEDY = "Remove its oversized cell, or save the file with a lower row_group_size."
 # Each tool has keys of its own, and a chat template writes out whatever keys it finds.
 _FREE_FORM = frozenset(
     {"tools", "functions", "tool_calls", "function_call", "arguments", "parameters"}
@@ -19,7 +19,6 @@ _FREE_FORM = frozenset(
 
 
 def read_parquet(path: Path, unpad: bool) -> Iterator[tuple[str, Any]]:
-    import pyarrow
     import pyarrow.parquet
 
     try:
@@ -32,11 +31,8 @@ def read_parquet(path: Path, unpad: bool) -> Iterator[tuple[str, Any]]:
                 for index in range(len(batch) if batch.nbytes > limits.LONGEST_ROW else 0):
                     if batch.slice(index, 1).nbytes > limits.LONGEST_ROW:
                         raise limits.too_large(f"{path}, row {done + index + 1}")
-                rows = (
-                    without_padding(batch.to_pylist())
-                    if unpad and has_objects
-                    else batch.to_pylist()
-                )
+                rows = batch.to_pylist()
+                rows = without_padding(rows) if unpad and has_objects else rows
                 yield from ((f"row {n}", row) for n, row in enumerate(rows, done + 1))
                 done += len(batch)
     except pyarrow.ArrowException as error:
@@ -53,27 +49,20 @@ def _check_row_groups(metadata: Any, path: Path) -> None:
         columns = list(map(group.column, range(group.num_columns)))
         packed = sum(column.total_compressed_size for column in columns)
         for column in columns:
+            problem = f"{where}: the column {column.path_in_schema!r} unpacks to"
             # A run of equal values takes a few bytes, however long it is.
             if column.num_values > max(10 * packed, group.num_rows, limits.LONGEST_ROW // 2):
-                raise UserError(
-                    f"{where}: the column {column.path_in_schema!r} unpacks to "
-                    f"{column.num_values:,} values. {_CURE}"
-                )
+                raise UserError(f"{problem} {column.num_values:,} values. {_REMEDY}")
             # Images and prose pack less than tenfold, and short values come in small pages.
             usual = max(10 * column.total_compressed_size, _LONG_VALUE * column.num_values)
-            if (size := column.total_uncompressed_size) > max(
-                usual, _LARGEST_COLUMN * limits.LONGEST_ROW
-            ):
-                raise UserError(
-                    f"{where}: the column {column.path_in_schema!r} unpacks to {size:,} bytes. "
-                    + _CURE
-                )
+            if column.total_uncompressed_size > max(usual, _LARGEST_COLUMN * limits.LONGEST_ROW):
+                raise UserError(f"{problem} {column.total_uncompressed_size:,} bytes. {_REMEDY}")
         done += group.num_rows
 
 
 def _check_repeated_texts(metadata: Any, path: Path) -> None:
     """A text that repeats is stored once, so it is measured here before it is written out."""
-    import pyarrow.parquet
+    from pyarrow.parquet import ParquetFile
 
     done, most = 0, _LARGEST_COLUMN * limits.LONGEST_ROW
     for index, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
@@ -82,9 +71,7 @@ def _check_repeated_texts(metadata: Any, path: Path) -> None:
             is_text = column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page
             if not (is_text and size <= most < size * column.num_values):
                 continue
-            with pyarrow.parquet.ParquetFile(
-                path, metadata=metadata, read_dictionary=names
-            ) as file:
+            with ParquetFile(path, metadata=metadata, read_dictionary=names) as file:
                 cells = file.read_row_group(index, names).columns
             for row, length in enumerate(_text_lengths(cells[0]) if cells else (), done + 1):
                 if length > limits.LONGEST_ROW:
@@ -95,7 +82,6 @@ def _check_repeated_texts(metadata: Any, path: Path) -> None:
 def _text_lengths(cells: Any) -> Iterator[float]:
     """The bytes of text in each cell, of a column with one leaf that is read as a dictionary."""
     import numpy as np
-    import pyarrow
     import pyarrow.compute
 
     for chunk in cells.chunks:

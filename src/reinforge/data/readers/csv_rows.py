@@ -7,14 +7,7 @@ from pathlib import Path
 
 from reinforge.core.errors import UserError
 from reinforge.data import limits
-from reinforge.data.readers.header import (
-    HEAD_ROWS,
-    Expected,
-    IsTask,
-    find_header,
-    is_filler,
-    named_rows,
-)
+from reinforge.data.readers import header
 from reinforge.data.readers.text_file import join_lines
 
 Records = Iterator[tuple[str, list[str]]]
@@ -26,13 +19,13 @@ _SNIFFED = 10_000  # characters of each line
 def read_csv(
     pieces: Iterable[str],
     path: Path,
-    expected: Expected,
-    is_task: IsTask | None = None,
+    expected: header.Expected,
+    is_task: header.IsTask | None = None,
     quoted: bool | None = None,
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row's place and cells. `pieces` can be read more than once."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.LONGEST_ROW))
-    head = [line[:_SNIFFED] for line in itertools.islice(join_lines(pieces, path), HEAD_ROWS)]
+    head = [s[:_SNIFFED] for s in itertools.islice(join_lines(pieces, path), header.HEAD_ROWS)]
     skipped, separator = _layout(head, expected, ".tsv" in path.name.lower())
     # "a, b" in the header means that the space belongs to the separator in every row.
     spaced = any(f"{separator} " in line for line in head[skipped : skipped + 1])
@@ -43,21 +36,21 @@ def read_csv(
 
     if quoted is None:
         quoted = separator != "\t" or _is_quoted(records, path)
-    yield from named_rows(records(quoted), str(path), is_task, separator)
+    yield from header.named_rows(records(quoted), str(path), is_task, separator)
 
 
 def _is_quoted(records: Callable[[bool], Records], path: Path) -> bool:
     """Whether quotes enclose cells, as Excel writes a TSV file, or are text, as `join` does."""
-    header = next(records(False), ("", [""]))[1]
-    if header[0].startswith('"'):
+    names = next(records(False), ("", [""]))[1]
+    if names[0].startswith('"'):
         return True
 
     def rows(quoted: bool) -> Records:
-        return (row for row in records(quoted) if not is_filler([*map(str.strip, row[1])]))
+        return (row for row in records(quoted) if not header.is_filler([*map(str.strip, row[1])]))
 
     def is_table(quoted: bool) -> bool:
         try:
-            return all(len(cells) == len(header) for _, cells in rows(quoted))
+            return all(len(cells) == len(names) for _, cells in rows(quoted))
         except UserError:
             return False
 
@@ -67,7 +60,7 @@ def _is_quoted(records: Callable[[bool], Records], path: Path) -> bool:
         return True
     if not is_table(True):
         return False
-    for place, cells in rows(True) if len(header) > 1 else ():
+    for place, cells in rows(True) if len(names) > 1 else ():
         if any("\n" in cell or "\r" in cell for cell in cells):
             raise UserError(
                 f"{path}, {place}: the quote may open a cell that holds tabs and line breaks, or "
@@ -77,16 +70,14 @@ def _is_quoted(records: Callable[[bool], Records], path: Path) -> bool:
     return True
 
 
-def _layout(head: list[str], expected: Expected, prefer_tabs: bool) -> tuple[int, str]:
+def _layout(head: list[str], expected: header.Expected, prefer_tabs: bool) -> tuple[int, str]:
     """The number of lines above the header, and the separator."""
     first = next((index for index, line in enumerate(head) if line.strip()), 0)
 
     def fit(separator: str) -> tuple[int, int, int, str]:
-        rows = [
-            next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            for line in head
-        ]
-        index, marks = find_header(rows, expected) or (first, 0)
+        readers = (csv.reader([line], delimiter=separator, skipinitialspace=True) for line in head)
+        rows = [next(reader, []) for reader in readers]
+        index, marks = header.find_header(rows, expected) or (first, 0)
         return marks, -index, len(rows[index]) if rows else 0, separator
 
     separators = sorted(_SEPARATORS, key=lambda s: prefer_tabs and s != "\t")

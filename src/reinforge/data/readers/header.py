@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -91,9 +92,6 @@ def named_rows(
 
 
 def _checked(names: list[str], where: str) -> list[str]:
-    seen = set[str]()
-    for name in filter(None, names):
-        if name in seen:
-            raise UserError(f"{where}: two columns are named {name!r:.60}. Rename one of them.")
-        seen.add(name)
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UserError(f"{where}: two columns are named {twice[0]!r:.60}. Rename one of them.")
     return names

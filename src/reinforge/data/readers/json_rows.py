@@ -15,8 +15,8 @@ from reinforge.data.readers.text_file import join_lines
 
 Values = Iterator[tuple[str, Any]]
 
-_REMARKS = ("```", "//", "#")  # a Markdown fence or a comment
-_REMARK_LINE = re.compile(r"\n[ \t\ufeff]*(?:```|//|#)[^\n]*")
+_COMMENTS = ("```", "//", "#")  # a Markdown fence or a comment
+_COMMENT_LINE = re.compile(r"\n[ \t\ufeff]*(?:```|//|#)[^\n]*")
 _BLOCK = 2**20  # characters
 _SPACE = re.compile(r"[\s,\ufeff]*")  # joined files keep a byte-order mark at each seam
 # No string holds a line break, so such a comma is never within one.
@@ -58,7 +58,7 @@ def _is_json_lines(pieces: Iterable[str]) -> bool:
 
 def _stripped(line: str) -> str:
     line = line.lstrip("\ufeff").strip()
-    return "" if line.startswith(_REMARKS) else line
+    return "" if line.startswith(_COMMENTS) else line
 
 
 def _parses(text: str) -> bool:
@@ -85,7 +85,7 @@ def _whole_text(pieces: Iterable[str], path: Path) -> str:
     for block in _blocks(pieces):
         last = kept[-1][-1:] if kept else "\n"
         lines = block.replace("\r\n", "\n").replace("\r", "\n")
-        kept.append(_REMARK_LINE.sub("\n", last + lines)[1:])
+        kept.append(_COMMENT_LINE.sub("\n", last + lines)[1:])
         if len(kept) == 1:
             length.row_depth = _depth_of_rows(kept[0])
         if len(block) >= _BLOCK and length.after(kept[-1]) > limits.LONGEST_ROW:
@@ -95,13 +95,13 @@ def _whole_text(pieces: Iterable[str], path: Path) -> str:
 
 
 def _blocks(pieces: Iterable[str]) -> Iterator[str]:
-    held, size = list[str](), 0
+    block, size = list[str](), 0
     for piece in pieces:
-        held.append(piece)
+        block.append(piece)
         if (size := size + len(piece)) >= _BLOCK:
-            yield "".join(held)
-            held, size = [], 0
-    yield "".join(held)
+            yield "".join(block)
+            block, size = [], 0
+    yield "".join(block)
 
 
 def _depth_of_rows(start: str) -> int:
@@ -164,6 +164,6 @@ def _broken(path: Path, line: int, error: Exception) -> UserError:
         if error.pos >= len(error.doc):
             cause = f"it ends early, at column {error.colno}"
     return UserError(
-        f"{path}, line {line}: not valid JSON ({cause}). Mend or remove it; a row looks like "
+        f"{path}, line {line}: not valid JSON ({cause}). Correct or remove it; a row looks like "
         '{"prompt": "What is 2 + 3?", "answer": "5"}.'
     )

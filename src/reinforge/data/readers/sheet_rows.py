@@ -111,18 +111,18 @@ def _rows(
 ) -> Iterator[tuple[str, list[str | bool]]]:
     formulas = _formulas(sheet.title, path, stack)
     merges, merged = _merged_down(sheet), dict[int, tuple[int, str | bool]]()
-    vital: set[int] | None = None  # the columns that may hold the prompt or the answer
+    required: set[int] | None = None  # the columns that may hold the prompt or the answer
     warned = set[int]()
     for number, row in itertools.islice(enumerate(sheet.iter_rows(), 1), skipped, None):
         cells = [cell.value if isinstance(cell.value, bool) else _text(cell) for cell in row]
         place = f"sheet {sheet.title!r}, row {number}"
         if sum(len(str(cell)) for cell in cells) > limits.LONGEST_ROW:
             raise limits.too_large(f"{path}, {place}")
-        if vital is None:
-            vital = {column for column, name in enumerate(cells, 1) if expected(str(name))}
-        for cell, doubt, is_lost in _doubts(row, number, formulas):
-            message = f"{path}, sheet {sheet.title!r}, cell {cell.coordinate} {doubt}"
-            if is_lost and cell.column in vital:
+        if required is None:
+            required = {column for column, name in enumerate(cells, 1) if expected(str(name))}
+        for cell, problem, is_lost in _suspect_cells(row, number, formulas):
+            message = f"{path}, sheet {sheet.title!r}, cell {cell.coordinate} {problem}"
+            if is_lost and cell.column in required:
                 raise UserError(message)
             if cell.column not in warned:
                 warned.add(cell.column)
@@ -136,22 +136,22 @@ def _rows(
         yield place, cells
 
 
-def _doubts(
+def _suspect_cells(
     row: Sequence[Any], number: int, formulas: Iterator[tuple[int, Any]]
 ) -> Iterator[tuple[Any, str, bool]]:
     """Each cell that may not be what was meant, why, and whether its value is lost."""
-    twin = None
+    formula_row = None
     for cell in row:
         if cell.data_type == "e":
-            yield cell, f"holds the error {cell.value}. Mend it.", True
+            yield cell, f"holds the error {cell.value}. Correct the cell.", True
         elif cell.data_type == "d":
             cause = "A spreadsheet makes one of 1/2 or 3:4 unless the column is formatted as text."
             yield cell, f"is a date or a time, and is read as {_text(cell)}. {cause}", False
         elif isinstance(cell, ReadOnlyCell) and cell.value is None and cell.data_type == "n":
-            twin = twin or next(cells for index, cells in formulas if index == number)
-            if twin[cell.column - 1].data_type == "f":
-                cure = "Open the workbook in a spreadsheet and save it."
-                yield cell, f"is a formula with no saved value. {cure}", True
+            formula_row = formula_row or next(cells for n, cells in formulas if n == number)
+            if formula_row[cell.column - 1].data_type == "f":
+                remedy = "Open the workbook in a spreadsheet and save it."
+                yield cell, f"is a formula with no saved value. {remedy}", True
 
 
 def _formulas(title: str, path: Path, stack: ExitStack) -> Iterator[tuple[int, Any]]:

@@ -24,13 +24,13 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "UTF-8-sig",
 }
-_CURE = (
+_REMEDY = (
     "Save the file as UTF-8. For a file of tasks, you can name its encoding instead, as in "
     "--set data.encoding={}."
 )
 
 
-class Text:
+class TextFile:
     """A file's lines, with their ends as they are. A long line comes in several pieces.
 
     The encoding is that of the byte-order mark, or else the one given, or else UTF-8.
@@ -54,7 +54,7 @@ class Text:
                     if number == 1 and "\0" in piece:
                         raise UserError(
                             f"{self._path} holds NUL bytes, so it is not text, or is UTF-16 with "
-                            f"no byte-order mark. {_CURE.format('utf-16-le')}"
+                            f"no byte-order mark. {_REMEDY.format('utf-16-le')}"
                         )
                     number += piece[-1] in "\r\n"
                     yield piece
@@ -64,23 +64,23 @@ class Text:
             raise UserError(
                 f"{self._path}, line {number}: the text is not "
                 f"{self._encoding.removesuffix('-sig')} (byte {error.object[error.start]:#04x}). "
-                + _CURE.format("cp1252 (Western Europe), cp1251, gbk or shift_jis")
+                + _REMEDY.format("cp1252 (Western Europe), cp1251, gbk or shift_jis")
             ) from None
 
 
 def join_lines(pieces: Iterable[str], path: Path) -> Iterator[str]:
     """Whole lines, up to the limit on a row."""
-    held, number = list[str](), 1
+    parts, number = list[str](), 1
     for piece in pieces:
         if len(piece) == _PIECE and piece[-1] != "\n":
-            held.append(piece)
-            if len(held) * _PIECE > limits.LONGEST_ROW + _PIECE:
+            parts.append(piece)
+            if len(parts) * _PIECE > limits.LONGEST_ROW + _PIECE:
                 raise limits.too_long(f"{path}, line {number}")
             continue
-        line = "".join([*held, piece]) if held else piece
+        line = "".join([*parts, piece]) if parts else piece
         if len(line) > limits.LONGEST_ROW:
             raise limits.too_long(f"{path}, line {number}")
-        held, number = [], number + 1
+        parts, number = [], number + 1
         yield line
-    if held:
-        yield "".join(held)
+    if parts:
+        yield "".join(parts)

@@ -13,7 +13,7 @@ from reinforge.core.errors import ReinforgeError, UserError, where
 from reinforge.core.records import Task
 from reinforge.core.seeds import derive_seed
 from reinforge.envs.tools.simulator import SimulatorSettings, shared
-from reinforge.rewards.judges.material import laid_out, prompt_text
+from reinforge.rewards.judges.prompt_text import judge_prompt, prompt_text
 from reinforge.rewards.judges.questions import NoVerdict, verdict
 from reinforge.rewards.verifiers.cells import structured
 
@@ -108,7 +108,7 @@ class User(SimulatorSettings):
 
     def _asking(self, request: str, form: str) -> str:
         blocks = {"conversation": "\n\n".join(self._said)}
-        return laid_out(f"{request}\n\nThe brief:\n{self._brief or 'none'}", blocks, form)
+        return judge_prompt(f"{request}\n\nThe brief:\n{self._brief or 'none'}", blocks, form)
 
     def _seed(self, purpose: int | str) -> int:
         return derive_seed(self.seed, purpose, len(self._said))

@@ -11,7 +11,7 @@ from typing import Any
 from reinforge.config.settings.data import SourceSettings
 from reinforge.core.cells import cell_at
 from reinforge.core.errors import UserError, suggest
-from reinforge.data.readers.text_file import Text
+from reinforge.data.readers.text_file import TextFile
 from reinforge.data.sources import read_rows
 
 _PROSE = re.compile(r"\.(txt|text|md|markdown|rst)(\.(gz|bz2|xz))?$", re.IGNORECASE)
@@ -104,7 +104,7 @@ def _files(folder: Path) -> list[Path]:
 
 def _prose(path: Path) -> Iterator[Passage]:
     """Paragraphs, or lines if there are no blank ones. A Markdown heading is their title."""
-    text = "\n".join("".join(Text(path)).splitlines()).strip()
+    text = "\n".join("".join(TextFile(path)).splitlines()).strip()
     blocks, title = re.split(r"\n\s*\n", text), _PROSE.sub("", path.name)
     for block in blocks if len(blocks) > 1 else text.split("\n"):
         if heading := re.match(r"#{1,6} +(.*)", block):

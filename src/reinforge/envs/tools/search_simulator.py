@@ -17,7 +17,7 @@ from reinforge.envs.tools.corpus import Passage
 from reinforge.envs.tools.query_tool import Answer, QueryTool
 from reinforge.envs.tools.retrieval import Search, listed
 from reinforge.envs.tools.simulator import Simulator, SimulatorSettings
-from reinforge.rewards.judges.material import defused, prompt_text
+from reinforge.rewards.judges.prompt_text import escaped, prompt_text
 
 _PROMPT = """Act as a search engine. Someone is working on this question: {question}
 Its answer is: {answer}
@@ -71,7 +71,7 @@ class SimulatedSearch(SimulatorSettings, QueryTool):
                 "count": count,
                 "quality": "noisy" if is_noisy else "useful",
             }
-            text = defused(_SLOT.sub(lambda slot: str(slots[slot[1]]), self.prompt))
+            text = escaped(_SLOT.sub(lambda slot: str(slots[slot[1]]), self.prompt))
             written = (await self._simulator.ask(text, seed)).text
             parts = _LABEL.split(written)[1:] or written.splitlines()
             return listed([Passage("", " ".join(p.split())) for p in parts if p.strip()][:count])

@@ -10,7 +10,7 @@ from reinforge.core.records import Batch, Episode, Group, Task
 from reinforge.core.seeds import derive_seed
 from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, Words
 from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, PROMPTS, RIGHT, World
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.sources.batch_plan import BatchPlan
 from reinforge.strategies.sources.rollout_source import RolloutSource
@@ -99,7 +99,7 @@ class _Scripted(Part):
         return await super().run(lambda n: own if n == "rollouts" else lookup(n), step, states)
 
 
-class _RightAnswer(Rewards):
+class _RightAnswer(Grader):
     """1 for the right answer, else 0. The shaping is the product's."""
 
     async def grade(self, group: Group, shape: bool = True, step: int | None = None) -> Group:

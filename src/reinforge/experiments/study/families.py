@@ -14,7 +14,7 @@ from reinforge.config.settings import Settings
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.tables import Tables
 from reinforge.core.errors import UserError
-from reinforge.data.tasks import fingerprint
+from reinforge.data.identity import fingerprint
 from reinforge.evaluation.task_results import reported_ks
 from reinforge.training.planning.inputs import load_rewards, load_task_sets, loss_metric
 

@@ -12,7 +12,7 @@ from reinforge.rewards.judges.judge import Judge, ungraded
 from reinforge.rewards.judges.questions import Answer, NoVerdict, verdict
 from reinforge.rewards.judges.transcript import Line, message_blocks, transcript_of
 from reinforge.rewards.places import text_of
-from reinforge.rewards.scorer import Moment
+from reinforge.rewards.scorer import Progress
 from reinforge.rewards.verifiers import NO_ANSWER
 
 __all__ = ["judge_ranking", "judge_strategies"]
@@ -21,11 +21,11 @@ SAME_STRATEGY = "same_strategy"  # the component that says how many replies shar
 
 
 class GroupJudge(Judge):
-    """Has the distinct replies sorted into sets."""
+    """Asks the model to sort the group's distinct replies into sets."""
 
     compares = True
 
-    async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    async def score(self, episodes: Sequence[Episode], progress: Progress) -> list[Score]:
         transcripts = [transcript_of(episode) for episode in episodes]
         shared = len({t.task for t in transcripts}) == 1  # an environment may open each its own way
         replies = [

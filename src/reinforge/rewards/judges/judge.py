@@ -3,7 +3,7 @@
 import json
 import threading
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Literal, TypeVar
@@ -13,20 +13,14 @@ from reinforge.core.errors import UserError, suggest, where
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.core.tracebacks import locate
+from reinforge.rewards.judges import questions
 from reinforge.rewards.judges.backends import BackendSettings, open_backend, probe, refuse_unused
 from reinforge.rewards.judges.cache import Cache
-from reinforge.rewards.judges.material import laid_out
-from reinforge.rewards.judges.questions import (
-    Answer,
-    Backend,
-    NoVerdict,
-    Question,
-    TooSlow,
-    log_odds_of_yes,
-)
+from reinforge.rewards.judges.prompt_text import judge_prompt
+from reinforge.rewards.judges.questions import Answer, Backend, NoVerdict, Question, TooSlow
 from reinforge.rewards.judges.transcript import message_blocks, transcript_of
 from reinforge.rewards.places import text_of
-from reinforge.rewards.scorer import BuiltInScorer, Moment
+from reinforge.rewards.scorer import BuiltInScorer, Progress
 from reinforge.rewards.workers.dispatch import Workers
 from reinforge.rewards.workers.threads import Threads
 
@@ -69,7 +63,7 @@ class Judge(BackendSettings, BuiltInScorer):
                 "server or a local model, or put the principles in a judge_rubric."
             )
         try:
-            log_odds_of_yes(answer)
+            questions.log_odds_of_yes(answer)
         except NoVerdict as error:
             raise UserError(
                 f"{self.key}: {error}. If it thinks first, turn that off: on vLLM, with --set "
@@ -91,7 +85,10 @@ class Judge(BackendSettings, BuiltInScorer):
         seed: int = 0,
     ) -> T:
         """`read` of the judge's answer. Either may raise `NoVerdict`."""
-        backend, question = self._loaded(), self._question(laid_out(request, blocks, form), seed)
+        backend, question = (
+            self._loaded(),
+            self._question(judge_prompt(request, blocks, form), seed),
+        )
 
         def ask(closing: threading.Event) -> Answer:
             answer = backend.answer(question, closing)
@@ -155,8 +152,14 @@ class Judge(BackendSettings, BuiltInScorer):
 class ReplyJudge(Judge):
     """Reads one reply at a time."""
 
-    async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
-        return await gather(_or_ungraded(self._judge(e, text_of(e, self.read))) for e in episodes)
+    async def score(self, episodes: Sequence[Episode], progress: Progress) -> list[Score]:
+        return await gather(map(self._score_one, episodes))
+
+    async def _score_one(self, episode: Episode) -> Score:
+        try:
+            return await self._judge(episode, text_of(episode, self.read))
+        except NoVerdict as error:
+            return ungraded(error)
 
     @abstractmethod
     async def _judge(self, episode: Episode, reply: str) -> Score: ...
@@ -164,10 +167,3 @@ class ReplyJudge(Judge):
 
 def ungraded(error: NoVerdict) -> Score:
     return Score(None, Status.TIMEOUT if isinstance(error, TooSlow) else Status.ERROR, str(error))
-
-
-async def _or_ungraded(judging: Awaitable[Score]) -> Score:
-    try:
-        return await judging
-    except NoVerdict as error:
-        return ungraded(error)

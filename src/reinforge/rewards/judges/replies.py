@@ -27,7 +27,7 @@ _NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
 
 @dataclass(kw_only=True)
 class ScaleJudge(ReplyJudge):
-    """The judge's score, from `scale` to [0, 1]. Its reasons are the detail. arXiv:2303.00001"""
+    """The score that a model gives the reply on `scale`, mapped to [0, 1]. arXiv:2303.00001"""
 
     instructions: str = "Rate how correct, complete and helpful the reply is."
     scale: tuple[int, int] = (0, 10)
@@ -87,8 +87,8 @@ class PrincipleJudge(ReplyJudge):
         )
         if self.output == "probability":
             values = [1 / (1 + math.exp(-value)) for value in values]
-        own = {f"principle_{n}": value for n, value in enumerate(values, 1) if self.principles}
-        return Score(fmean(values), components=own)
+        components = {f"principle_{n}": v for n, v in enumerate(values, 1) if self.principles}
+        return Score(fmean(values), components=components)
 
     def _principles(self, task: Task) -> list[str]:
         given = self.principles or task.columns.get(self.column) or []

@@ -10,15 +10,17 @@ from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score
-from reinforge.rewards.functions import Verifying, load_verifier
+from reinforge.rewards.functions import VerifierScorer, load_verifier
 from reinforge.rewards.judges.judge import ReplyJudge
 from reinforge.rewards.judges.questions import Answer, NoVerdict, verdict
 from reinforge.rewards.judges.transcript import message_blocks, transcript_of
-from reinforge.rewards.scorer import Moment
+from reinforge.rewards.scorer import Progress
 from reinforge.rewards.verifiers import NO_ANSWER
 from reinforge.rewards.workers.dispatch import Workers
 
 __all__ = ["judge_rubric"]
+
+_Result = tuple[float, str]  # how far a criterion is met, and why
 
 
 class Criterion(BaseModel):
@@ -48,7 +50,7 @@ class RubricJudge(ReplyJudge):
 
     def attach(self, key: str, workers: Workers) -> None:
         super().attach(key, workers)
-        self._workers, self._verifiers = workers, dict[str, Verifying]()
+        self._workers, self._verifiers = workers, dict[str, VerifierScorer]()
         self._shared = None if self.rubric is None else read_criteria(self.rubric, f"{key}.rubric")
 
     def check(self, task: Task) -> None:
@@ -77,10 +79,8 @@ class RubricJudge(ReplyJudge):
             components=components,
         )
 
-    async def _judged(
-        self, criterion: Criterion, episode: Episode, reply: str
-    ) -> tuple[float, str]:
-        def read(answer: Answer) -> tuple[float, str]:
+    async def _judged(self, criterion: Criterion, episode: Episode, reply: str) -> _Result:
+        def read(answer: Answer) -> _Result:
             met = verdict(answer, "Verdict", "yes|no").lower() == "yes"
             return float(met), " ".join(answer.text.split())
 
@@ -92,9 +92,7 @@ class RubricJudge(ReplyJudge):
             read,
         )
 
-    async def _verified(
-        self, criterion: Criterion, episode: Episode, reply: str
-    ) -> tuple[float, str]:
+    async def _verified(self, criterion: Criterion, episode: Episode, reply: str) -> _Result:
         transcript = transcript_of(episode)
         stated = await self._ask(
             "You are copying one item out of a reply to a task. Do not solve the task.",
@@ -107,7 +105,7 @@ class RubricJudge(ReplyJudge):
             return 0.0, "not stated"
         assert criterion.verifier is not None
         extract = Episode(_asking_for(criterion, episode.task), (), completion=stated)
-        score = await self._verifier(criterion.verifier).score_one(extract, Moment())
+        score = await self._verifier(criterion.verifier).score_one(extract, Progress())
         if score.value is None:
             raise NoVerdict(f"{criterion.verifier} gave no score: {score.detail}")
         return score.value, f"stated {stated}"
@@ -119,7 +117,7 @@ class RubricJudge(ReplyJudge):
             raise self._lacks(task, "rubric", self.column)
         return read_criteria(cell, f"{where(task)}, column {self.column!r}")
 
-    def _verifier(self, name: str) -> Verifying:
+    def _verifier(self, name: str) -> VerifierScorer:
         if name not in self._verifiers:
             self._verifiers[name] = load_verifier(f"{self.key}.rubric", name, {}, self._workers)
         return self._verifiers[name]

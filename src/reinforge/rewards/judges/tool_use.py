@@ -9,7 +9,7 @@ from reinforge.core.errors import UserError, where
 from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.judges.judge import ReplyJudge
-from reinforge.rewards.judges.material import prompt_text
+from reinforge.rewards.judges.prompt_text import prompt_text
 from reinforge.rewards.judges.questions import Answer, finished_text, verdict
 from reinforge.rewards.judges.transcript import call_text, message_blocks, transcript_of
 from reinforge.rewards.verifiers import NO_ANSWER

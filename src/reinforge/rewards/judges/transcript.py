@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from reinforge.core.messages import as_messages
 from reinforge.core.records import CallStatus, Episode, Message, ToolCall
-from reinforge.rewards.judges.material import prompt_text
+from reinforge.rewards.judges.prompt_text import prompt_text
 
 Line = tuple[str, str]  # a message's role and text
 
@@ -78,9 +78,8 @@ def _later(episode: Episode) -> Iterator[Line]:
             yield from [_NEW_CONTEXT] if following.new_context else []
             yield from ((message["role"], message["content"]) for message in following.messages)
             continue
-        yield from (
-            ("tool", call_text(c)) for c in turn.calls if c.status is not CallStatus.NOT_RUN
-        )
+        run = (call for call in turn.calls if call.status is not CallStatus.NOT_RUN)
+        yield from (("tool", call_text(call)) for call in run)
         if turn.observation is not None:
             yield "user", turn.observation
     if turns and turns[-1].text not in ("", episode.completion):  # a tool made the reply

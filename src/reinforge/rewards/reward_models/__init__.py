@@ -17,21 +17,21 @@ from reinforge.core.scores import Place, Score
 from reinforge.core.tracebacks import locate
 from reinforge.rewards.judges.transcript import transcript_of
 from reinforge.rewards.places import steps_of, text_of
-from reinforge.rewards.scorer import BuiltInScorer, Moment
+from reinforge.rewards.scorer import BuiltInScorer, Progress
 from reinforge.rewards.workers.calls import as_score, failure
 from reinforge.rewards.workers.dispatch import Workers
 from reinforge.rewards.workers.threads import Threads
 from reinforge.runs.run import weights_of
 
 if TYPE_CHECKING:
-    from reinforge.rewards.reward_models.classifier import Classifier, Outputs
+    from reinforge.rewards.reward_models.classifier import Outputs
 
 __all__ = ["reward_model"]
 
 
 @dataclass(kw_only=True)
 class RewardModel(BuiltInScorer):
-    """The model's one output, or the probability of `label`."""
+    """The output of a reward model, or a classifier's probability of `label`."""
 
     model: str  # a name, a folder or a run
     average_with: Strings | None = None  # further models, whose weights are averaged with its own
@@ -47,12 +47,11 @@ class RewardModel(BuiltInScorer):
 
     def attach(self, key: str, workers: Workers) -> None:
         super().attach(key, workers)
-        self._classifier: Classifier | None = None
-        self._thread = Threads(1)
+        self._thread, self._is_loaded = Threads(1), False
         self.dense: Part | None = None  # spreads its score over the reply's tokens
 
     async def prepare(self) -> None:
-        if self._classifier is not None:
+        if self._is_loaded:
             return
         names = [weights_of(name) for name in (self.model, *(self.average_with or ()))]
         from reinforge.rewards.reward_models.classifier import Classifier  # imports torch
@@ -68,6 +67,7 @@ class RewardModel(BuiltInScorer):
             raise UserError(f"{self.model} has no chat template. Change {self.key}.layout.")
         usual = "chat" if classifier.has_template else "pair" if len(labels) == 1 else "reply"
         self._classifier, self._layout = classifier, self.layout or classifier.layout or usual
+        self._is_loaded = True
         if self.dense and not classifier.reads_last_token:
             raise UserError(
                 f"{self.dense} needs a reward model that reads from left to right, and "
@@ -83,7 +83,7 @@ class RewardModel(BuiltInScorer):
 
     def check_vocabulary(self, name: str, vocabulary: Mapping[str, int]) -> None:
         """Rewards for tokens are for the policy's own. Call it after `prepare`."""
-        theirs = self._classifier.vocabulary if self._classifier and self.dense else vocabulary
+        theirs = self._classifier.vocabulary if self._is_loaded and self.dense else vocabulary
         if any(theirs.get(token) != index for token, index in vocabulary.items()):
             raise UserError(
                 f"{self.key} ({self.model}) has another vocabulary than {name}: {len(theirs):,} "
@@ -91,9 +91,9 @@ class RewardModel(BuiltInScorer):
                 "the reward model from a model of the policy's family, or use --recipe ppo."
             )
 
-    async def score(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    async def score(self, episodes: Sequence[Episode], progress: Progress) -> list[Score]:
         await self.prepare()
-        return await gather(self._score_in_thread(episode, moment.step) for episode in episodes)
+        return await gather(self._score_in_thread(episode, progress.step) for episode in episodes)
 
     def close(self) -> None:
         self._thread.close(wait=True)
@@ -107,7 +107,6 @@ class RewardModel(BuiltInScorer):
             return failure(locate(error))
 
     def _score(self, episode: Episode, step: int) -> float | Score | list[Score]:
-        assert self._classifier is not None
         seen = transcript_of(episode).as_chat(self._classifier.plain)
         task, reply = replace(episode.task, prompt=seen), text_of(episode, self.read)
         if self.dense and episode.pieces and reply.strip():
@@ -120,9 +119,8 @@ class RewardModel(BuiltInScorer):
         ]
 
     def _spread(self, dense: Part, task: Task, reply: str, step: int) -> Score:
-        assert self._classifier is not None
-        watch = "attention" in dense.inputs
-        tokens = self._classifier.by_token(task, reply, self._layout, self.truncate, watch)
+        attends = "attention" in dense.inputs
+        tokens = self._classifier.by_token(task, reply, self._layout, self.truncate, attends)
         scores = list(map(self._value, tokens.outputs))
         inputs = {"score": scores[-1], "prefix_scores": scores, "attention": tokens.attention}
         rewards, last = dense(inputs.__getitem__, step).value, Place.token(-1)
@@ -134,11 +132,9 @@ class RewardModel(BuiltInScorer):
         return Score(scores[-1], placed=(*placed, Score(-scores[-1], place=last)))
 
     def _whole(self, task: Task, reply: str) -> float:
-        assert self._classifier is not None
         return self._value(self._classifier(task, reply, self._layout, self.truncate))
 
     def _value(self, outputs: Outputs) -> float:
-        assert self._classifier is not None
         logits, probabilities = outputs
         index = 0 if self.label is None else self._classifier.labels.index(self.label)
         value = (logits if self.logit or self.label is None else probabilities)[index]

@@ -12,14 +12,14 @@ from reinforge.core.errors import UserError
 from reinforge.core.messages import as_messages
 from reinforge.core.records import Task
 from reinforge.models.loading.classifiers import LAYOUT, average_into
-from reinforge.rewards.judges.backends.local_model import Frozen
-from reinforge.rewards.judges.material import prompt_text
+from reinforge.rewards.judges.backends.local_model import FrozenModel
+from reinforge.rewards.judges.prompt_text import prompt_text
 
 Outputs = tuple[list[float], list[float]]  # each label's logit, and its probability
 
 
 @dataclass(frozen=True)
-class ByToken:
+class TokenScores:
     """Of the tokens from the reply's first to the one that is scored."""
 
     spans: list[tuple[int, int]]  # in the reply; empty for a token that closes it
@@ -27,14 +27,14 @@ class ByToken:
     attention: list[float] | None
 
 
-class Classifier(Frozen):
+class Classifier(FrozenModel):
     def __init__(self, key: str, names: Sequence[str], device: str, trust: bool) -> None:
         """Of several models, the weights are averaged."""
         kind = transformers.AutoModelForSequenceClassification
         super().__init__(kind, key, names[0], device, trust)
         if names[1:]:
             dtype = self._model.dtype
-            others = ((n, Frozen(kind, key, n, device, trust)._model) for n in names[1:])
+            others = ((n, FrozenModel(kind, key, n, device, trust)._model) for n in names[1:])
             average_into(self._model.float(), others)
             self._model.to(dtype)
         config = self._model.config
@@ -51,7 +51,7 @@ class Classifier(Frozen):
     @torch.inference_mode()
     def by_token(
         self, task: Task, reply: str, layout: str, truncate: bool, attention: bool
-    ) -> ByToken:
+    ) -> TokenScores:
         plain = self.plain(reply)
         inputs, text = self._inputs(task, plain, layout, truncate, return_offsets_mapping=True)
         ids, offsets = inputs["input_ids"][0].tolist(), inputs.pop("offset_mapping")[0].tolist()
@@ -74,7 +74,7 @@ class Classifier(Frozen):
             (max(start - begins + lead, 0), max(min(end - begins + lead, len(reply)), 0))
             for start, end in offsets[first : last + 1]
         ]
-        return ByToken(spans, self._outputs(logits), weights)
+        return TokenScores(spans, self._outputs(logits), weights)
 
     def _inputs(
         self, task: Task, reply: str, layout: str, truncate: bool, **options: Any

@@ -10,7 +10,7 @@ __all__ = ["within_median_length"]
 def within_median_length(
     reward: np.ndarray, outcome: np.ndarray, length: np.ndarray, *, floor: Share = 0.8
 ) -> np.ndarray:
-    """In place of c: c min(cos(pi length / 2b) + floor, 1), and 0 above a length of b.
+    """Replaces c with c min(cos(pi length / 2b) + floor, 1), and 0 above a length of b.
 
     b is the median length of the group's replies with c > 0. arXiv:2606.01934
     """

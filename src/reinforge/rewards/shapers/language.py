@@ -39,11 +39,11 @@ def language_consistency(
 
 def _is_consistent(episode: Episode, purity: float) -> bool:
     asked = _scripts(_last_request(episode.task.prompt))
-    written = [own for text in (episode.reasoning, episode.completion) if (own := _scripts(text))]
+    written = list(filter(None, map(_scripts, (episode.reasoning, episode.completion))))
     if not asked or not written:  # without words there is no language to keep to, or to leave
         return bool(episode.completion.strip())
     script = asked.most_common(1)[0][0]
-    return all(own[script] >= purity * own.total() for own in written)
+    return all(counts[script] >= purity * counts.total() for counts in written)
 
 
 def _last_request(prompt: Prompt) -> str:

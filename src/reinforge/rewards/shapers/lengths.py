@@ -41,7 +41,7 @@ def cosine_length(
     wrong: tuple[float, float] = (-10.0, 0.0),
     cut_off: float = -10.0,
 ) -> np.ndarray:
-    """In place of c: long + (short - long) (1 + cos(pi length / max_tokens)) / 2. arXiv:2502.03373
+    """Replaces c with long + (short - long) (1 + cos(pi length / max_tokens)) / 2. arXiv:2502.03373
 
     (short, long) is `right` or `wrong`, and a reply that the limit cut off gets `cut_off`.
     """

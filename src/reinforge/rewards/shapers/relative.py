@@ -80,7 +80,7 @@ def rarity_weighted(
     graded = reward[~np.isnan(reward)]
     if len(graded) < 2 or graded.std(ddof=1) < 1e-6:
         return np.zeros_like(reward)
-    size = np.array([own[0] if own else 1.0 for own in sizes])
+    size = np.array([found[0] if found else 1.0 for found in sizes])
     return (reward - graded.mean()) / (graded.std(ddof=1) + 1e-6) / size**power
 
 
@@ -100,11 +100,11 @@ def novelty_bonus(
     replies = [[token for turn in episode.turns for token in turn.ids] for episode in episodes]
     shares: list[list[float]] = [[] for _ in replies]
     for n in range(2, 6):
-        own = [_ngrams(reply, n) for reply in replies]
-        unseen = set().union(*own)
+        ngrams = [_ngrams(reply, n) for reply in replies]
+        unseen = set().union(*ngrams)
         for earlier in past:
             unseen -= _ngrams(earlier, n)
-        for share, grams in zip(shares, own, strict=True):
+        for share, grams in zip(shares, ngrams, strict=True):
             share.append(len(grams & unseen) / len(grams) if grams else 0.0)
     bonus = weight * np.array([fmean(share) for share in shares])
     return Result(reward + bonus, state=[*past, *replies][-memory:])
@@ -116,11 +116,9 @@ def _ngrams(ids: Sequence[int], n: int) -> set[tuple[int, ...]]:
 
 def _ranks(reward: np.ndarray, keys: list[tuple[Any, ...]]) -> np.ndarray:
     """From 1 for the least key, without gaps; NaN for an ungraded reply."""
-    graded = ~np.isnan(reward)
-    order = sorted({key for key, ok in zip(keys, graded, strict=True) if ok})
-    return np.array(
-        [order.index(k) + 1 if ok else np.nan for k, ok in zip(keys, graded, strict=True)]
-    )
+    pairs = list(zip(keys, ~np.isnan(reward), strict=True))
+    order = sorted({key for key, is_graded in pairs if is_graded})
+    return np.array([order.index(key) + 1 if is_graded else np.nan for key, is_graded in pairs])
 
 
 def _numbers(task: Task, column: str) -> np.ndarray:

@@ -21,7 +21,7 @@ def think_or_not(
     target: Share = 0.5,
     slope: Weight = 2.0,
 ) -> Result:
-    """In place of c: c if it thought, else 3c - 1; less a push back to `target`. arXiv:2505.10832
+    """Replaces c with c if it thought, else 3c - 1; less a push back to `target`. arXiv:2505.10832
 
     The push is clip(slope * (the batch's share in the reply's mode - that mode's target), 0, 1).
     """
@@ -35,7 +35,7 @@ def think_or_not(
 def confidence_weighted(
     reward: np.ndarray, outcome: np.ndarray, episodes: Sequence[Episode], *, clip: Share = 0.2
 ) -> Result:
-    """In place of c: (2c - 1) max(s, 1 - clip), s = exp(mean log-probability). arXiv:2509.17730"""
+    """Replaces c with (2c - 1) max(s, 1 - clip), s = exp(mean log-probability). arXiv:2509.17730"""
     confidence = np.array([_confidence(episode) for episode in episodes])
     value = (2 * outcome - 1) * np.maximum(confidence, 1 - clip)
     return Result(reward - outcome + value, {"confidence": confidence.mean()})

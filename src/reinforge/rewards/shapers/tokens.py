@@ -19,14 +19,14 @@ def repetition_penalty(
     penalty: Weight = 0.05,
 ) -> list[np.ndarray]:
     """-penalty on each token of an n-gram that the reply has already written. arXiv:2502.03373"""
-    for own, episode in zip(token_reward, episodes, strict=True):
+    for rewards, episode in zip(token_reward, episodes, strict=True):
         ids = tuple(token for turn in episode.turns for token in turn.ids)
         seen, repeated = set(), np.zeros(len(ids), dtype=bool)
         for start in range(len(ids) - ngram + 1):
             if (gram := ids[start : start + ngram]) in seen:
                 repeated[start : start + ngram] = True
             seen.add(gram)
-        own -= penalty * repeated
+        rewards -= penalty * repeated
     return token_reward
 
 
@@ -42,7 +42,7 @@ def clip_and_delta(
     With q_k = min(score of step k - threshold, 0), step k of K gets weight * (q_k - q_{k+1}); step
     K - 1 gets weight * q_{K-1}, and step K nothing. The default threshold is the group's mean.
     """
-    scores = [own[mask] for own, mask in zip(token_reward, placed, strict=True)]
+    scores = [rewards[mask] for rewards, mask in zip(token_reward, placed, strict=True)]
     if not any(map(len, scores)):
         warn_once(
             "clip_and_delta met a group with no scores on its steps, and left it as it was. Such "
@@ -50,8 +50,8 @@ def clip_and_delta(
         )
         return token_reward
     level = np.concatenate(scores).mean() if threshold is None else threshold
-    for own, mask, steps in zip(token_reward, placed, scores, strict=True):
+    for rewards, mask, steps in zip(token_reward, placed, scores, strict=True):
         clipped = np.minimum(steps - level, 0)
         clipped[-1:] = 0
-        own[mask] = weight * (clipped - np.append(clipped[1:], 0)[: len(clipped)])
+        rewards[mask] = weight * (clipped - np.append(clipped[1:], 0)[: len(clipped)])
     return token_reward

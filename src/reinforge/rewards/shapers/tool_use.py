@@ -107,7 +107,7 @@ def format_bonus(
 def rescaled_outcome(
     reward: np.ndarray, outcome: np.ndarray, *, right: float = 1.0, wrong: float = -1.0
 ) -> np.ndarray:
-    """In place of c: wrong + (right - wrong) c."""
+    """Replaces c with wrong + (right - wrong) c."""
     return reward - outcome + wrong + (right - wrong) * outcome
 
 
@@ -119,7 +119,7 @@ def tightening(
     midpoint: float = 25.0,
     steepness: Weight = 0.1,
 ) -> Result:
-    """In place of c: (1 - s) (c - 1/2) + s [c = 1], so that partial credit fades. arXiv:2511.01934
+    """Replaces c with (1 - s) (c - 1/2) + s [c = 1], so that partial credit fades. arXiv:2511.01934
 
     s = sigmoid(steepness (step - midpoint)).
     """
@@ -161,9 +161,8 @@ def _has_tags(text: str, tags: Sequence[str]) -> bool:
             return False
         for start, end in zip(marks[::2], marks[1::2], strict=True):
             is_pair = (start[1], end[1], end[2]) == ("", "/", start[2])
-            if not (
-                is_pair and start.start() >= position and text[start.end() : end.start()].strip()
-            ):
+            inside = text[start.end() : end.start()]
+            if not (is_pair and start.start() >= position and inside.strip()):
                 return False
             position = end.end()
     return True

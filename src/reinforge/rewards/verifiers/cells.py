@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from reinforge.core.cells import listed
+from reinforge.core.cells import is_empty, listed
 from reinforge.core.cells import structured as structured
 from reinforge.core.column_names import plain_name
 from reinforge.core.scores import Score, Status
 
 
 class BadRow(Exception):
-    """No reply could be graded against this row. The message says how to mend it."""
+    """No reply could be graded against this row. The message says how to fix it."""
 
 
 def reads_row(function: Callable[..., Score]) -> Callable[..., Score]:
@@ -34,7 +34,7 @@ def cells(row: Mapping[str, Any], *names: str) -> list[Any]:
     """The filled cells with these names, in the order of the names."""
     named = [(plain_name(key), value) for key, value in row.items()]
     found = (value for name in map(plain_name, names) for key, value in named if key == name)
-    return [value for value in map(listed, found) if not _is_blank(value)]
+    return [value for value in map(listed, found) if not is_empty(value) and value != []]
 
 
 def cell(row: Mapping[str, Any], *names: str) -> Any:
@@ -46,9 +46,3 @@ def as_text(value: Any) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return ""
     return str(value) if isinstance(value, str | numbers.Real | Decimal) else ""
-
-
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value != value or value == []

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reinforge.core.options import LETTERS, Options
+from reinforge.core.options import LETTERS, MARKUP, Options, letters_with_text
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
 from reinforge.rewards.verifiers import NO_ANSWER, Verifier, claims
@@ -15,7 +15,6 @@ __all__ = ["choice"]
 
 _ANSWERS = ("answer", "answerkey", "answer_idx", "answer_index")
 _TAIL = 2000
-_MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,2}|[*_$`{}\"]|\\[()]")
 # Before most words, "A" and "I" are words themselves.
 _BARE = r"(?![AI] +(?!(?:because|since|is|isn't|or|and|as|cannot|[A-Z])\b)\w)[A-Z](?![\w'-]|\.\w)"
 _LETTER = re.compile(rf"(?<!\w)(?:(?i:option|choice|letter) +)?(?:[(\[][A-Za-z][)\]]|{_BARE})")
@@ -45,22 +44,19 @@ def _reference(row: Mapping[str, Any], options: Options) -> str:
     readings = options.meant_by(answer)
     if len(readings) == 1:
         return readings.pop()
+    shown = f"the answer {answer!r:.60}"
     if readings:
-        raise BadRow(
-            f"the answer {str(answer)!r:.60} could mean {sorted(readings)}. Write its letter"
-        )
-    raise BadRow(
-        f"the answer {answer!r:.60} is not an option's letter, its text, or its index from 0"
-    )
+        raise BadRow(f"{shown} could mean {sorted(readings)}. Write its letter")
+    raise BadRow(f"{shown} is not an option's letter, its text, or its index from 0")
 
 
 def _picked(reply: str, options: Mapping[str, str]) -> set[str]:
     stated = marked(reply)
-    text = _MARKUP.sub("", (untagged(reply) if stated is None else stated)[-_TAIL:]).strip()
+    text = MARKUP.sub("", (untagged(reply) if stated is None else stated)[-_TAIL:]).strip()
     letters = set(options or LETTERS)
     if (alone := re.fullmatch(r"([A-Za-z])[.)]?", text)) and alone[1].upper() in letters:
         return {alone[1].upper()}
-    if by_text := _with_text(text, options):
+    if by_text := letters_with_text(text, options):
         return set(by_text)
     mentions = [m for m in _LETTER.finditer(text) if _letter(m) in letters]
     picks: list[re.Match[str]] = []
@@ -83,7 +79,8 @@ def _picked(reply: str, options: Mapping[str, str]) -> set[str]:
     picked = set(map(_letter, picks))
     if len(picks) == 1:  # in "B. Rome", the text may be another option's
         line = text[picks[0].end() :].partition("\n")[0]
-        picked.update(_with_text(re.sub(r"(?i)^[\s.):,(-]*(?:or )?|\)\.?$", "", line), options))
+        line = re.sub(r"(?i)^[\s.):,(-]*(?:or )?|\)\.?$", "", line)
+        picked.update(letters_with_text(line, options))
     elif len(picked) > 1 and not hedged:
         return set()  # a reply that goes through them all picks none
     return picked
@@ -96,7 +93,7 @@ def _letter(mention: re.Match[str]) -> str:
 def _after(mention: re.Match[str], options: Mapping[str, str]) -> str:
     """What follows the letter and, if that comes next, its option's text."""
     rest = mention.string[mention.end() :]
-    option = _MARKUP.sub("", options.get(_letter(mention), "")).rstrip(".")
+    option = MARKUP.sub("", options.get(_letter(mention), "")).rstrip(".")
     return re.sub(rf"(?i)^[.):]? \(?{re.escape(option)}\)?(?!\w)", "", rest) if option else rest
 
 
@@ -107,13 +104,6 @@ def _is_pick(mention: re.Match[str], left: str, after: str) -> bool:
         return mention[0].rstrip(")]")[-1].isupper()
     is_listed = left.endswith("\n") and re.match(r"[.)](?:\s|$)", mention.string[mention.end() :])
     return bool(is_listed or re.match(r" is (?:the )?(?:correct|right|answer)\b", after))
-
-
-def _with_text(text: str, options: Mapping[str, str]) -> list[str]:
-    def key(words: str) -> str:
-        return _MARKUP.sub("", words).rstrip(".").casefold()
-
-    return [letter for letter, option in options.items() if option and key(option) == key(text)]
 
 
 def _ideal_reply(task: Task) -> str:

@@ -25,8 +25,10 @@ class _Malformed(Exception):
 
 @reads_row
 def patch(completion: str, *, malformed: float = -1.0, **row: Any) -> Score:
-    """The mean over changed files of difflib's ratio between the two diffs (SWE-RL,
-    arXiv:2502.18449). A file that only one of them changes counts 0."""
+    """The mean over changed files of difflib's ratio between the two diffs. arXiv:2502.18449
+
+    A file that only one of the diffs changes counts 0.
+    """
     wanted = _hunks(_reference(row))
     reply = untagged(completion, "solution").replace("\r\n", "\n")
     try:
@@ -85,21 +87,16 @@ def _edited(reply: str, row: Mapping[str, Any]) -> dict[str, str]:
         if (edit := _EDIT.match(block)) is None or path not in after:
             raise _Malformed("an edit needs a known path above it, ======= and >>>>>>> REPLACE")
         # From the start of a line, so that indentation must match.
-        old, new, text = (
-            "\n" + edit[1],
-            "" if edit[2] is None else "\n" + edit[2],
-            "\n" + after[path],
-        )
+        old, new = "\n" + edit[1], "" if edit[2] is None else "\n" + edit[2]
+        text = "\n" + after[path]
         if old == new or old not in text:
             raise _Malformed(f"an edit changes nothing in {path:.100}")
         after[path] = text.replace(old, new)[1:]
-    diffs = (
-        difflib.unified_diff(
-            before[p].splitlines(), after[p].splitlines(), f"a/{p}", f"b/{p}", lineterm=""
-        )
-        for p in before
-    )
-    return _hunks("\n".join(line for diff in diffs for line in diff))
+    lines: list[str] = []
+    for path in before:
+        sides = before[path].splitlines(), after[path].splitlines()
+        lines += difflib.unified_diff(*sides, f"a/{path}", f"b/{path}", lineterm="")
+    return _hunks("\n".join(lines))
 
 
 Verifier(

@@ -14,6 +14,7 @@ from reinforge.rewards.verifiers.replies import last_block, marked
 
 __all__ = ["ranking", "retrieval"]
 
+Metric = Literal["ndcg", "recall", "precision", "mrr", "map", "hit"]
 Gains = Mapping[str, float]  # the relevant ids, each with its positive grade
 RELEVANT = ("relevant", "relevant_ids", "relevant_docids", "qrels")
 _LONGEST_LIST = 20_000  # characters
@@ -21,11 +22,7 @@ _LONGEST_LIST = 20_000  # characters
 
 @reads_row
 def retrieval(
-    completion: str,
-    *,
-    metric: Literal["ndcg", "recall", "precision", "mrr", "map", "hit"] = "ndcg",
-    k: Annotated[int, Ge(1)] = 10,
-    **row: Any,
+    completion: str, *, metric: Metric = "ndcg", k: Annotated[int, Ge(1)] = 10, **row: Any
 ) -> Score:
     """A metric of the first k ids that the reply lists, as trec_eval defines it."""
     gains = gains_of(cell(row, *RELEVANT, "answer"))
@@ -123,8 +120,8 @@ def _ids(value: Any) -> list[str]:
     items = structured(value)
     if not isinstance(items, list):
         text = as_text(value).strip().removesuffix(".")
-        if re.search(r"\[[^\[\]\s,]+\]", text):
-            return re.findall(r"\[([^\[\]\s,]+)\]", text)
+        if bracketed := re.findall(r"\[([^\[\]\s,]+)\]", text):
+            return bracketed
         pieces = re.split(r"[,;>\n]", re.sub(r"(?m)^(?:\d+[.)]|[-*]) +", "", text))
         items = [piece.strip(" \t\r[]\"'") for piece in pieces]
         items = [] if any(" " in item for item in items) else items

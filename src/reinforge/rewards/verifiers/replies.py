@@ -97,9 +97,8 @@ def _is_aside(label: re.Match[str], before: str, rest: str) -> bool:
 def _is_hedged(before: str, inside: str, after: str) -> bool:
     left = claims.plain(before)
     if joint := _OR_MARKED.search(left):
-        return bool(left[: joint.start()]) and not left[: joint.start()].endswith(
-            claims.plain(inside)
-        )
+        other = left[: joint.start()]
+        return bool(other) and not other.endswith(claims.plain(inside))
     return bool(_OR_OTHER.match(claims.plain(after[: claims.REACH])))
 
 

@@ -76,7 +76,7 @@ def keywords(completion: str, answer: Any, **row: Any) -> Score:
 def holds_answer(text: str, answer: Any) -> bool:
     """Whether a reference's words occur in the text in a row, normalised as for F1."""
     words = f" {' '.join(_tokens(text))} "
-    return any(f" {' '.join(_tokens(own))} " in words for own in _references(answer, True))
+    return any(f" {' '.join(_tokens(each))} " in words for each in _references(answer, True))
 
 
 def _answer(completion: str, extract: bool) -> str:

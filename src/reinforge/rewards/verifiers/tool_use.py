@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from annotated_types import Ge
 
@@ -13,7 +13,7 @@ from reinforge.core.scores import Score, Status
 from reinforge.models.text.call_syntax import Untyped
 from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row
-from reinforge.rewards.verifiers.ranking import METRICS, RELEVANT, gains_of
+from reinforge.rewards.verifiers.ranking import METRICS, RELEVANT, Metric, gains_of
 from reinforge.rewards.verifiers.text import holds_answer
 from reinforge.rewards.verifiers.written_calls import Unreadable, calls_in
 
@@ -57,7 +57,7 @@ def tool_calls(completion: str, answer: Any, calls: Sequence[ToolCall] = ()) -> 
 def retrieved(
     calls: Sequence[ToolCall] = (),
     *,
-    metric: Literal["ndcg", "recall", "precision", "mrr", "map", "hit"] = "ndcg",
+    metric: Metric = "ndcg",
     k: Annotated[int, Ge(1)] = 10,
     searches: Annotated[int, Ge(1)] = 1,
     **row: Any,
@@ -129,10 +129,7 @@ def _jaccard(first: Iterable[str], second: Iterable[str]) -> float:
 
 
 def _ideal_reply(task: Task) -> str:
-    try:
-        wanted = calls_in(task.answer)
-    except Unreadable:
-        return ""
+    wanted = _reference(task.answer)
     return json.dumps([{"name": c.name, "arguments": c.arguments} for c in wanted], default=str)
 
 

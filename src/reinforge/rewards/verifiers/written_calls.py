@@ -33,19 +33,14 @@ def _from_text(text: str) -> list[ToolCall]:
     readings = [calls for syntax in KNOWN_SYNTAXES if (calls := syntax.read(text, ())[1])]
     for calls in readings:
         if all(call.status is not CallStatus.MALFORMED for call in calls):
-            return _in_common_form(text, otherwise=calls)
+            try:  # a JSON call may quote another syntax in an argument
+                return _from_common_form(text) or calls
+            except _PROBLEMS:
+                return calls
     calls = _from_common_form(text)
     if readings and not calls:
         raise ValueError(next(call.result for call in readings[0] if call.result))
     return calls
-
-
-def _in_common_form(text: str, otherwise: list[ToolCall]) -> list[ToolCall]:
-    """A JSON call may quote another syntax in an argument."""
-    try:
-        return _from_common_form(text) or otherwise
-    except _PROBLEMS:
-        return otherwise
 
 
 def _from_common_form(text: str) -> list[ToolCall]:

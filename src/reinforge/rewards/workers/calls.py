@@ -44,11 +44,11 @@ def failure(detail: str) -> Score:
 
 
 def unsendable(error: BaseException) -> Score:
-    return failure(f"its inputs cannot be pickled: {error}; set grading.in_process")
+    return failure(f"its inputs cannot be pickled: {error}; set grading.in_process=true")
 
 
 def unreadable(error: BaseException) -> Score:
-    return failure(f"a worker cannot read its inputs: {error}; set grading.in_process")
+    return failure(f"a worker cannot read its inputs: {error}; set grading.in_process=true")
 
 
 def timed_out(seconds: float) -> Score:
@@ -57,7 +57,7 @@ def timed_out(seconds: float) -> Score:
 
 def perform(function: Callable[..., Any], call: Call, runner: asyncio.Runner) -> list[Score]:
     """A score for each reply. Never raises. `runner` outlives the call, as async clients may."""
-    notes = _Notes(call.batch or 1)
+    notes = _BatchLog(call.batch or 1)
     try:
         value = function(**call.arguments, **{name: getattr(notes, name) for name in call.loggers})
         if inspect.isawaitable(value):
@@ -70,9 +70,10 @@ def perform(function: Callable[..., Any], call: Call, runner: asyncio.Runner) ->
             return call.all_get(failure(f"it gave {len(values)} scores for {call.batch} replies"))
         # In a batch, as in TRL, NaN stands for None.
         scores = [as_score(None if _is_nan(value) else value) for value in values]
-        return [_noted(score, own) for score, own in zip(scores, notes.rows, strict=True)]
+        return [_noted(score, row) for score, row in zip(scores, notes.rows, strict=True)]
     except BaseException as error:  # sys.exit() in a reward is that reward's failure too
-        return call.all_get(failure(locate(error, file_of_function(function))))
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        return call.all_get(failure(locate(error, code.co_filename if code else None)))
 
 
 def as_score(value: Any) -> Score:
@@ -94,12 +95,7 @@ def as_score(value: Any) -> Score:
     return Score(number)
 
 
-def file_of_function(function: Callable[..., Any]) -> str | None:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return code.co_filename if code else None
-
-
-class _Notes:
+class _BatchLog:
     """What a batched function logs, by reply."""
 
     def __init__(self, replies: int) -> None:
@@ -123,10 +119,10 @@ def _checked(score: Score) -> Score:
     for part in score.placed:
         if not isinstance(part.place, Place):
             return failure(f"a placed score has the place {part.place!r:.60}; give it a Place")
-        if (own := _checked(replace(part, place=None, placed=()))).failed:
-            return own
-        if own.value is not None:
-            placed.append(replace(own, place=part.place))
+        if (checked := _checked(replace(part, place=None, placed=()))).failed:
+            return checked
+        if checked.value is not None:
+            placed.append(replace(checked, place=part.place))
     return _noted(Score(number.value, status, detail, placed=tuple(placed)), score.components)
 
 

@@ -31,24 +31,24 @@ class Workers:
     def __init__(self, settings: GradingSettings) -> None:
         self.settings = settings
         self.processes = Pool(settings.workers or _cores(), partial(WorkerProcess, settings))
-        self.callees: list[Callee] = []
+        self.functions: list[WorkerFunction] = []
         self._threads: dict[int, Pool] = {}
 
     def pack_functions(self, dumps: Callable[[Any], bytes]) -> bool:
-        """Let functions that no worker can import travel as copies. Whether any goes to one."""
-        for callee in self.callees:
-            callee.pack(dumps)
-        return any(callee.travels for callee in self.callees)
+        """Pickles the functions that no worker can import. Returns whether any runs in a worker."""
+        for function in self.functions:
+            function.pack(dumps)
+        return any(function.in_worker for function in self.functions)
 
     @contextlib.contextmanager
     def using(self, pool: Pool) -> Iterator[None]:
         """Meanwhile `pool` takes the place of this machine's processes."""
-        own, self.processes = self.processes, pool
-        own.close()
+        local, self.processes = self.processes, pool
+        local.close()
         try:
             yield
         finally:
-            self.processes = own
+            self.processes = local
             pool.close()
 
     def thread_of(self, function: Callable[..., Any]) -> Pool:
@@ -63,15 +63,15 @@ class Workers:
         restore_output()
 
 
-class Callee:
+class WorkerFunction:
     """One part's function, callable on the workers."""
 
     def __init__(self, part: Part, workers: Workers, verifier: Verifier | None = None) -> None:
         self._part, self._workers = part, workers
-        self._may_stay = verifier is None and not isinstance(part.name, str)
+        self._may_run_here = verifier is None and not isinstance(part.name, str)
         self._address: Address | None = None
-        workers.callees.append(self)
-        if not _can_travel(part.settings):
+        workers.functions.append(self)
+        if not _is_picklable(part.settings):
             return
         if verifier is not None:
             function = verifier.function
@@ -80,14 +80,14 @@ class Callee:
             self._address = _address(part)
 
     @property
-    def travels(self) -> bool:
+    def in_worker(self) -> bool:
         return self._address is not None
 
     def pack(self, dumps: Callable[[Any], bytes]) -> None:
         part = self._part
-        if self.travels or self._workers.settings.in_process:
+        if self.in_worker or self._workers.settings.in_process:
             return
-        if not _can_travel(part.settings):
+        if not _is_picklable(part.settings):
             log.warning("%s runs on the controller: one of its settings cannot be sent.", part)
             return
         try:
@@ -98,13 +98,12 @@ class Callee:
     async def __call__(self, call: Call) -> list[Score]:
         if self._address is not None:
             try:
-                return await asyncio.wrap_future(
-                    self._workers.processes.submit(self._address, call)
-                )
+                future = self._workers.processes.submit(self._address, call)
+                return await asyncio.wrap_future(future)
             except OSError as error:
                 return call.all_get(failure(f"a worker could not be started: {error}"))
             except CannotLoad as error:
-                if not self._may_stay:
+                if not self._may_run_here:
                     return call.all_get(failure(str(error)))
                 # An object from a module that this process loaded in some way of its own.
                 is_copy = self._address is not None and self._address.pickled
@@ -115,7 +114,7 @@ class Callee:
         return await asyncio.wrap_future(self._workers.thread_of(function).submit(function, call))
 
 
-def _can_travel(settings: Mapping[str, Any]) -> bool:
+def _is_picklable(settings: Mapping[str, Any]) -> bool:
     try:
         return b"__main__" not in pickle.dumps(dict(settings))
     except Exception:  # a setting, such as a lambda, that cannot leave this process

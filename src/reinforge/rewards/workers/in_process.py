@@ -23,7 +23,7 @@ class WorkerThread:
 
     def run(self, target: Callable[..., Any], call: Call) -> list[Score]:
         if self._thread is None:
-            self._thread = _Caller(name="reinforge-reward", daemon=True)
+            self._thread = _Caller()
             self._thread.start()
         if sys.stdout is not None and not isinstance(sys.stdout, _Output):
             sys.stdout = _Output(sys.stdout)
@@ -36,11 +36,11 @@ class WorkerThread:
                 return answer.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 if late:
-                    self.stop()
+                    self.close()
                     return call.all_get(timed_out(call.seconds))
         return call.all_get(STOPPED)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._thread is not None:
             self._thread.calls.put(None)
             self._thread = None
@@ -52,8 +52,8 @@ def restore_output() -> None:
 
 
 class _Caller(threading.Thread):
-    def __init__(self, name: str, daemon: bool) -> None:
-        super().__init__(name=name, daemon=daemon)
+    def __init__(self) -> None:
+        super().__init__(name="reinforge-reward", daemon=True)
         self.calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def run(self) -> None:

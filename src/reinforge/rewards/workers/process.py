@@ -20,7 +20,7 @@ from reinforge.rewards.workers.calls import STOPPED, Address, Call, failure, tim
 
 _LOAD_SECONDS = 300.0  # apart from the deadline: a reward's file may import torch or load a model
 _POLL_SECONDS = 0.05
-_POLLS_PER_CENSUS = 20  # listing a process's children reads the whole process table
+_POLLS_PER_SCAN = 20  # listing a process's children reads the whole process table
 
 # Not multiprocessing: spawning runs the user's script again, and forking copies torch's threads.
 _PROGRAM = (
@@ -36,7 +36,7 @@ class CannotLoad(Exception):
     """A worker could not import the function."""
 
 
-class _Lost(Exception):
+class _Failed(Exception):
     def __init__(self, score: Score) -> None:
         self.score = score
 
@@ -50,7 +50,7 @@ class WorkerProcess:
 
     def run(self, target: Address, call: Call) -> list[Score]:
         if self._child is not None and self._child.process.poll() is not None:
-            self.stop()  # it died while idle, which is no fault of this reply
+            self.close()  # it died while idle, which is no fault of this reply
         try:
             child = self._child = self._child or _Child()
             number = self._loaded(child, target)
@@ -61,13 +61,13 @@ class WorkerProcess:
             memory = self._limits.memory_gb * 2**30
             answer = self._ask(child, message, call.seconds, child.baseline + memory)
             if child.resident() > child.baseline + memory:
-                self.stop()
+                self.close()
             return call.all_get(answer) if isinstance(answer, Score) else answer
-        except _Lost as lost:
-            self.stop()
-            return call.all_get(lost.score)
+        except _Failed as error:
+            self.close()
+            return call.all_get(error.score)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._child is not None:
             self._child.kill()
             self._child = None
@@ -77,8 +77,8 @@ class WorkerProcess:
             before = child.resident() if child.numbers else 0
             try:
                 number = self._ask(child, pickle.dumps(target), _LOAD_SECONDS, float("inf"))
-            except _Lost as lost:
-                raise _Lost(failure(f"while a worker loaded it, {lost.score.detail}")) from None
+            except _Failed as error:
+                raise _Failed(failure(f"while a worker loaded it, {error.score.detail}")) from None
             if isinstance(number, Score):
                 raise CannotLoad(number.detail)
             child.numbers[target] = number
@@ -96,20 +96,20 @@ class WorkerProcess:
                     return child.connection.recv()
                 polls += 1
                 if late:
-                    raise _Lost(timed_out(seconds))
+                    raise _Failed(timed_out(seconds))
                 if self._closing.is_set():
-                    raise _Lost(STOPPED)
+                    raise _Failed(STOPPED)
                 if child.process.poll() is not None:
                     raise EOFError
-                if child.resident(with_children=polls % _POLLS_PER_CENSUS == 0) > memory:
+                if child.resident(with_children=polls % _POLLS_PER_SCAN == 0) > memory:
                     limit = self._limits.memory_gb
-                    raise _Lost(failure(f"it took more than {limit:g} GB (grading.memory_gb)"))
+                    raise _Failed(failure(f"it took more than {limit:g} GB (grading.memory_gb)"))
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.process.wait(1)
             code = child.process.returncode
             cause = signal.strsignal(-code) if code and code < 0 else f"exit code {code}"
-            raise _Lost(failure(f"its worker process ended ({cause})")) from None
+            raise _Failed(failure(f"its worker process ended ({cause})")) from None
 
 
 class _Child:

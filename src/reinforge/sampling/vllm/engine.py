@@ -12,7 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from reinforge.core.concurrency import unbroken
+from reinforge.core.concurrency import shielded
 from reinforge.core.errors import ReinforgeError, SamplerLost, UserError
 from reinforge.core.protocols import Weights
 from reinforge.sampling.vllm.server import Server
@@ -63,7 +63,7 @@ class Engine:
         if self._asleep and self._discards:
             # If the request that needs it were cancelled meanwhile, no weights would be held.
             files = self._folder / loaded.label
-            await unbroken(self.load(StagedWeights(loaded.version, files, time.monotonic())))
+            await shielded(self.load(StagedWeights(loaded.version, files, time.monotonic())))
         elif self._asleep:
             async with self.within("did not wake up"):
                 await self.server.call("/wake_up")

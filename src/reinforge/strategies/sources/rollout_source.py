@@ -16,7 +16,7 @@ from reinforge.config.schedules import value_at
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import Sampler, Weights
 from reinforge.core.records import Author, Batch, Episode, Group, Metrics, Role, Segment, Task
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.rewards.metrics import mean
 from reinforge.strategies.draw.async_queue import RolloutQueue
 from reinforge.strategies.draw.together import RolloutRequest
@@ -48,7 +48,7 @@ class RolloutSource:
         pool: Sequence[Task],
         strategy: Strategy,
         rollouts: Rollouts,
-        rewards: Rewards,
+        rewards: Grader,
         plan: BatchPlan,
     ) -> None:
         self._strategy, self._rollouts, self._rewards = strategy, rollouts, rewards
@@ -132,7 +132,7 @@ class _Step:
     """The making of one batch."""
 
     strategy: Strategy
-    rewards: Rewards
+    rewards: Grader
     queue: RolloutQueue
     states: dict[str, Any]
     tables: dict[str, Mapping[str, Any]]

@@ -15,7 +15,7 @@ from reinforge.runs.run import Run
 
 if TYPE_CHECKING:
     from reinforge.envs.runtime.env_factory import EnvFactory
-    from reinforge.rewards.grader import Rewards
+    from reinforge.rewards.grader import Grader
     from reinforge.training.planning.backend import Backend
 
 RESTARTS = 3  # from one checkpoint
@@ -29,7 +29,7 @@ def require_ray(settings: Settings) -> None:
 
 @contextlib.contextmanager
 def open_backend(
-    settings: Settings, rewards: Rewards, env_factory: EnvFactory, is_restart: bool = False
+    settings: Settings, rewards: Grader, env_factory: EnvFactory, is_restart: bool = False
 ) -> Iterator[Backend]:
     """Each is imported only here, since torch and Ray take seconds."""
     if settings.cluster is None:

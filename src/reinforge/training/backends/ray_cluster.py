@@ -26,7 +26,7 @@ from reinforge.core.protocols import Sampler
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.models.devices import Hardware, choose_hardware
 from reinforge.models.memory.workload import Workload
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.sampling.vllm import capabilities, open_sampler
 from reinforge.sampling.vllm.tokens import refuse_sampling
 from reinforge.training.backends.cluster_placement import place_on
@@ -42,7 +42,7 @@ log = logging.getLogger("reinforge")
 class RayBackend:
     settings: Settings
     cluster: Cluster
-    rewards: Rewards
+    rewards: Grader
     env_factory: EnvFactory
 
     def hardware(self, model: ModelSettings, model_type: str) -> Hardware:
@@ -91,7 +91,7 @@ class RayBackend:
 
     @contextlib.contextmanager
     def serving(self, parts: Sequence[Part]) -> Iterator[None]:
-        """Workers get the user's code and images. Rewards and environments get their workers."""
+        """Workers get the user's code and images. Grader and environments get their workers."""
         self.cluster.preparations += [pack(parts).install, images.copier()]
         with (
             remote_rewards(self.cluster, self.rewards),

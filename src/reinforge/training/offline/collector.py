@@ -13,7 +13,7 @@ from pathlib import Path
 from reinforge.core import images
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Episode, Finish, Group, Role
-from reinforge.data.conversation import Given
+from reinforge.data.conversation import OfflineReply
 from reinforge.data.examples import Example
 from reinforge.models.text.chat import Chat
 from reinforge.models.text.demonstrations import with_text
@@ -146,7 +146,7 @@ def _with_rows(examples: Sequence[Example], rows: Sequence[Row]) -> list[Example
             replies = [replace(reply, score=row["reward"]) for reply, row in scored]
         else:
             replies = [
-                Given(
+                OfflineReply(
                     row["completion"],
                     score=row["reward"],
                     cut=row["finish"] == Finish.LENGTH,

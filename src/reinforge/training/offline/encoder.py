@@ -9,7 +9,7 @@ from typing import Any
 from reinforge.config.settings import OfflineSettings
 from reinforge.core.errors import UserError
 from reinforge.core.records import Author, Episode, Finish, Group, Role, Segment
-from reinforge.data.conversation import Given, Row
+from reinforge.data.conversation import OfflineReply, Row
 from reinforge.data.examples import Example
 from reinforge.models.loading.classifiers import padding_id
 from reinforge.models.text import demonstrations as given
@@ -77,8 +77,8 @@ class Encoder:
                 yield Group((piece,))
 
     def _worth_tokenising(
-        self, example: Example, replies: tuple[Given, ...], chat: Chat
-    ) -> tuple[Given, ...]:
+        self, example: Example, replies: tuple[OfflineReply, ...], chat: Chat
+    ) -> tuple[OfflineReply, ...]:
         """The replies, less those that are plainly too long, or whose prompt is."""
 
         def is_long(text: str) -> bool:
@@ -94,7 +94,7 @@ class Encoder:
         return tuple(r for r, text in zip(replies, texts, strict=True) if not is_long(text))
 
     def _episode(
-        self, example: Example, reply: Given, chat: Chat, prompt: Segment | None
+        self, example: Example, reply: OfflineReply, chat: Chat, prompt: Segment | None
     ) -> Episode:
         episode = given.with_text(Episode(example, ()), reply.text, chat)
         if example.whole or self.settings.reward_head:
@@ -115,7 +115,12 @@ class Encoder:
         return replace(episode, paths=paths, role=role, reward=reward, finish=finish)
 
     def _as_one_text(
-        self, episode: Episode, example: Example, reply: Given, chat: Chat, prompt: Segment | None
+        self,
+        episode: Episode,
+        example: Example,
+        reply: OfflineReply,
+        chat: Chat,
+        prompt: Segment | None,
     ) -> Segment:
         if prompt is None:
             ids = given.text_ids(reply.text, chat)

@@ -18,7 +18,7 @@ from reinforge.data.sources import name_of
 from reinforge.models.loading.classifiers import refuse_unless_classifier
 from reinforge.models.memory.workload import Workload
 from reinforge.models.text.dialogue import Dialogue
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.runs.driver import Outcome
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import number, printable
@@ -58,7 +58,7 @@ class OfflinePlan:
     uncollected: int = 0  # examples that `for_one_batch` has left out
 
     @staticmethod
-    def check_settings(settings: Settings, method: Method, rewards: Rewards) -> None:
+    def check_settings(settings: Settings, method: Method, rewards: Grader) -> None:
         refuse_method(settings, method.objective)
 
     @classmethod

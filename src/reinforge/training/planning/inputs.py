@@ -29,11 +29,13 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Task
 from reinforge.data.context import PASSAGES
 from reinforge.data.examples import Example, load_examples
-from reinforge.data.tasks import Offers, Unshown, load_tasks, split_holdout
+from reinforge.data.holdout import split_holdout
+from reinforge.data.reader import Offers
+from reinforge.data.tasks import Unshown, load_tasks
 from reinforge.runs.run import Run
 
 if TYPE_CHECKING:  # `reinforge data` seldom needs a reward, and starts faster without
-    from reinforge.rewards.grader import Rewards
+    from reinforge.rewards.grader import Grader
 
 _BY_SOURCE = ("subset", "revision", "files", "sheet", "encoding", "quoted", "difficulty", "size")
 log = logging.getLogger("reinforge")
@@ -55,9 +57,9 @@ class ReadingSettings(Table):
     offline: OfflineSettings = OfflineSettings()
 
 
-def load_rewards(settings: Settings) -> Rewards:
+def load_rewards(settings: Settings) -> Grader:
     """The top-level rewards, and those of each source in a mix."""
-    from reinforge.rewards.grader import Rewards
+    from reinforge.rewards.grader import Grader
 
     specs, keys = dict(settings.reward), {}
     for name, source in settings.data.mix.items():
@@ -72,7 +74,7 @@ def load_rewards(settings: Settings) -> Rewards:
     if settings.env or settings.agent:
         specs = {"env": PartSpec(name="env")} | specs
     shaping, dense = settings.shaping, settings.dense_reward
-    return Rewards(specs, shaping, settings.grading, settings.policy_tokens, keys, dense)
+    return Grader(specs, shaping, settings.grading, settings.policy_tokens, keys, dense)
 
 
 def has_loss_metric(settings: Settings) -> bool:
@@ -191,7 +193,7 @@ def template_offers(settings: Settings | ReadingSettings) -> Iterator[Offers]:
     with ExitStack() as stack:
 
         @functools.cache
-        def rewards_of(source: str) -> Rewards | None:
+        def rewards_of(source: str) -> Grader | None:
             mixed = settings.data.mix[source].reward if source else {}
             specs = {
                 label: spec
@@ -200,11 +202,11 @@ def template_offers(settings: Settings | ReadingSettings) -> Iterator[Offers]:
             }
             if not (specs or mixed):
                 return None
-            from reinforge.rewards.grader import Rewards
+            from reinforge.rewards.grader import Grader
 
             keys = {f"{source}_{label}": f"data.mix.{source}.reward.{label}" for label in mixed}
             specs |= {f"{source}_{label}": spec for label, spec in mixed.items()}
-            return stack.enter_context(Rewards(specs, {}, GradingSettings(), 1, keys=keys))
+            return stack.enter_context(Grader(specs, {}, GradingSettings(), 1, keys=keys))
 
         def offers(source: str, row: Mapping[str, Any]) -> Mapping[str, Any]:
             rewards = rewards_of(source)

@@ -19,7 +19,7 @@ from reinforge.models.memory.shape import Shape, measure_shape
 from reinforge.models.memory.workload import Workload, rollout_workload
 from reinforge.models.text.chat import Chat
 from reinforge.models.text.dialogue import Dialogue
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.training.planning.aux_models import AuxModelPlan, plan_aux_models
 from reinforge.training.planning.prompts import fit_prompts
@@ -43,7 +43,7 @@ class PolicyPlan:
     aux_models: AuxModelPlan
     workload: Workload  # of rollouts on its tasks, as the settings size them
 
-    def rollouts(self, sampler: Sampler, rewards: Rewards) -> Rollouts:
+    def rollouts(self, sampler: Sampler, rewards: Grader) -> Rollouts:
         rollouts = Rollouts(
             self.chat, sampler, self.sampling, rewards.grade, (self.seed,), self.episode_runner
         )

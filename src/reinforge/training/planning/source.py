@@ -11,7 +11,7 @@ from reinforge.core.protocols import Source
 from reinforge.core.records import Group
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.models.memory.workload import Workload
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.grader import Grader
 from reinforge.runs.driver import Outcome
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.training.planning.backend import Backend
@@ -29,7 +29,7 @@ class RunInputs:
 
     settings: Settings  # as they were given
     method: Method
-    rewards: Rewards
+    rewards: Grader
     env_factory: EnvFactory
     backend: Backend
 
@@ -43,7 +43,7 @@ class SourceSize:
 
 class SourcePlan(Protocol):
     @staticmethod
-    def check_settings(settings: Settings, method: Method, rewards: Rewards) -> None:
+    def check_settings(settings: Settings, method: Method, rewards: Grader) -> None:
         """Refuse what needs neither the model nor the data to be refused."""
 
     @classmethod

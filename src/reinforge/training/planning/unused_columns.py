@@ -10,8 +10,8 @@ from reinforge.config.settings.data import GENERATED
 from reinforge.core.column_names import plain_name
 from reinforge.core.options import option_columns
 from reinforge.data.tasks import Unshown
-from reinforge.rewards.functions import FunctionScorer, Verifying
-from reinforge.rewards.grader import Rewards
+from reinforge.rewards.functions import FunctionScorer, VerifierScorer
+from reinforge.rewards.grader import Grader
 from reinforge.rewards.reward import Reward
 
 # What built-in tools and losses take from a row where no setting names another column.
@@ -20,7 +20,7 @@ log = logging.getLogger("reinforge")
 
 
 def name_unused_columns(
-    settings: Settings, parts: Sequence[Part], rewards: Rewards, unshown: Unshown
+    settings: Settings, parts: Sequence[Part], rewards: Grader, unshown: Unshown
 ) -> None:
     if settings.env or settings.agent:  # they are given the whole row
         return
@@ -54,7 +54,7 @@ def _set_in(part: Part, columns: Collection[str]) -> Iterator[str]:
 
 def _given_to(reward: Reward, columns: Collection[str]) -> list[str]:
     scorer, inputs = reward.scorer, reward.part.inputs
-    if isinstance(scorer, Verifying):
+    if isinstance(scorer, VerifierScorer):
         reads = scorer.verifier.reads
         return [*inputs, *reads, *(option_columns(columns) if "choices" in reads else ())]
     if isinstance(scorer, FunctionScorer) and scorer.takes_whole_row:

@@ -53,19 +53,11 @@ def probe(key: str, settings: BackendSettings, question: Question, stop: threadi
         try:
             return server.answer(question, stop)
         except NoVerdict as error:
-            cure = f"Check the server, {key}.url and {key}.model."
-            raise UserError(f"{key}: {error}. {cure}") from None
+            remedy = f"Check the server, {key}.url and {key}.model."
+            raise UserError(f"{key}: {error}. {remedy}") from None
 
 
 def _server(key: str, settings: BackendSettings, retries: int) -> Backend:
     from reinforge.rewards.judges.backends.endpoint import Endpoint  # httpx is slow to import
 
-    return Endpoint(
-        key,
-        str(settings.url),
-        settings.model,
-        api_key_env=settings.api_key_env,
-        timeout=settings.timeout,
-        retries=retries,
-        request=settings.request or {},
-    )
+    return Endpoint(key, settings, retries)

@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 
 from reinforge.core.errors import UserError
+from reinforge.rewards.judges.backends import BackendSettings
 from reinforge.rewards.judges.questions import TOP_TOKENS, Answer, NoVerdict, Question, TooSlow
 
 _OPENAI_KEY = "OPENAI_API_KEY"
@@ -21,39 +22,30 @@ _OPENAI_HOST = "api.openai.com"  # each region has a name under it
 # Values of `finish_reason`. Any other, such as "error" or "abort", is a fault of the server's.
 _FINISHED = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
 _CUT = ("length", "max_tokens", "model_length")
-_PASSING = (408, 409, 425, 429)  # and all from 500
+_TRANSIENT = (408, 409, 425, 429)  # and all from 500
 _FIRST_WAIT, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.5, 30.0, 600.0
 
 
-class _Passing(Exception):
-    """A fault that may pass. `wait` is how long the server asked all requests to stay away."""
+class _Transient(Exception):
+    """A fault worth a retry. `wait` is how long the server asked all requests to stay away."""
 
     def __init__(self, cause: NoVerdict, wait: float | None = None) -> None:
         self.cause, self.wait = cause, wait
 
 
-class _Empty(_Passing):
+class _Empty(_Transient):
     """An answer with no text. It is asked for once more, as the question may be its cause."""
 
 
 class Endpoint:
     """A `Backend`, for any number of threads."""
 
-    def __init__(
-        self,
-        key: str,
-        url: str,
-        model: str,
-        *,
-        api_key_env: str | None,
-        timeout: float,
-        retries: int,
-        request: Mapping[str, Any],
-    ) -> None:
-        self._key, self._model, self._request = key, model, request
-        self._url = _chat_url(key, url)
-        self._secret = _secret(key, api_key_env, httpx.URL(self._url))
-        self._timeout, self._retries = timeout, retries
+    def __init__(self, key: str, settings: BackendSettings, retries: int) -> None:
+        request = settings.request or {}
+        self._key, self._model, self._request = key, settings.model, request
+        self._url = _chat_url(key, str(settings.url))
+        self._secret = _secret(key, settings.api_key_env, httpx.URL(self._url))
+        self._timeout, self._retries = settings.timeout, retries
         self._limit_name = next((n for n in request if n == "max_completion_tokens"), "max_tokens")
         self._takes_temperature = True
         self._not_before = 0.0
@@ -61,21 +53,19 @@ class Endpoint:
         self._lock = threading.Lock()
 
     def answer(self, question: Question, closing: threading.Event) -> Answer:
-        attempt, empty, own_wait = 0, 0, 0.0
+        attempt, empty, backoff = 0, 0, 0.0
         while True:
-            closing.wait(own_wait)
+            closing.wait(backoff)
             while not closing.is_set() and (wait := self._not_before - time.monotonic()) > 0:
                 closing.wait(wait)
             if closing.is_set():
                 raise NoVerdict("grading was stopped")
             try:
                 return self._post(question)
-            except _Passing as fault:
+            except _Transient as fault:
                 # Jitter keeps threads from coming back together; it changes no result.
-                backoff = (
-                    _FIRST_WAIT * 2 ** min(attempt, 10) * random.SystemRandom().uniform(1, 1.5)
-                )
-                own_wait = min(backoff, _LONGEST_BACKOFF)
+                jitter = random.SystemRandom().uniform(1, 1.5)
+                backoff = min(_FIRST_WAIT * 2 ** min(attempt, 10) * jitter, _LONGEST_BACKOFF)
                 if (fault.wait or 0) > _LONGEST_WAIT:
                     raise NoVerdict(f"{fault.cause}; it asks for {fault.wait:.0f} s") from None
                 self._not_before = max(self._not_before, time.monotonic() + (fault.wait or 0))
@@ -105,10 +95,10 @@ class Endpoint:
             response = self._connection().post(self._url, json=body)
         except httpx.TimeoutException:
             late = f"{self._url} took more than {self._timeout:g} s ({self._key}.timeout)"
-            raise _Passing(TooSlow(late)) from None
+            raise _Transient(TooSlow(late)) from None
         except httpx.HTTPError as error:
             cause = self._hidden(str(error) or type(error).__name__)
-            raise _Passing(NoVerdict(f"cannot reach {self._url}: {cause}")) from None
+            raise _Transient(NoVerdict(f"cannot reach {self._url}: {cause}")) from None
         status = response.status_code
         if status == 200:
             return self._read(response)
@@ -126,8 +116,8 @@ class Endpoint:
         refusal = NoVerdict(f"{self._url} answered {status}: {self._excerpt(response)}")
         if status == 402 or (status == 429 and "insufficient_quota" in said):
             raise UserError(f"{self._key}: {refusal}. The account has no credit left. Add some.")
-        if status in _PASSING or status >= 500:
-            raise _Passing(refusal, _asked_wait(response.headers))
+        if status in _TRANSIENT or status >= 500:
+            raise _Transient(refusal, _asked_wait(response.headers))
         raise refusal
 
     def _read(self, response: httpx.Response) -> Answer:
@@ -137,13 +127,13 @@ class Endpoint:
             reason = (choice.get("finish_reason") or "").lower()
         except (ValueError, LookupError, TypeError, AttributeError):
             cause = f"{self._url} gave no chat completion: {self._excerpt(response)}"
-            raise _Passing(NoVerdict(cause)) from None
+            raise _Transient(NoVerdict(cause)) from None
         if reason == "content_filter":
             raise NoVerdict(f"the content filter of {self._url} withheld the answer")
         if refusal := choice["message"].get("refusal"):
             raise NoVerdict(f"{self._model} refused to answer: {self._hidden(str(refusal)):.200}")
         if reason not in _FINISHED + _CUT:
-            raise _Passing(NoVerdict(f"{self._url} broke off its answer with {reason!r:.40}"))
+            raise _Transient(NoVerdict(f"{self._url} broke off its answer with {reason!r:.40}"))
         if reason in _FINISHED and not text.strip() and not first:
             raise _Empty(NoVerdict(f"{self._url} gave an empty answer"))
         return Answer(text, reason in _FINISHED, first)
@@ -194,7 +184,7 @@ def _refuses_temperature(response: httpx.Response) -> bool:
 @functools.cache  # the question at the start has a connection of its own
 def _warn_of_temperature(key: str, model: str, url: str) -> None:
     logging.getLogger("reinforge").warning(
-        "%s at %s refuses %s.temperature, so it answers at its own.", model, url, key
+        "%s at %s refuses %s.temperature, so it answers at its default one.", model, url, key
     )
 
 
@@ -209,7 +199,7 @@ def _chat_url(key: str, url: str) -> str:
             f"Remove it, and name an environment variable with the key in {key}.api_key_env."
         )
     if parts.scheme not in ("http", "https") or not parts.host:
-        raise UserError(f"{key}.url is no web address. Write it as http://localhost:8000/v1.")
+        raise UserError(f"{key}.url is not a web address. Write it like http://localhost:8000/v1.")
     path = parts.path.rstrip("/").removesuffix("/chat/completions")
     return str(parts.copy_with(path=f"{path or '/v1'}/chat/completions"))
 
@@ -226,7 +216,7 @@ def _secret(key: str, variable: str | None, url: httpx.URL) -> str:
             "and no such variable is set."
         )
     if not (secret.isascii() and secret.isprintable()):
-        raise UserError(f"The key for {key} has a character that no key has. Set it again.")
+        raise UserError(f"The key for {key} is not printable ASCII text. Set it again.")
     return secret
 
 

@@ -13,11 +13,11 @@ from reinforge.config.settings import ModelSettings
 from reinforge.core.errors import UserError
 from reinforge.models.devices import choose_hardware
 from reinforge.models.files.source import fetching
-from reinforge.rewards.judges.material import defused
+from reinforge.rewards.judges.prompt_text import escaped
 from reinforge.rewards.judges.questions import TOP_TOKENS, Answer, NoVerdict, Question
 
 
-class Frozen:
+class FrozenModel:
     def __init__(self, kind: Any, key: str, name: str, device: str, trust: bool) -> None:
         transformers.utils.logging.disable_progress_bar()
         try:
@@ -52,10 +52,10 @@ class Frozen:
         self._special = [token.content for token in added if token.special]
 
     def plain(self, text: str) -> str:
-        return defused(text, self._special)
+        return escaped(text, self._special)
 
 
-class LocalJudge(Frozen):
+class LocalJudge(FrozenModel):
     """A `Backend`. It has a random generator of its own, so training's numbers are not touched."""
 
     def __init__(self, key: str, name: str, device: str, trust: bool) -> None:
@@ -82,12 +82,8 @@ class LocalJudge(Frozen):
         for _ in range(min(question.max_tokens, self._context - len(ids))):
             if closing.is_set():
                 raise NoVerdict("grading was stopped")
-            output = self._model(
-                torch.tensor([new], device=self._device),
-                cache=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
+            tokens = torch.tensor([new], device=self._device)
+            output = self._model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
             cache, logits = output.cache, output.logits[0, -1].float().cpu()
             if question.odds and not written:
                 top = self._likeliest(logits)

@@ -87,9 +87,8 @@ def usual_imports(program: str) -> str:
         elif name == "np":
             lines.append("import numpy as np")
         elif homes:  # `typing` has a `Counter` and an `OrderedDict` too
-            lines.append(
-                f"from {'collections' if 'collections' in homes else homes[0]} import {name}"
-            )
+            home = "collections" if "collections" in homes else homes[0]
+            lines.append(f"from {home} import {name}")
     return "\n".join(lines)
 
 

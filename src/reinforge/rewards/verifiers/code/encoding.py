@@ -11,13 +11,13 @@ import _operator
 import builtins
 import sys
 
-from reinforge.rewards.verifiers.code.references import (
+from reinforge.rewards.verifiers.code.proxies import (
     METHODS,
-    Mirror,
+    ProxyType,
     State,
-    is_reference,
-    mirror,
-    reference,
+    is_proxy,
+    proxy,
+    proxy_class,
 )
 from reinforge.rewards.verifiers.code.values import (
     IMMUTABLE,
@@ -48,7 +48,7 @@ class Encoding:
         self._borrowed: dict[int, Any] = {}
         self._copies: dict[int, list[Any]] = {}  # [the value, its form, its parts when last sent]
         self._numbers: dict[int, int] = {}  # by `id`, of all three
-        self._mirrored: dict[int, int] = {}  # by `id`: the classes that have been described
+        self._described: dict[int, int] = {}  # by `id`: the classes that have been described
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
@@ -56,7 +56,7 @@ class Encoding:
             return value
         if kind is int and value.bit_length() < 64:
             return value
-        if is_reference(value) or kind is Mirror:
+        if is_proxy(value) or kind is ProxyType:
             return ["known", value.__reference__.number]
         if (number := self._numbers.get(id(value))) is not None:
             return ["known", number, None if number in self._copies else _hash(value)]
@@ -140,9 +140,9 @@ class Encoding:
         entry[2] = parts_of(entry[0])
 
     def _class(self, kind: type) -> list[Any]:
-        if id(kind) in self._mirrored:
-            return ["known", self._mirrored[id(kind)]]
-        self._last = number = self._mirrored[id(kind)] = self._last + 2
+        if id(kind) in self._described:
+            return ["known", self._described[id(kind)]]
+        self._last = number = self._described[id(kind)] = self._last + 2
         self.lent[number] = kind
         lineage = kind.__mro__
         bases = [self._class(b) for b in kind.__bases__ if name_of(b) not in KNOWN_TYPES]
@@ -161,7 +161,7 @@ class Encoding:
         if number in self._copies:
             return self._copies[number][0]
         value = self.lent[number] if number in self.lent else self._borrowed[number]
-        if is_reference(value):
+        if is_proxy(value):
             value.__state__.hash = hashed
         return value
 
@@ -190,17 +190,17 @@ class Encoding:
 
     def _read_class(self, number: int, name: str, bases: Any, methods: Any, like: str) -> Any:
         bases = list(map(self.decode, bases))
-        if not all(type(base) is Mirror for base in bases):
+        if not all(type(base) is ProxyType for base in bases):
             raise ValueError(name)
         state = State(self._link, number)
-        return self._borrow(number, mirror(state, name, bases, methods, known_type(like)))
+        return self._borrow(number, proxy_class(state, name, bases, methods, known_type(like)))
 
     def _read_object(self, number: int, kind: Any, hashed: int | None) -> Any:
-        if type(kind := self.decode(kind)) is not Mirror:
+        if type(kind := self.decode(kind)) is not ProxyType:
             raise ValueError(number)
         state = State(self._link, number)
         state.hash = hashed
-        return self._borrow(number, reference(kind, state))
+        return self._borrow(number, proxy(kind, state))
 
     def _read_coroutine(self, number: int) -> Any:
         async def awaited() -> Any:

@@ -14,7 +14,7 @@ import sys
 
 from reinforge.rewards.verifiers.code.encoding import PROGRAM, TESTS, line_of
 from reinforge.rewards.verifiers.code.link import Link
-from reinforge.rewards.verifiers.code.references import any_super, plain_value
+from reinforge.rewards.verifiers.code.proxies import any_super, plain_value
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class _Names(dict[str, object]):
 
 
 class _Tests:
-    """The tests' module. What `code_scripts` adds to their source calls this as `_reinforge`."""
+    """The tests' module. What `scripts` adds to their source calls this as `_reinforge`."""
 
     def __init__(self, link: Link, modules: dict[str, Any]) -> None:
         self.program = lambda *arguments: link.ask("__call__", _ROOT, *arguments)
@@ -209,9 +209,7 @@ def main() -> NoReturn:
         _serve_program(requests[0], answers[1])
     os.close(requests[0])
     os.close(answers[1])
-    _signal.signal(
-        _signal.SIGINT, _signal.SIG_DFL
-    )  # the program could send it, for a test to catch
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # or the program could raise it in a test
 
     def end(is_closed: bool) -> NoReturn:
         text = "a value could not pass between the program and the tests"

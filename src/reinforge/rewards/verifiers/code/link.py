@@ -12,7 +12,7 @@ import builtins
 import sys
 
 from reinforge.rewards.verifiers.code.encoding import TESTS, Encoding
-from reinforge.rewards.verifiers.code.references import LABELS, METHODS, subclass
+from reinforge.rewards.verifiers.code.proxies import LABELS, METHODS, subclass
 from reinforge.rewards.verifiers.code.values import plain
 
 TYPE_CHECKING = False

@@ -17,7 +17,7 @@ from reinforge.rewards.verifiers.code.suite import Suite
 from reinforge.sandbox import Ending, Outcome, Sandbox
 
 # What is sent to the sandbox, each after those that it imports.
-_HARNESS = ("values", "references", "encoding", "link", "harness")
+_HARNESS = ("values", "proxies", "encoding", "link", "harness")
 
 
 class Fault(StrEnum):
@@ -80,7 +80,7 @@ def until_stopped(results: Iterable[Failure | None], to_end: bool) -> Iterator[F
 def _run_steps(
     sandbox: Sandbox, job: dict[str, Any], steps: list[tuple[str, Any]], seconds: float
 ) -> list[Failure | None]:
-    """A step is how it is shown, and what `code_harness` does for it."""
+    """A step is how it is shown, and what `harness` does for it."""
     given = marshal.dumps(job | {"steps": [step for _, step in steps]})
     outcome = sandbox.run(_harness(), stdin=given, seconds=seconds)
     found = re.findall(r"^(-?\d+) (\w+) (\d{1,9}) (.*)$", outcome.report, re.M)
@@ -88,9 +88,8 @@ def _run_steps(
     if -1 in records and records[-1][0] != "done":
         return [Failure(Fault.RUNTIME, records[-1][2], records[-1][1])] * len(steps)
     ended = f"it exited with code {outcome.exit_code} before the tests had finished"
-    cut_short = _stopped(outcome, seconds) or Failure(
-        Fault.RUNTIME, records[-2][2] if -2 in records else ended
-    )
+    ended = records[-2][2] if -2 in records else ended
+    cut_short = _stopped(outcome, seconds) or Failure(Fault.RUNTIME, ended)
     return [
         _verdict(shown, *records[index]) if index in records else cut_short
         for index, (shown, _) in enumerate(steps)
@@ -103,9 +102,8 @@ def _verdict(shown: str, kind: str, line: int, text: str) -> Failure | None:
     if kind == "raised":
         return Failure(Fault.RUNTIME, text, line)
     heading = shown.partition("\n")[0]
-    return Failure(
-        Fault.WRONG, f"{heading:.120} " + (f"got {text:.60}" if kind == "got" else "failed")
-    )
+    result = f"got {text:.60}" if kind == "got" else "failed"
+    return Failure(Fault.WRONG, f"{heading:.120} {result}")
 
 
 def _stopped(outcome: Outcome, seconds: float) -> Failure | None:

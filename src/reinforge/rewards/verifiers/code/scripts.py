@@ -147,12 +147,9 @@ def _script(body: list[ast.stmt]) -> str:
 
 def _holds_data(kind: ast.ClassDef) -> bool:
     methods, bases = _methods(kind), " ".join(map(ast.unparse, kind.bases))
-    has_fields = "__init__" in methods or "dataclass" in "".join(
-        map(ast.unparse, kind.decorator_list)
-    )
-    is_data = bool(re.search(r"(Error|Exception|Enum|NamedTuple)$", bases)) or (
-        has_fields and not bases
-    )
+    decorators = "".join(map(ast.unparse, kind.decorator_list))
+    is_record = not bases and ("__init__" in methods or "dataclass" in decorators)
+    is_data = is_record or bool(re.search(r"(Error|Exception|Enum|NamedTuple)$", bases))
     return is_data and all(method.startswith("__") for method in methods)
 
 

@@ -73,12 +73,8 @@ def _from_data(tests: Any, row: Mapping[str, Any]) -> Suite:
     kinds = {test.get("testtype") for test in tests}
     if "functional" in kinds and "stdin" in kinds:
         raise BadRow("the tests mix `functional` and `stdin`. Give a row one `testtype`")
-    places = (
-        tests[0],
-        structured(cell(row, "metadata")),
-        structured(tests[0].get("metadata")),
-        row,
-    )
+    metadata = structured(cell(row, "metadata")), structured(tests[0].get("metadata"))
+    places = tests[0], *metadata, row
     names = (cell(p, "fn_name", "func_name") for p in places if isinstance(p, Mapping))
     function = next(filter(None, map(as_text, names)), "").strip()
     if "functional" in kinds and not (function := function or as_text(cell(row, "entry_point"))):

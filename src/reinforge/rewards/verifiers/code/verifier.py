@@ -14,19 +14,13 @@ from reinforge.core.records import Episode, Task
 from reinforge.core.scores import Place, Score, Status
 from reinforge.rewards.verifiers import Verifier
 from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row
-from reinforge.rewards.verifiers.code.runs import (
-    Failure,
-    Fault,
-    run_calls,
-    run_checks,
-    run_pairs,
-    until_stopped,
-)
+from reinforge.rewards.verifiers.code import runs
+from reinforge.rewards.verifiers.code.runs import Failure, Fault
 from reinforge.rewards.verifiers.code.scripts import helpers, parsed
 from reinforge.rewards.verifiers.code.suite import SUITE_COLUMNS, Suite, read_suite
 from reinforge.rewards.verifiers.replies import PYTHON, fenced, untagged
 from reinforge.sandbox import Isolation, Limits, Sandbox, SandboxError, require
-from reinforge.sandbox.records import PATIENCE
+from reinforge.sandbox.records import WALL_TIME_FACTOR
 
 Credit = Literal["all", "fraction", "error_kind", "error_kind_and_fraction"]
 
@@ -54,8 +48,9 @@ def code(
 ) -> Score:
     """1 if the program passes every test.
 
-    By error kind (RLTF, arXiv:2307.04349): -1 for a syntax error, -0.6 for a crash or a timeout,
-    and -0.3 for a wrong result, to which the last scale adds 1.3 times the share passed.
+    `credit="fraction"` gives the share of tests passed. `"error_kind"` (RLTF, arXiv:2307.04349)
+    gives -1 for a syntax error, -0.6 for a crash or a timeout, and -0.3 for a wrong result, to
+    which `"error_kind_and_fraction"` adds 1.3 times the share passed.
     """
     suite = read_suite(row, challenge)
     if not (written := _written(completion, suite)):
@@ -73,11 +68,11 @@ def code(
         limits = Limits(memory_mb, processes + (not suite.pairs), output_mb)  # one is the tests'
         with Sandbox(limits, sandbox) as box:
             if suite.checks:
-                results = run_checks(box, program, suite, timeout, _solution(columns))
+                results = runs.run_checks(box, program, suite, timeout, _solution(columns))
             else:
-                run = run_pairs if suite.pairs else run_calls
+                run = runs.run_pairs if suite.pairs else runs.run_calls
                 each = run(box, program, suite, timeout, tolerance)
-                results = list(until_stopped(each, to_end=credit != "all"))
+                results = list(runs.until_stopped(each, to_end=credit != "all"))
     except SyntaxError as error:
         results = [Failure(Fault.SYNTAX, error.msg, error.lineno or 0)]
     except SandboxError as error:
@@ -115,11 +110,8 @@ def _written(completion: str, suite: Suite) -> str:
     """The last block that defines something the tests name: an example of use often follows it."""
     if blocks := fenced(completion, PYTHON):
         named = set(re.findall(r"\w+", f"{suite.entry_point} {_sources(suite)}"))
-        defining = (
-            block
-            for block in reversed(blocks)
-            if named.intersection(re.findall(r"\b(?:def|class) +(\w+)", block))
-        )
+        definition = re.compile(r"\b(?:def|class) +(\w+)")
+        defining = (b for b in reversed(blocks) if named.intersection(definition.findall(b)))
         return next(defining, blocks[-1])
     bare = untagged(completion)
     try:
@@ -189,10 +181,10 @@ def _columns(row: Mapping[str, Any], **_: Any) -> dict[str, Any]:
 def _seconds(*, timeout: float = _SECONDS, **row: Any) -> float:
     try:
         suite = read_suite(row)
-        runs = 1 if suite.checks else len(suite)
+        count = 1 if suite.checks else len(suite)
     except BadRow:
-        runs = 0
-    return runs * timeout * PATIENCE + _STARTING_SECONDS
+        count = 0
+    return count * timeout * WALL_TIME_FACTOR + _STARTING_SECONDS
 
 
 Verifier(

@@ -272,9 +272,8 @@ def _last_values(text: str, within: Span) -> list[Span]:
     for sentence in reversed(_between(_SENTENCE_END, text, (start, within[1]))):
         runs = [r for r in _runs(text, sentence) if re.search(r"\d|\\pi|\\infty", text[slice(*r)])]
         if runs:  # only a denial, as in "8, not 7", leaves the value before it standing
-            is_denial = re.search(
-                r"\b(?:not|rather than|instead of)\W*$", text[: runs[-1][0]][-20:]
-            )
+            lead = text[: runs[-1][0]][-20:]
+            is_denial = re.search(r"\b(?:not|rather than|instead of)\W*$", lead)
             return runs[:-3:-1] if is_denial else runs[-1:]
     if formulas:
         return [_inner(formulas[-1])]

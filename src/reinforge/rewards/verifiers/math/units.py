@@ -131,9 +131,7 @@ def agree(a: str, b: str) -> bool:
         return True
     if "measure" in left or "measure" in right:  # "5 km" is not "5 apples", but may be "5 more"
         return not any(word.endswith("s") for word in (right_words if left else left_words))
-    stems = [
-        {re.sub("(?:ie|e|y)?s?$", "", w) for w in words} for words in (left_words, right_words)
-    ]
+    stems = [{re.sub("(?:ie|e|y)?s?$", "", w) for w in side} for side in (left_words, right_words)]
     return not all(stems) or bool(stems[0] & stems[1])
 
 
@@ -141,9 +139,7 @@ def _parts(unit: str) -> tuple[dict[str, str], list[str]]:
     """What it says of each kind, and its other words."""
     for short, full in _SPEEDS.items():
         unit = re.sub(short, full, unit)
-    unit = re.sub(
-        r"\b(north|south)[ -](?=east|west)", r"\1", unit.replace("{", "").replace("}", "")
-    )
+    unit = re.sub(r"\b(north|south)[ -](?=east|west)", r"\1", re.sub("[{}]", "", unit))
     unit = re.sub(r"\b(?:square|sq) (\w+)|(\w+) squared", r"\1\2^2", unit)
     unit = re.sub(r"\b(?:cubic|cu) (\w+)|(\w+) cubed", r"\1\2^3", unit)
     unit = re.sub(r" (\w+)\^-(\d)", r"/\1^\2", unit).replace("^1", "")

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from reinforge.core.records import Task
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import as_text
@@ -16,7 +15,7 @@ _LONGEST_EXPRESSION = 1000
 
 
 def math(completion: str, answer: Any) -> Score:
-    """1 if the reply's last answer is mathematically the reference."""
+    """1 if the reply's last answer is mathematically equal to the reference."""
     return _without_algebra(completion, answer) or _with_algebra(completion, answer)
 
 
@@ -66,18 +65,10 @@ def _with_letter_as_unit(answer: Answer) -> Answer:
     return Answer(value, f"{unit} {answer.unit}".strip())
 
 
-def _ideal_reply(task: Task) -> str:
-    return f"\\boxed{{{reference_in(task.answer)}}}"
-
-
-def _stated(reply: str) -> str:
-    return str(stated_in(reply))
-
-
 Verifier(
     math,
-    _without_algebra,
-    _ideal_reply,
+    quick=_without_algebra,
+    ideal_reply=lambda task: f"\\boxed{{{reference_in(task.answer)}}}",
     preload="reinforge.rewards.verifiers.math.symbolic",
-    stated_answer=_stated,
+    stated_answer=lambda reply: str(stated_in(reply)),
 ).declare()

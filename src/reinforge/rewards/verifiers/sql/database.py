@@ -5,7 +5,6 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 from reinforge.rewards.verifiers.cells import BadRow
@@ -18,14 +17,12 @@ Runner = Callable[[str, int], list[Row]]
 _DIGITS = 10  # sums of floats differ beyond this with the order of their terms
 
 
-def database_path(template: str, row: Mapping[str, Any]) -> Path:
+def on_sqlite(template: str, row: Mapping[str, Any], seconds: float) -> Runner:
     try:
-        return sqlite.database_path(template, row, "reward.sql.database")
+        path = sqlite.database_path(template, row, "reward.sql.database")
     except sqlite.NoDatabase as problem:
         raise BadRow(str(problem)) from None
 
-
-def on_sqlite(path: Path, seconds: float) -> Runner:
     def run(query: str, most: int) -> list[Row]:
         with sqlite.results(path, query, seconds) as rows:
             return _comparable(rows, most)

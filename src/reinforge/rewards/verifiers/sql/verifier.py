@@ -18,7 +18,7 @@ from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, cells, read
 from reinforge.rewards.verifiers.sql import database as sql_database
 from reinforge.rewards.verifiers.sql import query_text
 from reinforge.rewards.verifiers.sql.database import Row, Runner
-from reinforge.sandbox.sqlite import NoDatabase, QueryError, schema_of
+from reinforge.sandbox.sqlite import NoDatabase, QueryError, database_path, schema_of
 
 Execute = str | Callable[..., Any] | None
 
@@ -38,7 +38,7 @@ def sql(
     timeout: Annotated[float, Gt(0)] = _SECONDS,
     **row: Any,
 ) -> Score:
-    """1 if the query returns the reference's rows: as a multiset, and in order if that sorts."""
+    """1 if the query returns the same rows as the reference query, in order if that one sorts."""
     run, reference = _runner(database, execute, timeout, row), _reference(row)
     query = query_text.query_in(completion)
     wanted = _wanted(run, reference, allow_empty)
@@ -52,7 +52,7 @@ def sql(
         if isinstance(error, TimeoutError):
             return Score(0.0, Status.TIMEOUT, f"timeout: {error}")
         return Score(0.0, detail=f"query error: {error!s:.200}")
-    problem = _difference(given, wanted, any_column_order, _SortedRuns(run, reference, wanted))
+    problem = _difference(given, wanted, any_column_order, run, reference)
     return Score(0.0, detail=f"wrong result: {problem}") if problem else Score(1.0)
 
 
@@ -73,7 +73,7 @@ def _runner(database: Any, execute: Execute, seconds: float, row: Mapping[str, A
             "there is no database. Name a SQLite file with --set reward.sql.database=PATH, where "
             "{db_id} stands for that column, or your own function with reward.sql.execute"
         )
-    return sql_database.on_sqlite(sql_database.database_path(str(database), row), seconds)
+    return sql_database.on_sqlite(str(database), row, seconds)
 
 
 def _function(execute: str | Callable[..., Any]) -> Callable[..., Any]:
@@ -108,26 +108,22 @@ def _one_read(query: str) -> str:
     return statement
 
 
-class _SortedRuns:
-    """The stretches of the reference's result within which its ORDER BY leaves the order open."""
+def _is_in_order(run: Runner, reference: str, wanted: list[Row], rows: list[Row]) -> bool:
+    """Rows may change places only where the reference's ORDER BY leaves them tied."""
+    end = query_text.end_of_order(reference)
+    if end is None or rows == wanted:
+        return True
 
-    def __init__(self, run: Runner, reference: str, wanted: list[Row]) -> None:
-        self._run, self._reference, self._wanted = run, reference, wanted
+    def with_ties_broken(way: str) -> list[Row]:
+        keys = "".join(f", {column + 1} {way}" for column in range(len(wanted[0])))
+        return run(f"{reference[:end]}\n{keys} {reference[end:]}", _MOST_ROWS)
 
-    def allow(self, rows: list[Row]) -> bool:
-        end = query_text.end_of_order(self._reference)
-        if end is None or rows == self._wanted:
-            return True
-        # Ties broken upwards and downwards give the same first n rows only where a stretch ends.
-        try:
-            up, down = (self._with_ties_broken(end, way) for way in ("ASC", "DESC"))
-        except (QueryError, TimeoutError):
-            return False
-        return _agreements(up, down) <= _agreements(rows, self._wanted)
-
-    def _with_ties_broken(self, end: int, way: str) -> list[Row]:
-        keys = "".join(f", {column + 1} {way}" for column in range(len(self._wanted[0])))
-        return self._run(f"{self._reference[:end]}\n{keys} {self._reference[end:]}", _MOST_ROWS)
+    # Ties broken upwards and downwards give the same first n rows only where a tie ends.
+    try:
+        up, down = with_ties_broken("ASC"), with_ties_broken("DESC")
+    except (QueryError, TimeoutError):
+        return False
+    return _agreements(up, down) <= _agreements(rows, wanted)
 
 
 def _agreements(a: list[Row], b: list[Row]) -> set[int]:
@@ -143,7 +139,7 @@ def _agreements(a: list[Row], b: list[Row]) -> set[int]:
     return lengths
 
 
-def _difference(given: list[Row], wanted: list[Row], any_order: bool, runs: _SortedRuns) -> str:
+def _difference(given: list[Row], wanted: list[Row], any_order: bool, run: Runner, sql: str) -> str:
     if len(given) != len(wanted):
         return f"{'more' if len(given) > len(wanted) else 'fewer'} rows than {len(wanted)}"
     if given and len(given[0]) != len(wanted[0]):
@@ -151,7 +147,7 @@ def _difference(given: list[Row], wanted: list[Row], any_order: bool, runs: _Sor
     problem, counts = "other values", Counter(wanted)
     for rows in _arrangements(given, wanted) if any_order and given else [given]:
         if Counter(rows) == counts:
-            if runs.allow(rows):
+            if _is_in_order(run, sql, wanted, rows):
                 return ""
             problem = "the right rows in another order"
     return problem
@@ -180,8 +176,8 @@ def _columns(row: Mapping[str, Any], *, database: str | None = None, **_: Any) -
     if not (template := database or as_text(cell(row, "database"))):
         return {}
     try:
-        return {"schema": schema_of(sql_database.database_path(template, row))}
-    except (BadRow, NoDatabase) as problem:
+        return {"schema": schema_of(database_path(template, row, "reward.sql.database"))}
+    except NoDatabase as problem:
         raise UserError(f"{{schema}} cannot be filled: {problem}.") from None
 
 

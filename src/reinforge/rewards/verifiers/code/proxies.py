@@ -1,4 +1,4 @@
-"""What stands for an object of the other process, and what the tests will not ask of one.
+"""Proxies for the objects of the other process, and what the tests will not ask of one.
 
 An object of the program's is never shown the value that a test compares it with, so it cannot
 claim to equal it, to be near it or to hold it. This runs in the sandbox.
@@ -47,7 +47,7 @@ def _ask(target: Any, method: str, /, *arguments: Any, **named: Any) -> Any:
 def _attribute(target: Any, name: str) -> Any:
     if name.startswith("__") and name not in _READABLE:
         raise AttributeError(name)
-    if name in _PREDICATES and is_reference(target) and target.__state__.link.is_tests:
+    if name in _PREDICATES and is_proxy(target) and target.__state__.link.is_tests:
         if (value := plain_value(target)) is not target:
             return getattr(value, name)
         kind = type(target).__name__
@@ -56,7 +56,7 @@ def _attribute(target: Any, name: str) -> Any:
     return _ask(target, "getattr", name)
 
 
-class Mirror(type):
+class ProxyType(type):
     """The type of a class that stands for one of the other process's."""
 
     __getattr__ = _attribute
@@ -65,7 +65,7 @@ class Mirror(type):
         """A test's subclass of the program's class is made beside that, and calls back."""
         if "__reference__" in body:
             return super().__new__(cls, name, bases, body)
-        if not all(type(base) is Mirror for base in bases):
+        if not all(type(base) is ProxyType for base in bases):
             raise TypeError(f"{name} cannot inherit from both the program's and the tests' classes")
         cell = body.pop("__classcell__", None)
         members = tuple((key, type(value).__name__, value) for key, value in body.items())
@@ -93,7 +93,7 @@ class Mirror(type):
         return True
 
 
-class Reference:
+class Proxy:
     __slots__ = ("__state__",)
     __getattr__ = _attribute
 
@@ -110,7 +110,7 @@ class Reference:
         return _ask(self, "deepcopy")
 
 
-class _OwnState:
+class _StateDescriptor:
     """A class and each of its instances stand for different objects."""
 
     def __init__(self, state: State) -> None:
@@ -120,13 +120,13 @@ class _OwnState:
         return self.state if instance is None else instance.__state__
 
 
-def mirror(state: State, name: str, bases: list[type], methods: list[str], like: type) -> type:
+def proxy_class(state: State, name: str, bases: list[type], methods: list[str], like: type) -> type:
     """`like` is a built-in base, which `isinstance` is to find too."""
     body: dict[str, Any] = {method: _method(method) for method in METHODS.intersection(methods)}
-    body |= {"__slots__": (), "__reference__": _OwnState(state), "__hash__": _hash}
+    body |= {"__slots__": (), "__reference__": _StateDescriptor(state), "__hash__": _hash}
     body["__doc__"] = property(lambda self: _attribute(self, "__doc__"))
     body["__class__"] = property(lambda self: type(self) if like is object else like)
-    return Mirror(name, tuple(bases) or (Reference,), body)
+    return ProxyType(name, tuple(bases) or (Proxy,), body)
 
 
 def subclass(base: type, name: str, bases: tuple[type, ...], members: Any) -> type:
@@ -157,25 +157,25 @@ def any_super(*arguments: Any) -> Any:
     if not arguments:
         caller = sys._getframe(1)
         arguments = caller.f_locals["__class__"], caller.f_locals[caller.f_code.co_varnames[0]]
-    return _Super(*arguments) if type(arguments[0]) is Mirror else super(*arguments)
+    return _Super(*arguments) if type(arguments[0]) is ProxyType else super(*arguments)
 
 
-def reference(kind: type, state: State) -> Any:
+def proxy(kind: type, state: State) -> Any:
     made: Any = object.__new__(kind)
     object.__setattr__(made, "__state__", state)
     return made
 
 
-def is_reference(value: Any) -> bool:
-    return type(type(value)) is Mirror
+def is_proxy(value: Any) -> bool:
+    return type(type(value)) is ProxyType
 
 
 def plain_value(value: Any) -> Any:
-    """The copied value that a reference stands for. Anything else, as it is."""
-    if not is_reference(value) or value.__state__.has_seen_operand:
+    """The copied value that a proxy stands for. Anything else, as it is."""
+    if not is_proxy(value) or value.__state__.has_seen_operand:
         return value
     if (found := value.__state__.plain) is None:
-        found = [item for item in _ask(value, "plain") if not is_reference(item)]
+        found = [item for item in _ask(value, "plain") if not is_proxy(item)]
         if not found or not isinstance(found[0], list | set | dict):
             value.__state__.plain = found  # or `low < value < high` could get two answers
     return found[0] if found else value
@@ -207,7 +207,7 @@ def _operate(method: str, value: Any, other: Any) -> Any:
 
 
 def _compare(self: Any, name: str, other: Any) -> Any:
-    if is_reference(other):
+    if is_proxy(other):
         return _ask(self, name, other)
     value = plain_value(self)
     return NotImplemented if value is self else _operate(name, value, other)
@@ -215,8 +215,8 @@ def _compare(self: Any, name: str, other: Any) -> Any:
 
 def _calculate(self: Any, name: str, other: Any) -> Any:
     """`vector * 2` is the program's to work out, but `abs(result - 2)` is not."""
-    is_exposed = not is_reference(other) or other.__state__.has_seen_operand
-    if not is_reference(other):
+    is_exposed = not is_proxy(other) or other.__state__.has_seen_operand
+    if not is_proxy(other):
         if (value := plain_value(self)) is not self:
             if name.startswith("__i") and isinstance(value, list | set | dict):  # in place
                 return _ask(self, name, other)
@@ -226,18 +226,17 @@ def _calculate(self: Any, name: str, other: Any) -> Any:
     result = _ask(self, name, other)
     if not (is_exposed or self.__state__.has_seen_operand):
         return result
-    if not is_reference(result):
+    if not is_proxy(result):
         return NotImplemented
     state = State(self.__state__.link, result.__state__.number)
     state.hash, state.has_seen_operand = result.__state__.hash, True
-    return reference(type(result), state)
+    return proxy(type(result), state)
 
 
 def _measure(self: Any, name: str, *arguments: Any) -> Any:
     if self.__state__.has_seen_operand:
-        raise TypeError(
-            f"a {type(self).__name__} from arithmetic with a test's number is no number"
-        )
+        kind = type(self).__name__
+        raise TypeError(f"a {kind} from arithmetic with a test's number is no number")
     return _ask(self, name, *arguments)
 
 
@@ -245,7 +244,7 @@ def _contains(self: Any, name: str, item: Any) -> bool:
     if (value := plain_value(self)) is not self:
         return item in value
     # Where tests also use `not in`, an object gains nothing by always saying yes.
-    if is_reference(item) or "not in" in self.__state__.link.words:
+    if is_proxy(item) or "not in" in self.__state__.link.words:
         return bool(_ask(self, name, item))
     return item in iter(self)
 
