@@ -16,12 +16,9 @@ def describe(error: BaseException) -> str:
 
 def locate(error: BaseException, file: str | None = None) -> str:
     """With its last line in `file`, or else in any file that is not a library's."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = [frame for frame in frames if frame.filename == file] or [
-        frame
-        for frame in frames
-        if not frame.filename.startswith((_PACKAGE, "<frozen "))
-        and "/lib/python" not in frame.filename
-    ]
+    stack = traceback.extract_tb(error.__traceback__)
+    outside = (f for f in stack if not f.filename.startswith((_PACKAGE, "<frozen ")))
+    frames = [f for f in stack if f.filename == file]
+    frames = frames or [f for f in outside if "/lib/python" not in f.filename]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return describe(error) + place

@@ -8,7 +8,6 @@ import random
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from reinforge.config.settings.data import SourceSettings
 from reinforge.core.errors import UserError, suggest
@@ -16,8 +15,7 @@ from reinforge.core.extras import require_extra
 from reinforge.core.seeds import derive_seed
 from reinforge.data import puzzles
 from reinforge.data.identity import digest
-
-Row = dict[str, Any]
+from reinforge.data.puzzles import Row
 
 _SIZES = {"train": 2000, "test": 200}
 _TEST_SHARE = 5  # one prompt in this many belongs to the test split
@@ -63,7 +61,6 @@ def _from_reasoning_gym(name: str, difficulty: int | None, split: str, size: int
         input=pickle.dumps((name, difficulty, split, size)),
         env=os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
-        check=False,
     )
     if done.returncode:
         lines = done.stderr.decode(errors="replace").strip().splitlines()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -162,15 +163,11 @@ class Batched(FunctionScorer):
         if any(task.answer is not None for task in tasks):
             offered.setdefault("answer", [task.answer for task in tasks])
         chats = [self._as_messages or not isinstance(task.prompt, str) for task in tasks]
-        offered |= {
-            "prompts": [_said("user", t.prompt, c) for t, c in zip(tasks, chats, strict=True)],
-            "completions": [
-                _said("assistant", text_of(episode, "full_reply"), chat)
-                for episode, chat in zip(episodes, chats, strict=True)
-            ],
-            "completion_ids": [_ids(episode) for episode in episodes],
-            "trainer_state": _trainer_state(progress),
-        }
+        offered["prompts"] = list(map(partial(_said, "user"), (t.prompt for t in tasks), chats))
+        replies = (text_of(episode, "full_reply") for episode in episodes)
+        offered["completions"] = list(map(partial(_said, "assistant"), replies, chats))
+        offered["completion_ids"] = [_ids(episode) for episode in episodes]
+        offered["trainer_state"] = _trainer_state(progress)
         verl = [_as_in_verl(episode) for episode in episodes]
         on_request = {f"{name}s": [row[name] for row in verl] for name in VerlStyle.inputs}
         arguments = signature.select(offered, on_request | {"episodes": tuple(episodes)})
@@ -199,9 +196,7 @@ def load_function(
     return kind(key, spec, function, workers)
 
 
-def load_verifier(
-    key: str, name: str, options: Mapping[str, Any], workers: Workers
-) -> VerifierScorer:
+def load_verifier(key: str, name: str, options: dict[str, Any], workers: Workers) -> VerifierScorer:
     """A built-in verifier, for a reward that is built on one."""
     if name not in (known := built_in_verifiers()):
         raise UserError(f"{key}: there is no verifier named {name!r}. {suggest(name, known)}")

@@ -61,15 +61,12 @@ class MajorityVote(BuiltInScorer):
             checks = await gather(self._same.score_one(voters[w], progress) for w in winners)
             if not any(check.failed for check in checks):
                 components["accuracy"] = fmean(map(passes, checks)) if checks else 0.0
-        return [
-            Score(
-                float(cluster in winners),
-                Status.GRADED if answer else Status.NO_ANSWER,
-                "its answer cannot be compared" if answer and cluster is None else "",
-                components=components,
-            )
-            for answer, cluster in zip(answers, clusters, strict=True)
-        ]
+        scores = []
+        for answer, cluster in zip(answers, clusters, strict=True):
+            status = Status.GRADED if answer else Status.NO_ANSWER
+            detail = "its answer cannot be compared" if answer and cluster is None else ""
+            scores.append(Score(float(cluster in winners), status, detail, components=components))
+        return scores
 
     async def _clusters(self, voters: Mapping[str, Episode], progress: Progress) -> dict[str, str]:
         """For each answer, the first that it equals. One that fails against itself has none."""

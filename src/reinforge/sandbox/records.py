@@ -9,7 +9,7 @@ from reinforge.core.errors import ReinforgeError
 Isolation = Literal["bubblewrap", "off"]  # not "none", which unsets a setting
 
 # Time spent waiting for a core is not charged, but a program ends by this multiple of its limit.
-WALL_TIME_FACTOR = 3
+WALL_FACTOR = 3
 
 
 class SandboxError(ReinforgeError):

@@ -16,14 +16,7 @@ from typing import IO, cast
 
 from reinforge.core.errors import UserError
 from reinforge.sandbox import bubblewrap
-from reinforge.sandbox.records import (
-    WALL_TIME_FACTOR,
-    Ending,
-    Isolation,
-    Limits,
-    Outcome,
-    SandboxError,
-)
+from reinforge.sandbox.records import WALL_FACTOR, Ending, Isolation, Limits, Outcome, SandboxError
 
 _GRACE_SECONDS = 20.0  # for starting and clearing up, on a machine that is very busy
 _WAKING_SECONDS = 0.2  # an exception that is sent to a thread arrives only when it wakes
@@ -71,7 +64,7 @@ class Sandbox(contextlib.AbstractContextManager["Sandbox"]):
 
         `stdin` is in no process's memory until the program reads it.
         """
-        longest = seconds * WALL_TIME_FACTOR
+        longest = seconds * WALL_FACTOR
         given = stdin if isinstance(stdin, bytes) else stdin.encode(errors="replace")
         request = marshal.dumps((source, len(given), seconds, longest, asdict(self._limits)))
         with contextlib.suppress(BrokenPipeError):  # reading then finds why

@@ -177,7 +177,7 @@ def test_a_group_is_ranked_or_sorted_by_strategy_in_one_request():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"url": "localhost:8000"}, "no web address"),
+        ({"url": "localhost:8000"}, "not a web address"),
         ({"device": "cpu"}, "reward.it.device is for a local model"),
         ({"scale": [5, 1]}, "worst, then the best"),
         ({"reference": "levle"}, "Did you mean 'level'"),

@@ -85,10 +85,8 @@ class Judge(BackendSettings, BuiltInScorer):
         seed: int = 0,
     ) -> T:
         """`read` of the judge's answer. Either may raise `NoVerdict`."""
-        backend, question = (
-            self._loaded(),
-            self._question(judge_prompt(request, blocks, form), seed),
-        )
+        backend = self._loaded()
+        question = self._question(judge_prompt(request, blocks, form), seed)
 
         def ask(closing: threading.Event) -> Answer:
             answer = backend.answer(question, closing)

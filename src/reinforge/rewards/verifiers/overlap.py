@@ -22,10 +22,10 @@ _WORD = re.compile(rf"[{UNSPACED}]|(?:(?![{UNSPACED}])[^\W_])+")
 @reads_row
 def rouge_l(completion: str, answer: Any) -> Score:
     """2 LCS / (|reply| + |reference|) over lower-case words, for the best reference (Lin, 2004)."""
-    references = [_words(text) or [text] for text in _references(answer)]
+    references = [_WORD.findall(text.lower()) or [text] for text in _references(answer)]
     if not (text := completion.strip()):
         return NO_ANSWER
-    reply = _words(text) or [text]
+    reply = _WORD.findall(text.lower()) or [text]
     return Score(max(2 * common_length(reply, r) / (len(reply) + len(r)) for r in references))
 
 
@@ -69,10 +69,6 @@ def _references(answer: Any) -> list[str]:
     if texts := _texts(answer):
         return texts
     raise BadRow(f"the reference {answer!r:.60} is not a text or a list of texts")
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
 
 
 def _first_reference(task: Task) -> str:

@@ -66,10 +66,12 @@ def keywords(completion: str, answer: Any, **row: Any) -> Score:
         raise BadRow(f"no keyword of key point {points.index([]) + 1} occurs in the reference")
     if not completion.strip():
         return NO_ANSWER
-    best = [
-        max(_in_order(_occurrences(words, completion), wanted) for words, wanted in choices)
-        for choices in points
-    ]
+
+    def share(words: list[str], wanted: list[str]) -> float:
+        given = _occurrences(words, completion)
+        return common_length(given, wanted) / max(len(given), len(wanted))
+
+    best = [max(share(*choice) for choice in choices) for choices in points]
     return Score(sum(best) / len(best))
 
 
@@ -129,10 +131,6 @@ def _key_points(value: Any) -> list[list[list[str]]]:
 def _occurrences(words: Sequence[str], text: str) -> list[str]:
     either = "|".join(re.escape(word.lower()) for word in sorted(words, key=len, reverse=True))
     return re.findall(rf"(?<!\w)(?:{either})(?!\w)", text.lower()) if words else []
-
-
-def _in_order(given: Sequence[str], wanted: Sequence[str]) -> float:
-    return common_length(given, wanted) / max(len(given), len(wanted))
 
 
 def common_length(a: Sequence[str], b: Sequence[str]) -> int:

@@ -20,7 +20,7 @@ from reinforge.rewards.verifiers.code.scripts import helpers, parsed
 from reinforge.rewards.verifiers.code.suite import SUITE_COLUMNS, Suite, read_suite
 from reinforge.rewards.verifiers.replies import PYTHON, fenced, untagged
 from reinforge.sandbox import Isolation, Limits, Sandbox, SandboxError, require
-from reinforge.sandbox.records import WALL_TIME_FACTOR
+from reinforge.sandbox.records import WALL_FACTOR
 
 Credit = Literal["all", "fraction", "error_kind", "error_kind_and_fraction"]
 
@@ -184,7 +184,7 @@ def _seconds(*, timeout: float = _SECONDS, **row: Any) -> float:
         count = 1 if suite.checks else len(suite)
     except BadRow:
         count = 0
-    return count * timeout * WALL_TIME_FACTOR + _STARTING_SECONDS
+    return count * timeout * WALL_FACTOR + _STARTING_SECONDS
 
 
 Verifier(

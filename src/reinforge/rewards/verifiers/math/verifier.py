@@ -24,7 +24,8 @@ def _without_algebra(completion: str, answer: Any) -> Score | None:
     if not reference.value or len(reference.value) > _LONGEST_EXPRESSION:
         problem = f"the reference {answer!r:.60} states no mathematical answer"
         return Score(None, Status.ERROR, problem)
-    if re.match("[A-Za-z]{2,}", reference.value) and _repeats(completion, as_text(answer)):
+    in_words = re.match("[A-Za-z]{2,}", reference.value)  # the same words answer "less than 5"
+    if in_words and (marked(completion) or "").casefold() == as_text(answer).strip().casefold():
         return Score(1.0)
     if not given.value:
         return NO_ANSWER
@@ -32,11 +33,6 @@ def _without_algebra(completion: str, answer: Any) -> Score | None:
         return Score(0.0, detail="the answer is too long to compare")
     verdicts = [compare_plainly(reference=a, answer=b) for a, b in _pairs(reference, given)]
     return None if None in verdicts and not any(verdicts) else Score(float(any(verdicts)))
-
-
-def _repeats(reply: str, words: str) -> bool:
-    """A reference in words, such as "less than 5", is answered by the same words."""
-    return (marked(reply) or "").casefold() == words.strip().casefold()
 
 
 def _with_algebra(completion: str, answer: Any) -> Score:
