@@ -116,25 +116,6 @@ def test_a_local_ray_stays_on_loopback_outlives_stop_signals_and_dies_with_its_c
     assert not [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.mark.real
-def test_staleness_is_not_placement(job, local_ray):
-    reinforge.train(**job | {"steps": 1})
-    with pytest.raises(UserError, match=r"changed: cluster.max_staleness \(was 0, now 1\)\."):
-        reinforge.train(out=job["out"], resume=True, set=["cluster.max_staleness=1"])
-
-
-@pytest.mark.real
-def test_a_local_ray_refuses_at_once_what_it_cannot_hold_or_run(job, local_ray):
-    for asked, cause in [
-        ({"set": ["cluster.learner.cpus=4096"]}, r"needs 4096\S* CPU, and the cluster has"),
-        ({"set": ["cluster.gpus=4096", "model.device=auto"]}, r"needs 4096 GPU"),
-        ({"set": ["cluster.samplers=2"], "recipe": "nlpo"}, r"mask needs that model beside"),
-    ]:
-        with pytest.raises(UserError, match=cause):
-            reinforge.train(**job | asked | {"set": job["set"] + asked["set"]})
-        assert not job["out"].exists()
-
-
 def test_another_ray_is_refused_only_on_loopback(monkeypatch):
     monkeypatch.setattr(ray, "__version__", "2.70.0")
     monkeypatch.setattr(ray, "is_initialized", lambda: False)

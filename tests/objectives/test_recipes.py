@@ -78,7 +78,7 @@ def stale_batch(folder):
 @pytest.fixture(scope="module")
 def stale(tiny_model):
     """Gives a recipe's updates on that batch, after the policy has moved far from where it was."""
-    folder = tiny_model(initializer_range=0.35)
+    folder = tiny_model(initializer_range=0.35, num_hidden_layers=1)
     network = tiny.network(folder)
     parameters, generator = trainable(network.model), torch.Generator().manual_seed(0)
 
@@ -109,14 +109,15 @@ def stale(tiny_model):
     return updates
 
 
+@pytest.mark.parametrize("budget", [40, pytest.param(24, marks=pytest.mark.evidence)])
 @pytest.mark.parametrize("recipe", DISTINCT)
-def test_the_loss_is_finite_and_the_gradient_ignores_splits_and_row_order(stale, recipe):
+def test_the_loss_is_finite_and_the_gradient_ignores_splits_and_row_order(stale, recipe, budget):
     expected, results, _ = stale.once(recipe)
     assert all(math.isfinite(loss) for _, loss in results)
     assert expected.isfinite().all() and expected.norm() > 0
     rng = random.Random(1)
     groups = [rng.sample(g.episodes, len(g.episodes)) for g in stale.batch.groups[::-1]]
-    found, _, _ = stale(recipe, budget=24, batch=builders.batch(*groups))
+    found, _, _ = stale(recipe, budget=budget, batch=builders.batch(*groups))
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 

@@ -53,6 +53,7 @@ def test_a_query_is_rewarded_by_what_it_retrieves(job, model, tmp_path):
     rises(job, corpus, recipe="deepretrieval", model=model, reward="retrieved", data=rows)
 
 
+@pytest.mark.evidence
 def test_a_model_plays_the_search_engine(job, model):
     with MockServer(lambda _: "Doc 1: the sum is 4") as server:
         settings = f"tool.search.url={server.url}", "tool.search.model=m", "rollout.max_turns=2"
@@ -60,7 +61,8 @@ def test_a_model_plays_the_search_engine(job, model):
     assert any("sum" in question for question in server.questions)
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(CALLING, ["still_3"]))
+@pytest.mark.evidence
+@pytest.mark.parametrize("recipe", CALLING)
 def test_the_tool_recipes_learn_to_call(job, model, recipe):
     stops = {"rollout.stop_ids": list(range(5, 35))}  # so that most episodes end in good form
     rises(

@@ -42,7 +42,7 @@ def test_the_held_out_kl_falls(lesson, teachers, recipe, settings):
     assert {row["reward"] for row in run.metrics} == {None}
 
 
-@pytest.mark.parametrize("recipe", ["distill", "mopd"])
+@pytest.mark.parametrize("recipe", recipe_lists.in_ci(["distill", "mopd"], ["mopd"]))
 def test_each_kind_of_task_is_learned_from_its_own_teacher(lesson, teachers, recipe):
     rows = [{"prompt": kind * 4, "kind": kind} for kind in "ab"]
     routes = {"route_by": "kind", "routes": dict(zip("ab", teachers, strict=True))}

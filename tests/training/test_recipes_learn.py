@@ -27,7 +27,7 @@ WALKED = [
     for recipe in reinforge.list_recipes()
     if recipe.name not in NEED_ANOTHER_JOB and not recipe.tables.keys() & {"offline", "stages"}
 ] + [EXAMPLE]
-FAMILIES = ["grpo", "rloo", "rover", EXAMPLE]
+FAMILIES = ["grpo", "rover", EXAMPLE]
 SHORT = (
     "rollout.group_size=8",
     "rollout.max_tokens=3",

@@ -54,8 +54,12 @@ def test_it_resumes_bit_for_bit(guided, tmp_path, recipe):
     assert largest_gap(fresh) < 1e-4
 
 
-@pytest.mark.parametrize("objective", recipe_lists.in_ci(OBJECTIVES[1:], ["cispo"]))
-@pytest.mark.parametrize("recipe", STRATEGIES)
+@pytest.mark.parametrize(
+    ("recipe", "objective"),
+    recipe_lists.in_ci(
+        list(itertools.product(STRATEGIES, OBJECTIVES[1:])), [("questa", "cispo"), ("dots", "rloo")]
+    ),
+)
 def test_it_runs_under_two_more_objectives(guided, tmp_path, recipe, objective):
     file = under_objective(recipe, objective, tmp_path)
     run = reinforge.train(**changed(guided, *STRATEGIES[recipe], recipe=file, steps=2))

@@ -1,5 +1,7 @@
 """The recipes of trees and reuse, through `train`."""
 
+import itertools
+
 import pytest
 from support import recipe_lists
 from support.builders import changed
@@ -42,8 +44,12 @@ def test_it_resumes_bit_for_bit(job, tmp_path, recipe):
     assert metric is None or any(row[metric] for row in run.metrics[2:])
 
 
-@pytest.mark.parametrize("objective", recipe_lists.in_ci(OBJECTIVES[1:], ["cispo"]))
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("recipe", "objective"),
+    recipe_lists.in_ci(
+        list(itertools.product(RECIPES, OBJECTIVES[1:])), [("treerl", "cispo"), ("april", "rloo")]
+    ),
+)
 def test_it_runs_under_two_more_objectives(job, tmp_path, recipe, objective):
     file, metric = under_objective(recipe, objective, tmp_path), RECIPES[recipe][1]
     run = reinforge.train(**small(job, recipe) | {"recipe": file, "steps": 4 if metric else 1})

@@ -16,7 +16,7 @@ from reinforge.runs.files import write_json
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync"),
@@ -24,24 +24,31 @@ FLAGS = [
 MARKUP = '</script><script>document.title="ran"</script><img src=x onerror=alert(1)><!--'
 
 
-@pytest.fixture
-def visit():
-    """Opens a file. Afterwards, it must have logged no error and asked for nothing else."""
-    trouble = []
+@pytest.fixture(scope="module")
+def browser():
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-
-        def open_page(path, **options):
-            page = browser.new_page(offline=True, **options)
-            page.on("console", lambda message: trouble.append(message.text))
-            page.on("pageerror", lambda error: trouble.append(error))
-            page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
-            page.on("request", lambda r: r.url == path.as_uri() or trouble.append(r.url))
-            page.goto(path.as_uri())
-            return page
-
-        yield open_page
+        yield browser
         browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. Afterwards, it must have logged no error and asked for nothing else."""
+    trouble = []
+
+    def open_page(path, **options):
+        page = browser.new_page(offline=True, **options)
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
+        page.on("request", lambda r: r.url == path.as_uri() or trouble.append(r.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    for context in browser.contexts:
+        context.close()
     assert trouble == []
 
 
