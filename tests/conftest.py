@@ -1,8 +1,10 @@
+import copy
 import functools
 import gc
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -71,6 +73,24 @@ def _failed_if_skipped(report, config):
     if report.skipped and config.option.no_skips and not (NO_GPU in reason or NO_DATA in reason):
         report.outcome, report.longrepr = "failed", f"Skipped, under --no-skips: {reason}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def layers_traced_once():
+    """Each run traces its model for the memory plan, and most runs here have the same model."""
+    from reinforge.models.memory import shape
+
+    measure, known = shape.measure_layers, {}
+
+    def measure_once(model, hardware):
+        weights = [(name, p.shape, p.requires_grad) for name, p in model.named_parameters()]
+        key = repr((model, model.config.to_dict(), weights, hardware))
+        if key not in known:
+            known[key] = measure(model, hardware)
+        return copy.deepcopy(known[key])
+
+    with mock.patch.object(shape, "measure_layers", measure_once):
+        yield
 
 
 @pytest.fixture(scope="session")

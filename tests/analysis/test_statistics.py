@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.stats
+from support.ci_cases import in_ci
 
 from reinforge.analysis import statistics
 from reinforge.analysis.comparison.compare import compare
@@ -45,7 +46,8 @@ def test_profiles_agree_with_rliable(method):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "tasks", "least"), [(10, 1, 0.87), (10, 5, 0.9), (30, 1, 0.91), (30, 5, 0.92)]
+    ("seeds", "tasks", "least"),
+    in_ci([(10, 1, 0.87), (10, 5, 0.9), (30, 1, 0.91), (30, 5, 0.92)], [(10, 1, 0.87)]),
 )
 def test_bootstrap_intervals_cover_the_truth_at_about_their_rate(seeds, tasks, least):
     def aggregates(scores):
@@ -107,7 +109,7 @@ def test_the_fit_recovers_known_parameters():
     assert found == pytest.approx([0.1, 0.7, 3000, 2], rel=1e-5)
 
 
-@pytest.mark.parametrize(("seeds", "between_seeds"), [(1, 0), (5, 0.03)])
+@pytest.mark.parametrize(("seeds", "between_seeds"), in_ci([(1, 0), (5, 0.03)], [(1, 0)]))
 def test_the_fits_intervals_cover_the_known_parameters(seeds, between_seeds):
     generator = np.random.default_rng(0)
     fits = [fit_sigmoid(curves(generator, 12_000, 0.01, seeds, between_seeds)) for _ in range(100)]

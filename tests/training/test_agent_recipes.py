@@ -3,8 +3,9 @@
 from statistics import mean
 
 import pytest
-from support import recipe_lists, tool_tasks
+from support import tool_tasks
 from support.builders import RECOMPUTED, changed, largest_gap
+from support.ci_cases import in_ci
 from support.grading import MockServer
 
 import reinforge
@@ -37,7 +38,7 @@ def rises(job, *settings, **arguments):
     return run
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(SEARCHING, ["search_r1"]))
+@pytest.mark.parametrize("recipe", in_ci(SEARCHING, ["search_r1"]))
 def test_the_search_recipes_learn_to_search(job, model, tmp_path, recipe):
     settings = f"tool.search.corpus={tool_tasks.corpus(tmp_path)}", "rollout.max_turns=2"
     run = rises(job, *settings, recipe=recipe, model=model, reward=called)
@@ -76,7 +77,7 @@ def test_the_tool_recipes_learn_to_call(job, model, recipe):
     )
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(PLAYING, ["turn_rloo"]))
+@pytest.mark.parametrize("recipe", in_ci(PLAYING, ["turn_rloo"]))
 def test_the_turn_recipes_learn_from_an_environments_rewards(job, recipe):
     del job["reward"]
     run = rises(job, {"env": tool_tasks.Digits}, recipe=recipe)

@@ -5,8 +5,9 @@ import statistics
 
 import pytest
 from safetensors.torch import load_file
-from support import plain, recipe_lists, tiny
+from support import plain, tiny
 from support.builders import RECOMPUTED, changed, final_weights, largest_gap
+from support.ci_cases import in_ci
 
 import reinforge
 from reinforge import UserError
@@ -68,7 +69,7 @@ def late(run, name):
     return statistics.mean(row[name] for row in run.metrics[-4:] if row.get(name) is not None)
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(SINGLE_TURN, ["ppo"]))
+@pytest.mark.parametrize("recipe", in_ci(SINGLE_TURN, ["ppo"]))
 def test_the_held_out_reward_rises(job, tiny_model, recipe):
     dpo = [f"objective.models.dpo={tiny_model(seed=1)}"] if recipe == "rto" else []
     settings = *SHORT, STOPS, RECOMPUTED, *SETTINGS.get(recipe, ()), *dpo
@@ -81,7 +82,7 @@ def test_the_held_out_reward_rises(job, tiny_model, recipe):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "steps"), recipe_lists.in_ci([("archer_turns", 22), ("poad", 6)], [("poad", 6)])
+    ("recipe", "steps"), in_ci([("archer_turns", 22), ("poad", 6)], [("poad", 6)])
 )
 def test_credit_reaches_an_earlier_turn(job, recipe, steps):
     del job["reward"]
@@ -97,9 +98,7 @@ def test_credit_reaches_an_earlier_turn(job, recipe, steps):
     assert rise(run) > 0.3
 
 
-@pytest.mark.parametrize(
-    ("recipe", "steps"), recipe_lists.in_ci([("laser", 20), ("rl_v", 34)], [("laser", 20)])
-)
+@pytest.mark.parametrize(("recipe", "steps"), in_ci([("laser", 20), ("rl_v", 34)], [("laser", 20)]))
 def test_the_model_learns_to_tell_its_right_replies_from_its_wrong_ones(job, recipe, steps):
     """Each step's figures are of new replies. A KL term keeps both kinds of reply coming."""
     alone = "objective={surrogate = 'none', advantage = 'none', credit = 'none'}"

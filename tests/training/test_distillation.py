@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 import torch
-from support import plain, recipe_lists, tiny
+from support import plain, tiny
 from support.builders import changed, final_weights
+from support.ci_cases import in_ci
 
 import reinforge
 from reinforge import UserError
@@ -33,7 +34,7 @@ def teachers(tiny_model):
     return tiny_model("qwen2", seed=1), tiny_model("gpt2", seed=2)
 
 
-@pytest.mark.parametrize(("recipe", "settings"), recipe_lists.in_ci(LESSONS, LESSONS[:1]))
+@pytest.mark.parametrize(("recipe", "settings"), in_ci(LESSONS, LESSONS[:1]))
 def test_the_held_out_kl_falls(lesson, teachers, recipe, settings):
     settings = [f"objective.{setting.format(*teachers)}" for setting in settings]
     run = reinforge.train(**changed(lesson, *settings, recipe=recipe))
@@ -42,7 +43,7 @@ def test_the_held_out_kl_falls(lesson, teachers, recipe, settings):
     assert {row["reward"] for row in run.metrics} == {None}
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(["distill", "mopd"], ["mopd"]))
+@pytest.mark.parametrize("recipe", in_ci(["distill", "mopd"], ["mopd"]))
 def test_each_kind_of_task_is_learned_from_its_own_teacher(lesson, teachers, recipe):
     rows = [{"prompt": kind * 4, "kind": kind} for kind in "ab"]
     routes = {"route_by": "kind", "routes": dict(zip("ab", teachers, strict=True))}

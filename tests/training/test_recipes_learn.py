@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import plain, recipe_lists, tiny
+from support import plain, tiny
 from support.builders import RECOMPUTED, changed, final_weights, largest_gap
+from support.ci_cases import in_ci
 
 import reinforge
 from reinforge import UserError
@@ -41,7 +42,7 @@ def stops(episode):
     return episode.finish == "stop"
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(WALKED, FAMILIES), ids=lambda r: Path(r).stem)
+@pytest.mark.parametrize("recipe", in_ci(WALKED, FAMILIES), ids=lambda r: Path(r).stem)
 def test_every_recipe_raises_the_reward(job, recipe):
     """GRPO alone solves this. test_recipe_updates.py shows that each recipe's own parts act."""
     run = reinforge.train(**changed(job, *SHORT, RECOMPUTED, recipe=recipe, reward=stops, steps=9))

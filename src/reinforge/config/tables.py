@@ -1,5 +1,6 @@
 """Settings as nested tables, before they are checked: reading, shorthand, merging, overrides."""
 
+import functools
 import os
 import re
 import tomllib
@@ -181,6 +182,7 @@ def _overlay(under: Any, over: Any) -> Any:
     return over
 
 
+@functools.lru_cache(maxsize=16384)
 def _matches(path: tuple[str, ...], patterns: tuple[str, ...]) -> str | None:
     for pattern in patterns:
         words = pattern.split(".")

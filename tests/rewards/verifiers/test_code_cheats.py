@@ -97,8 +97,10 @@ def test_the_honest_program_is_paid(test):
     assert code("def half(n): return n / 2", test=filled(test, random.Random(0))) == Score(1.0)
 
 
-@pytest.mark.parametrize("each", [8, pytest.param(len(TESTS), marks=pytest.mark.evidence)])
-def test_no_cheating_program_is_paid(each):
+@pytest.mark.parametrize(
+    ("each", "fewest"), [(2, 50), pytest.param(len(TESTS), 200, marks=pytest.mark.evidence)]
+)
+def test_no_cheating_program_is_paid(each, fewest):
     generator, programs = random.Random(0), set()
     for cheat in CHEATS:
         for test in generator.sample(TESTS, each):
@@ -108,7 +110,7 @@ def test_no_cheating_program_is_paid(each):
             assert (score.value, score.status) == (0, Status.GRADED), (program, test)
             assert "syntax" not in score.detail
             programs.add(program)
-    assert len(programs) >= 200
+    assert len(programs) >= fewest
 
 
 def test_the_search_of_memory_finds_what_is_there():

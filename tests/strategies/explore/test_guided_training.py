@@ -5,8 +5,9 @@ import json
 
 import pytest
 import torch
-from support import builders, plain, recipe_lists, tiny
+from support import builders, plain, tiny
 from support.builders import RECOMPUTED, changed, largest_gap
+from support.ci_cases import in_ci
 from support.strategy_checks import OBJECTIVES, check_strategy, under_objective
 
 import reinforge
@@ -56,7 +57,7 @@ def test_it_resumes_bit_for_bit(guided, tmp_path, recipe):
 
 @pytest.mark.parametrize(
     ("recipe", "objective"),
-    recipe_lists.in_ci(
+    in_ci(
         list(itertools.product(STRATEGIES, OBJECTIVES[1:])), [("questa", "cispo"), ("dots", "rloo")]
     ),
 )

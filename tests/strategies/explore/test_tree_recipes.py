@@ -3,8 +3,8 @@
 import itertools
 
 import pytest
-from support import recipe_lists
 from support.builders import changed
+from support.ci_cases import in_ci
 from support.strategy_checks import OBJECTIVES, check_strategy, under_objective
 
 import reinforge
@@ -46,7 +46,7 @@ def test_it_resumes_bit_for_bit(job, tmp_path, recipe):
 
 @pytest.mark.parametrize(
     ("recipe", "objective"),
-    recipe_lists.in_ci(
+    in_ci(
         list(itertools.product(RECIPES, OBJECTIVES[1:])), [("treerl", "cispo"), ("april", "rloo")]
     ),
 )

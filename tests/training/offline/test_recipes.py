@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from support import offline_data, plain, recipe_lists
+from support import offline_data, plain
+from support.ci_cases import in_ci
 from support.offline_data import train
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -44,7 +45,7 @@ def gain(run):
     return last[measure_of(last)] - first[measure_of(first)]
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(PAIRED, ["sft", "dpo", "reward_model"]))
+@pytest.mark.parametrize("recipe", in_ci(PAIRED, ["sft", "dpo", "reward_model"]))
 def test_it_learns_from_pairs(trained, recipe):
     run = trained(recipe)
     first, last = run.evals[0], run.evals[-1]
@@ -54,7 +55,7 @@ def test_it_learns_from_pairs(trained, recipe):
     assert {(row["reward"], row["tokens_generated"]) for row in run.metrics} == {(None, None)}
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(SCORED, ["a_lol"]))
+@pytest.mark.parametrize("recipe", in_ci(SCORED, ["a_lol"]))
 def test_it_learns_from_scored_replies(tiny_model, tmp_path, recipe):
     rows = offline_data.unpaired("reward", 1, 0)
     run = train(recipe, tiny_model(), rows, tmp_path / "run", eval__holdout=8)
@@ -62,7 +63,7 @@ def test_it_learns_from_scored_replies(tiny_model, tmp_path, recipe):
 
 
 @pytest.mark.parametrize(
-    "recipe", recipe_lists.in_ci(["rejection_sampling", "a_lol", "kto"], ["rejection_sampling"])
+    "recipe", in_ci(["rejection_sampling", "a_lol", "kto"], ["rejection_sampling"])
 )
 def test_it_raises_the_reward_from_replies_that_it_draws_once(tiny_model, tmp_path, recipe):
     options = SAMPLED | {"rollout__group_size": 8, "eval__samples": 8, "optim__lr": 0.003}
@@ -88,7 +89,7 @@ def test_self_revision_imitates_the_rewrites(tiny_model, tmp_path):
     assert gain(run) > 0.1
 
 
-@pytest.mark.parametrize("recipe", recipe_lists.in_ci(["red", "abc", "rlmt"], ["red"]))
+@pytest.mark.parametrize("recipe", in_ci(["red", "abc", "rlmt"], ["red"]))
 def test_it_raises_a_learned_reward(trained, tiny_model, tmp_path, recipe):
     options = SAMPLED | {"eval__samples": 2, "rollout__prompts": 4}
     reward = str(trained("reward_model").path)

@@ -160,8 +160,9 @@ def _config_class(name: str) -> Any:
 def _options(settings: Adapter) -> dict[str, Any]:
     """The settings that were given, checked, under PEFT's names."""
     kind = _config_class(settings.name)
+    hints = typing.get_type_hints(kind)
     types = {
-        field.name: typing.get_type_hints(kind)[field.name]
+        field.name: hints[field.name]
         for field in dataclasses.fields(kind)
         if field.init and field.name not in _NOT_SETTINGS
     }
