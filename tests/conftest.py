@@ -4,14 +4,15 @@ import gc
 import json
 import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's own 15, other tests starve its workers
+TESTS = Path(__file__).parent
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 NO_GPU, NO_DATA = "needs a CUDA device", "the real data sets are not in ../shared/data"
+LAYER_SIZES = {}
 
 # A worker takes a whole file of `make test-real`. A long one that came last would idle the other.
 LONGEST_FILES = (
@@ -75,22 +76,21 @@ def _failed_if_skipped(report, config):
     return report
 
 
-@pytest.fixture(scope="session", autouse=True)
-def layers_traced_once():
+@pytest.fixture(autouse=True)
+def layers_traced_once(request, monkeypatch):
     """Each run traces its model for the memory plan, and most runs here have the same model."""
-    from reinforge.models.memory import shape
-
-    measure, known = shape.measure_layers, {}
+    if request.path.relative_to(TESTS).parts[0] in ("models", "integration"):  # they test the trace
+        return
+    from reinforge.models.memory import layer_sizes
 
     def measure_once(model, hardware):
         weights = [(name, p.shape, p.requires_grad) for name, p in model.named_parameters()]
         key = repr((model, model.config.to_dict(), weights, hardware))
-        if key not in known:
-            known[key] = measure(model, hardware)
-        return copy.deepcopy(known[key])
+        if key not in LAYER_SIZES:
+            LAYER_SIZES[key] = layer_sizes.measure_layers(model, hardware)
+        return copy.deepcopy(LAYER_SIZES[key])
 
-    with mock.patch.object(shape, "measure_layers", measure_once):
-        yield
+    monkeypatch.setattr("reinforge.models.memory.shape.measure_layers", measure_once)
 
 
 @pytest.fixture(scope="session")

@@ -36,6 +36,7 @@ with connect(ClusterSettings(reward_workers=1)) as cluster:
 """
 
 
+@pytest.mark.slow
 def test_ray_is_not_imported_without_the_section(job):
     job |= {"steps": 1, "out": str(job["out"]), "model": str(job["model"])}
     script = f"import reinforge, sys; reinforge.train(**{job}); assert 'ray' not in sys.modules"

@@ -37,6 +37,7 @@ def test_a_change_to_one_is_refused_on_resume(job, folder):
         reinforge.train(out=job["out"], resume=True, steps=3)
 
 
+@pytest.mark.slow
 def test_their_copies_serve_when_they_are_gone(job, folder):
     code = job["out"] / "code"
     assert {str(f.relative_to(code)): f.read_text() for f in code.rglob("*.py")} == FILES

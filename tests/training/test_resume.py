@@ -153,6 +153,7 @@ def wait_for(process, words):
     pytest.fail(f"it never said {words!r}: {''.join(lines)}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops_and_the_folder_is_not_shared(job, tmp_path, number):
     with start(job | {"steps": 100000}) as process:

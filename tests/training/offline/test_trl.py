@@ -131,7 +131,7 @@ def test_loss_and_gradient_are_trls(tiny_model, tmp_path, name):
     loss = trainer.compute_loss(trainer.model, trainer.data_collator(theirs))
 
     overrides = offline_data.SMALL | {"rollout.prompts": len(rows), "optim.max_grad_norm": 0}
-    overrides["offline_data.chat"] = not any(isinstance(cell, str) for cell in rows[0].values())
+    overrides["data.chat"] = not any(isinstance(cell, str) for cell in rows[0].values())
     settings = resolve(flag_layers({"recipe": recipe, "model": folder, "data": rows}, overrides))
     with load_rewards(settings) as rewards, EnvFactory(settings) as env_factory:
         tasks, backend = load_task_sets(settings), LocalBackend(settings)
