@@ -115,10 +115,10 @@ def exactness(_: argparse.Namespace, draws: int = 20_000) -> None:
     from reinforge.core.protocols import Request
     from reinforge.core.records import Finish, Sampling
     from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler
-    from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, RIGHT, standard_world
+    from reinforge.experiments.audit.policy import MAX_TOKENS, PROMPT_IDS, RIGHT, standard_policy
     from reinforge.strategies.draw.drafts import Draft, DraftSampler
 
-    world, ids, sampling = standard_world(), PROMPT_IDS[1], Sampling(MAX_TOKENS)
+    world, ids, sampling = standard_policy(), PROMPT_IDS[1], Sampling(MAX_TOKENS)
     before = ScriptedSampler(Outcomes(world))
 
     async def counts(now: Any, lenience: float | None) -> Counter:

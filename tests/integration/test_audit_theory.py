@@ -10,11 +10,11 @@ import torch
 
 from reinforge.experiments.audit.api import audit, audit_settings, measure
 from reinforge.experiments.audit.figures import figures_of
-from reinforge.experiments.audit.world import Divergence, standard_world
+from reinforge.experiments.audit.policy import Divergence, standard_policy
 
 pytestmark = pytest.mark.slow
 
-WORLD = standard_world()
+WORLD = standard_policy()
 STALE = WORLD.drifted(0.5)
 OPTIONS = [[0, 1, 2, 3, 4], [0, 1, 4], [0, 1, 4], [0, 4]]  # 0 is right, and 4 thinks on
 REPLIES = [(4,) * t + (v,) for t, own in enumerate(OPTIONS) for v in own if v != 4 or t == 3]

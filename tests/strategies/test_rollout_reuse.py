@@ -12,7 +12,7 @@ from reinforge.config.settings import ModelSettings
 from reinforge.core.protocols import Request, Weights
 from reinforge.core.records import Author, Finish, Group, Role, Sampling, Task
 from reinforge.core.scores import Place, Score
-from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, THINK
+from reinforge.experiments.audit.policy import MAX_TOKENS, PROMPT_IDS, THINK
 from reinforge.models.files.source import open_model
 from reinforge.models.text.chat import Chat
 from reinforge.sampling.sampler import LocalSampler

@@ -4,11 +4,17 @@ import asyncio
 from dataclasses import replace
 
 from reinforge.core.records import Group, Sampling, Task
+from reinforge.experiments.audit.policy import (
+    MAX_TOKENS,
+    PROMPTS,
+    RIGHT,
+    THINK,
+    standard_policy,
+)
 from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, Words
-from reinforge.experiments.audit.world import MAX_TOKENS, PROMPTS, RIGHT, THINK, standard_world
 from reinforge.strategies.rollouts import Rollouts
 
-WORLD = standard_world()
+WORLD = standard_policy()
 TASK = Task(PROMPTS[1], "prompt")
 
 

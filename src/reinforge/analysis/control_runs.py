@@ -51,22 +51,22 @@ class ControlRecords:
         envs, steps = self.config["control"]["envs"], self.metrics[-1]["step"]
         if envs and steps >= 5000 * envs and not column(self.metrics, "reward"):
             finding = f"none has in {steps // envs:,} steps of each environment."
-            cure = "If they never do, give them a limit: --set env.max_episode_steps=1000."
-            yield Diagnosis("no_endings", "no episode has ended", finding, cure)
+            advice = "If they never do, give them a limit: --set env.max_episode_steps=1000."
+            yield Diagnosis("no_endings", "no episode has ended", finding, advice)
 
     def _over_limit(self) -> Iterator[Diagnosis]:
         limit = self.config.get("constraint", {}).get("limit", math.inf)
         if (cost := level(History(self.metrics).latest, "cost")) > limit + abs(limit) / 10:
             finding = f"the latest episodes cost {cost:.3g} on average, and the limit is {limit:g}."
-            cure = "Train for longer, or have constraint.multiplier raise the price faster."
-            yield Diagnosis("over_limit", "over the cost limit", finding, cure)
+            advice = "Train for longer, or have constraint.multiplier raise the price faster."
+            yield Diagnosis("over_limit", "over the cost limit", finding, advice)
 
     def _unlearned(self) -> Iterator[Diagnosis]:
         rounds = [row for row in self.metrics if row.get("preference_accuracy") is not None][-10:]
         if len(rounds) == 10 and (share := level(rounds, "preference_accuracy")) < 0.55:
-            finding = f"it foresaw {share:.0%} of the teacher's answers in the last 10 rounds."
-            cure = "If the return is low too, raise preferences.per_round or preferences.updates."
-            yield Diagnosis("guessing", "the learned reward is unsure", finding, cure, "note")
+            finding = f"it predicted {share:.0%} of the teacher's answers in the last 10 rounds."
+            advice = "If the return is low too, raise preferences.per_round or preferences.updates."
+            yield Diagnosis("guessing", "the learned reward is unsure", finding, advice, "note")
 
     def _trend(self) -> Iterator[Diagnosis]:
         if len(evals := self.evaluations) < 2:
@@ -79,17 +79,17 @@ class ControlRecords:
             return "the evaluated return went from {} to {}.".format(*ends)
 
         if _is_above(best, last):
-            cure = "`--checkpoint best` has the earlier policy. If it recurs, lower optim.lr."
-            yield Diagnosis("falling", "the return has fallen", change(best), cure)
+            advice = "`--checkpoint best` has the earlier policy. If it recurs, lower optim.lr."
+            yield Diagnosis("falling", "the return has fallen", change(best), advice)
         elif _is_above(last, middle) and last[MEASURE] > evals[-2][MEASURE]:
             yield Diagnosis("learning", "learning", change(middle), "More steps may help.", "good")
         elif _is_above(last, first):
             yield Diagnosis("levelled", "learned, then levelled off", change(first), kind="good")
         else:
-            cure = " ".join(self._cures_for_stalling())
-            yield Diagnosis("stalled", "no clear progress", change(first), cure, "note")
+            advice = " ".join(self._advice_for_stalling())
+            yield Diagnosis("stalled", "no clear progress", change(first), advice, "note")
 
-    def _cures_for_stalling(self) -> Iterator[str]:
+    def _advice_for_stalling(self) -> Iterator[str]:
         """Only those that this run has not taken already."""
         if not self.config["control"]["envs"]:
             yield "Try more steps, or data with better episodes."

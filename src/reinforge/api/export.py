@@ -10,7 +10,7 @@ from reinforge.config.keywords import called_from_python
 from reinforge.config.resolve import resolve
 from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
-from reinforge.runs.files import PathLike, folder_aside
+from reinforge.runs.files import PathLike, atomic_folder
 from reinforge.runs.lineage import run_layer
 from reinforge.runs.progress import headline, show_messages
 from reinforge.runs.run import Run, weights_of
@@ -62,7 +62,7 @@ def export(
     chat = Chat(source, settings.data.chat)
     start = Path(settings.model.checkpoint or settings.model.name)
     try:
-        with folder_aside(folder) as aside:
+        with atomic_folder(folder) as aside:
             if label:
                 save_reward_model(model, read_heads(start)[label], source, chat, aside, others)
             else:

@@ -16,7 +16,7 @@ def command(
     step: Annotated[int, Option(help="The step at which schedules are read.")] = 1,
     kl: Annotated[
         float | None,
-        Option(metavar="WEIGHT", help="Of the reverse KL in the target. Default: the recipe's."),
+        Option(metavar="WEIGHT", help="The target's reverse KL weight. Default: the recipe's."),
     ] = None,
     batches: Annotated[
         int | None, Option(help="Sample this many batches: more give narrower error bars.")

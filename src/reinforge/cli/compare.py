@@ -22,7 +22,7 @@ def command(
     ],
     metric: Annotated[
         str | None,
-        Option(metavar="NAME", help="mean_reward (the default), reward/LABEL, pass@4, ..."),
+        Option(metavar="NAME", help="The score: mean_reward (default), reward/LABEL, pass@4, ..."),
     ] = None,
     at_equal: Annotated[
         str | None,

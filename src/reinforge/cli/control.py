@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import reinforge.control
-from reinforge.cli import control_data, control_eval, control_export
-from reinforge.cli.options import Json, Seed, Set
+from reinforge.cli import control_data, control_eval, options
 from reinforge.cli.recipes import show
 from reinforge.core.garbage_collection import mark_as_command
+from reinforge.runs.progress import printable
 
 app = Typer(
     help="Train and score agents in Gymnasium environments.",
@@ -21,7 +21,7 @@ app = Typer(
 
 @app.command("train")
 def train(
-    config: Annotated[Path | None, Argument(help="A TOML file of settings.")] = None,
+    config: options.Config = None,
     recipe: Annotated[
         str | None, Option(metavar="NAME", help="The method: a name or a .toml file. Default: ppo.")
     ] = None,
@@ -31,17 +31,14 @@ def train(
     data: Annotated[
         str | None, Option(metavar="SET", help="Recorded episodes: a Minari set or an HDF5 file.")
     ] = None,
-    out: Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")] = None,
-    steps: Annotated[int | None, Option(help="Environment steps in all; offline, updates.")] = None,
-    seed: Seed = None,
-    overrides: Set = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
-    start_from: Annotated[
-        Path | None,
-        Option("--from", metavar="RUN", help="Start from a run's networks and settings."),
-    ] = None,
+    out: options.Out = None,
+    steps: Annotated[int | None, Option(help="Environment steps, or updates if offline.")] = None,
+    seed: options.Seed = None,
+    overrides: options.Set = None,
+    resume: options.Resume = False,
+    start_from: options.StartFrom = None,
 ) -> None:
-    """Train an agent. Flags beat the file, and the file beats the recipe."""
+    """Train an agent. Flags override the config file, which overrides the recipe."""
     run = reinforge.control.train(
         config,
         recipe=recipe,
@@ -61,13 +58,20 @@ def train(
 app.command("eval")(control_eval.command)
 app.command("record")(control_data.record)
 app.command("estimate")(control_data.estimate)
-app.command("export")(control_export.command)
+
+
+@app.command("export")
+def export(
+    run: options.ControlRun,
+    file: Annotated[Path, Argument(help="The .onnx file to write.")],
+    checkpoint: options.Checkpoint = "last",
+) -> None:
+    """Write a policy as an ONNX file, which includes its normalisation and action scaling."""
+    path = reinforge.control.export(run, file, checkpoint=checkpoint)
+    print(printable(f"The policy is in {path}. ONNX Runtime gives the same actions."))
 
 
 @app.command("recipes")
-def recipes(
-    name: Annotated[str | None, Argument(help="A recipe's name, or a .toml file.")] = None,
-    as_json: Json = False,
-) -> None:
+def recipes(name: options.RecipeName = None, as_json: options.Json = False) -> None:
     """List the methods for control, or explain one."""
     show("control", name, as_json)

@@ -12,32 +12,32 @@ from typing import Annotated
 from typer import Argument, Option
 
 import reinforge.control
-from reinforge.cli.options import Json, Set
-from reinforge.runs.progress import printable, show_messages
+from reinforge.cli.options import SEED, Json, Set
+from reinforge.runs.progress import aligned, printable, show_messages
 
-Policies = Annotated[list[str], Argument(metavar="RUN...", help="Control runs, or `random`.")]
+Policies = Annotated[list[str], Argument(metavar="RUN...", help="Run folders, or `random`.")]
 Checkpoints = Annotated[
     list[str] | None,
-    Option(metavar="WHICH", help="best, last (the default), all or a number. Repeatable."),
+    Option(metavar="WHICH", help="last (the default), best, all or a number. Repeatable."),
 ]
-_NOISE = "The chance of a random action; if continuous, the deviation as a share of half the range."
+_NOISE = "The chance of a random action or, if continuous, the noise as a share of half the range."
 
 
 def record(
     policies: Policies,
     out: Annotated[Path, Option(metavar="DIR", help="The new Minari set's folder.")],
-    episodes: Annotated[int, Option(min=1, help="In all, divided evenly.")] = 100,
+    episodes: Annotated[int, Option(min=1, help="Episodes in all, shared by the policies.")] = 100,
     noise: Annotated[list[float] | None, Option(help=f"{_NOISE} Repeatable.")] = None,
     checkpoint: Checkpoints = None,
-    env: Annotated[str | None, Option(metavar="NAME", help="Default: the first run's.")] = None,
+    env: Annotated[
+        str | None, Option(metavar="NAME", help="The environment. Default: the first run's.")
+    ] = None,
     videos: Annotated[bool, Option("--videos", help="Also write a GIF of each episode.")] = False,
-    seed: Annotated[int, Option(help="Every random choice derives from it.")] = 0,
+    seed: Annotated[int, Option(help=SEED)] = 0,
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
     """Record policies' episodes as a Minari data set."""
-    from reinforge.analysis.comparison.text import aligned
-
     show_messages()
     if videos:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame looks for a screen
@@ -66,17 +66,15 @@ def record(
 def estimate(
     policies: Policies,
     data: Annotated[str, Option(metavar="SET", help="A Minari set or an HDF5 file.")],
-    discount: Annotated[float, Option(help="At 1, returns are those of `control eval`.")] = 1.0,
+    discount: Annotated[float, Option(help="The discount; `control eval` uses 1.")] = 1.0,
     horizon: Annotated[
-        int | None, Option(help="An episode's most steps. Default: the set's time limit.")
+        int | None, Option(help="The most steps in an episode. Default: the set's time limit.")
     ] = None,
     noise: Annotated[float, Option(help=f"Judge the policies with this noise. {_NOISE}")] = 0.0,
     checkpoint: Checkpoints = None,
     as_json: Json = False,
 ) -> None:
     """Estimate and rank policies from recorded episodes, without the environment."""
-    from reinforge.analysis.comparison.text import aligned
-
     show_messages()
     found = reinforge.control.estimate(
         policies,
@@ -91,7 +89,7 @@ def estimate(
     if as_json:
         print(json.dumps(found.as_json()))
         return
-    rows = {name: vars(own) for name, own in found.policies.items()}
+    rows = {name: vars(estimates) for name, estimates in found.policies.items()}
     keys = [k for k in next(iter(rows.values())) if any(r[k] is not None for r in rows.values())]
     table = [[name, *(_shown(row[key], ".4g") for key in keys)] for name, row in rows.items()]
     print(f"Returns in {found.horizon} steps, with 95% intervals:")

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import reinforge.control
-from reinforge.cli.options import Json, Seed, Set
+from reinforge.cli.options import Checkpoint, ControlRun, Json, Seed, Set
 from reinforge.runs.files import Row
-from reinforge.runs.progress import printable
+from reinforge.runs.progress import aligned, printable
 
 
 def command(
-    run: Annotated[Path, Argument(help="A run of `control train`.")],
-    episodes: Annotated[int | None, Option(min=1, help="Default: eval.episodes.")] = None,
-    checkpoint: Annotated[str, Option(help="best, last or a number.")] = "last",
+    run: ControlRun,
+    episodes: Annotated[
+        int | None, Option(min=1, help="How many to play. Default: eval.episodes.")
+    ] = None,
+    checkpoint: Checkpoint = "last",
     env: Annotated[
-        str | None, Option(metavar="NAME", help="Another environment than the run's.")
+        str | None, Option(metavar="NAME", help="The environment. Default: the run's.")
     ] = None,
     vary: Annotated[
         list[str] | None,
@@ -29,7 +31,7 @@ def command(
         ),
     ] = None,
     video: Annotated[
-        Path | None, Option(metavar="FILE", help="Film an episode, as a .gif or .mp4 file.")
+        Path | None, Option(metavar="FILE", help="Record an episode as a .gif or .mp4 file.")
     ] = None,
     seed: Seed = None,
     overrides: Set = None,
@@ -53,8 +55,6 @@ def command(
 
 
 def _lines(row: Row) -> Iterator[str]:
-    from reinforge.analysis.comparison.text import aligned
-
     cost = f", cost {row['mean_cost']:.2f}" if "mean_cost" in row else ""
     yield (
         f"Mean return {row['mean_return']:.2f} over {row['episodes']} episodes "

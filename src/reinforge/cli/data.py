@@ -35,7 +35,7 @@ def command(
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Show how a file is read."""
+    """Show the prompts and answers that training would read from a data file."""
     from reinforge.config.settings import OfflineSettings
     from reinforge.data.examples import holds_pairs
     from reinforge.data.tasks import open_sources
@@ -83,14 +83,14 @@ def _replies(task: Task) -> tuple[OfflineReply, ...]:
 
 
 def _as_json(task: Task) -> str:
-    own = {"prompt": task.prompt, "answer": task.answer}
+    row = {"prompt": task.prompt, "answer": task.answer}
     if replies := _replies(task):
-        own["replies"] = [{"content": r.content, "role": r.role, "score": r.score} for r in replies]
+        row["replies"] = [{"content": r.content, "role": r.role, "score": r.score} for r in replies]
     if task.template_args:
-        own["template_args"] = task.template_args
+        row["template_args"] = task.template_args
     if task.source:
-        own["source"] = task.source
-    row = own | {key: cell for key, cell in task.columns.items() if key not in own}
+        row["source"] = task.source
+    row = row | {key: cell for key, cell in task.columns.items() if key not in row}
     try:
         return json.dumps(row, default=str, allow_nan=False)
     except (ValueError, TypeError):

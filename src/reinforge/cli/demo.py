@@ -4,13 +4,13 @@ from typing import Annotated
 from typer import Option
 
 import reinforge
-from reinforge.cli.options import Set
+from reinforge.cli.options import SEED, Set
 
 
 def command(
     out: Annotated[Path | None, Option(help="The run folder. Default: runs/demo.")] = None,
-    seed: Annotated[int, Option(help="Every random choice derives from it.")] = 0,
+    seed: Annotated[int, Option(help=SEED)] = 0,
     overrides: Set = None,
 ) -> None:
-    """A first run: teach a small model a task in a few minutes, on any machine."""
+    """Teach a small model a task in a few minutes, on any machine, as a first run."""
     reinforge.demo(out, seed=seed, set=overrides)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import reinforge
 from reinforge.cli.options import Agent, Data, Env, Json, Reward, Seed, Set, Tool
-from reinforge.runs.progress import number, printable
+from reinforge.runs.progress import aligned, number, printable
 
 if TYPE_CHECKING:
     from reinforge.evaluation.measurement import Measurement
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    model: Annotated[str, Argument(metavar="MODEL_OR_RUN")],
+    model: Annotated[str, Argument(metavar="MODEL_OR_RUN", help="A model's name, or a folder.")],
     data: Data = None,
     reward: Reward = None,
     tool: Tool = None,
@@ -24,11 +24,11 @@ def command(
     agent: Agent = None,
     samples: Annotated[int | None, Option(help="Replies per task. Default: 1.")] = None,
     checkpoint: Annotated[
-        str | None, Option(help="Of a run: last (the default), best, or a step.")
+        str | None, Option(help="A run's checkpoint: last (the default), best, or a step.")
     ] = None,
     against: Annotated[
         str | None,
-        Option(metavar="MODEL_OR_RUN", help="Pair it with another; base is where a run began."),
+        Option(metavar="MODEL_OR_RUN", help="Compare with this one. `base` is the run's start."),
     ] = None,
     unsolved: Annotated[
         Path | None, Option(metavar="FILE", help="Write the rows that no reply passed, as JSONL.")
@@ -37,7 +37,7 @@ def command(
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Score a model. A run brings its own prompt settings, rewards and held-out tasks."""
+    """Score a model. A run is scored with its prompt settings, rewards and held-out tasks."""
     with contextlib.redirect_stdout(sys.stderr):  # a user's file may print
         result = reinforge.evaluate(
             model,
@@ -62,8 +62,6 @@ def command(
 
 
 def _measured(result: "Measurement") -> str:
-    from reinforge.analysis.comparison.text import aligned
-
     table = [[name, number(value)] for name, value in result.metrics.items()]
     if result.against:
         name, other = result.against
@@ -72,10 +70,8 @@ def _measured(result: "Measurement") -> str:
 
 
 def _as_text(result: "Evaluation") -> str:
-    from reinforge.analysis.comparison.text import aligned
-
-    own, against = _cells(result), result.against
-    table = [[name, cell] for name, cell in own.items()]
+    cells, against = _cells(result), result.against
+    table = [[name, cell] for name, cell in cells.items()]
     if against:
         theirs = _cells(against.evaluation)
         gaps = {f"pass@{k}": gap for k, gap in against.pass_at.items()}
@@ -100,6 +96,6 @@ def _cells(result: "Evaluation") -> dict[str, str]:
     return (
         {"mean reward": reward(result)}
         | ({"greedy reward": reward(result.greedy)} if result.greedy else {})
-        | {f"{name}: {own.tasks} tasks": reward(own) for name, own in result.sources.items()}
+        | {f"{name}: {part.tasks} tasks": reward(part) for name, part in result.sources.items()}
         | {name: number(value) for name, value in (rows | result.metrics).items()}
     )

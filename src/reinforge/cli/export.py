@@ -4,13 +4,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 import reinforge
+from reinforge.cli.options import Checkpoint
 
 
 def command(
     run: Annotated[Path, Argument(help="The run folder.")],
     folder: Annotated[Path, Argument(metavar="DIR", help="Where to write the model.")],
-    checkpoint: Annotated[str, Option(help="last, best, or a step.")] = "last",
-    merge: Annotated[bool, Option("--merge", help="Fold an adapter into its base.")] = False,
+    checkpoint: Checkpoint = "last",
+    merge: Annotated[bool, Option("--merge", help="Merge LoRA into the base weights.")] = False,
     average_with: Annotated[
         list[Path] | None,
         Option(metavar="RUN", help="Another reward model, to average weights with. Repeatable."),

@@ -1,33 +1,31 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-Data = Annotated[
-    str | None,
-    Option(
-        metavar="FILE",
-        help="A JSONL, JSON, CSV, xlsx or Parquet file, a Hub id, or generated:NAME.",
-    ),
-]
-Reward = Annotated[
-    list[str] | None,
-    Option(metavar="NAME", help="math, code, ..., file.py:function or a reward model. Repeatable."),
-]
-Tool = Annotated[
-    list[str] | None,
-    Option(metavar="NAME", help="python, search, sql, ... or file.py:function. Repeatable."),
-]
-Env = Annotated[
-    str | None, Option(metavar="NAME", help="An environment: wordle, ... or file.py:Class.")
-]
-Agent = Annotated[
-    str | None, Option(metavar="FILE:NAME", help="Your own loop: run(task, base_url, api_key).")
-]
-Set = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Any setting, as in optim.lr=1e-5. Repeatable."),
-]
-Seed = Annotated[int | None, Option(help="Every random choice derives from it.")]
-Json = Annotated[bool, Option("--json", help="Print only JSON.")]
+_DATA = "The tasks: a JSONL, JSON, CSV, xlsx or Parquet file, a Hub id, or generated:NAME."
+_REWARD = "A verifier such as math or code, file.py:function, or a reward model. Repeatable."
+_TOOL = "A tool for the model to call: python, search, sql, ... or file.py:function. Repeatable."
+_ENV = "An environment that answers the model's turns: wordle, maze, ... or file.py:Class."
+_AGENT = "Your function that plays each episode. It is called with (task, base_url, api_key)."
+_SET = "Change any setting, as in optim.lr=1e-5. Repeatable."
+_FROM = "Start a new run from this run's weights and settings."
+SEED = "The seed from which every random choice derives."
+
+Data = Annotated[str | None, Option(metavar="FILE", help=_DATA)]
+Reward = Annotated[list[str] | None, Option(metavar="NAME", help=_REWARD)]
+Tool = Annotated[list[str] | None, Option(metavar="NAME", help=_TOOL)]
+Env = Annotated[str | None, Option(metavar="NAME", help=_ENV)]
+Agent = Annotated[str | None, Option(metavar="FILE:NAME", help=_AGENT)]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=_SET)]
+Seed = Annotated[int | None, Option(help=SEED)]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+Config = Annotated[Path | None, Argument(help="A TOML file of settings.")]
+Out = Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")]
+Resume = Annotated[bool, Option("--resume", help="Continue the run in --out.")]
+StartFrom = Annotated[Path | None, Option("--from", metavar="RUN", help=_FROM)]
+Checkpoint = Annotated[str, Option(help="The checkpoint to use: last, best, or its number.")]
+ControlRun = Annotated[Path, Argument(help="The folder of a run of `control train`.")]
+RecipeName = Annotated[str | None, Argument(help="The recipe to explain: a name or a .toml file.")]

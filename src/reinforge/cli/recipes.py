@@ -1,22 +1,18 @@
 import json
 import textwrap
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument
-
-from reinforge.cli.options import Json
+from reinforge.cli.options import Json, RecipeName
 from reinforge.runs.progress import printable
 
 if TYPE_CHECKING:
     from reinforge.config.recipes import Family, Recipe
 
 _WIDTH = 100
+_LITERALS = {"None": "none", "True": "true", "False": "false"}
 
 
-def command(
-    name: Annotated[str | None, Argument(help="A recipe's name, or a .toml file.")] = None,
-    as_json: Json = False,
-) -> None:
+def command(name: RecipeName = None, as_json: Json = False) -> None:
     """List the methods, or explain one."""
     show("language", name, as_json)
 
@@ -48,18 +44,16 @@ def _explained(recipe: "Recipe") -> str:
     parts = dict(part_tables(tables))
     for key, table in sorted(parts.items(), key=lambda item: _stage(item[0])):
         described = describe_part(key, table["name"])
-        own = {
+        values = {
             k: json.dumps(v) for k, v in table.items() if k != "name" and f"{key}.{k}" not in parts
         }
         lines += ["", f"{key} = {table['name']}"]
         if described:
             formula = " ".join(described.formula.split())
             lines += textwrap.wrap(formula, _WIDTH, initial_indent="    ", subsequent_indent="    ")
-            own = {
-                k: v.lower() if v in ("None", "True", "False") else v
-                for k, v in described.defaults.items()
-            } | own
-        lines += [f"    .{name} = {value}" for name, value in own.items()]
+            defaults = {k: _LITERALS.get(v, v) for k, v in described.defaults.items()}
+            values = defaults | values
+        lines += [f"    .{name} = {value}" for name, value in values.items()]
     rest = [
         (k, v) for k, v in leaves(tables) if not any(k.startswith(f"{part}.") for part in parts)
     ]

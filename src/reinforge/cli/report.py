@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 
 def command(
-    source: Annotated[Path, Argument(metavar="RUN_OR_STUDY", help="Its folder.")],
+    source: Annotated[Path, Argument(metavar="RUN_OR_STUDY", help="The folder to report on.")],
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Default: report.html in that folder.")
+        Path | None, Option(metavar="FILE", help="The page. Default: report.html in that folder.")
     ] = None,
     divergence: Annotated[
         bool,

@@ -16,16 +16,16 @@ log = logging.getLogger("reinforge")
 def command(
     file: Annotated[Path, Argument(help="A config file with variants, data sets and seeds.")],
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="Default: runs/ and the file's name.")
+        Path | None, Option(metavar="DIR", help="The study's folder. Default: runs/FILE_NAME.")
     ] = None,
-    parallel: Annotated[int, Option(metavar="N", help="Runs at a time.")] = 1,
+    parallel: Annotated[int, Option(metavar="N", help="How many runs train at a time.")] = 1,
     shard: Annotated[
-        str, Option(metavar="I/N", help="Do only the i-th of n shares of the runs, from 1.")
+        str, Option(metavar="I/N", help="Train only share I of N of the runs, counting from 1.")
     ] = "1/1",
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Train variants x data sets x seeds, or search, and compare. Run it again to go on."""
+    """Train every variant on every data set and seed, and compare them. Repeat it to resume."""
     from reinforge.experiments.study.api import study
 
     with contextlib.redirect_stdout(sys.stderr):  # a user's file may print

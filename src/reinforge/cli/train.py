@@ -1,15 +1,14 @@
-from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 import reinforge
-from reinforge.cli.options import Agent, Data, Env, Reward, Seed, Set, Tool
+from reinforge.cli import options
 from reinforge.cli.report import print_diagnoses
 
 
 def command(
-    config: Annotated[Path | None, Argument(help="A TOML file of settings.")] = None,
+    config: options.Config = None,
     recipe: Annotated[
         str | None,
         Option(metavar="NAME", help="The method: a name or a .toml file. Default: grpo."),
@@ -17,28 +16,25 @@ def command(
     model: Annotated[
         str | None, Option(metavar="NAME", help="A Hugging Face model's name, or a folder.")
     ] = None,
-    data: Data = None,
-    reward: Reward = None,
-    tool: Tool = None,
-    env: Env = None,
-    agent: Agent = None,
-    out: Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")] = None,
+    data: options.Data = None,
+    reward: options.Reward = None,
+    tool: options.Tool = None,
+    env: options.Env = None,
+    agent: options.Agent = None,
+    out: options.Out = None,
     steps: Annotated[int | None, Option(help="Batches to train on. Default: 100.")] = None,
     epochs: Annotated[
         float | None, Option(help="Passes over the data, instead of --steps.")
     ] = None,
-    seed: Seed = None,
-    overrides: Set = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
-    start_from: Annotated[
-        Path | None,
-        Option("--from", metavar="RUN", help="Start from a run's weights and settings."),
-    ] = None,
+    seed: options.Seed = None,
+    overrides: options.Set = None,
+    resume: options.Resume = False,
+    start_from: options.StartFrom = None,
     check: Annotated[
         bool, Option("--check", help="Show a prompt and the memory plan, and try one batch.")
     ] = False,
 ) -> None:
-    """Train a model. Flags beat the file, and the file beats the recipe."""
+    """Train a model. Flags override the config file, which overrides the recipe."""
     flags: dict[str, Any] = {"model": model, "data": data, "reward": reward, "recipe": recipe}
     flags |= {"tool": tool, "env": env, "agent": agent}
     flags |= {"steps": steps, "epochs": epochs, "seed": seed, "set": overrides}

@@ -34,7 +34,7 @@ from reinforge.core.errors import UserError
 from reinforge.core.seeds import derive_seed
 from reinforge.runs.allocator import keep_freed_memory
 from reinforge.runs.claim import describe, refuse_changes
-from reinforge.runs.driver import Cadence, Driver, resume_point
+from reinforge.runs.driver import Driver, RunSchedule, resume_point
 from reinforge.runs.files import Row
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress
@@ -205,9 +205,9 @@ def _inherit(agent: Agent, folder: Path, replay: ReplaySettings | None) -> None:
         agent.inherit(substate("agent", read_state(folder / STATE)))
 
 
-def _cadence(settings: ControlSettings) -> Cadence:
+def _cadence(settings: ControlSettings) -> RunSchedule:
     is_scored = settings.env and settings.eval.episodes
-    return Cadence(
+    return RunSchedule(
         settings.rollouts,
         settings.rollouts_between(settings.checkpoint.every),
         settings.checkpoint.keep,

@@ -13,7 +13,7 @@ from reinforge.core.records import Episode, Finish, Sampling, Task
 from reinforge.core.tracebacks import locate
 from reinforge.envs.agents.episode import run_agent
 from reinforge.envs.runtime.env_factory import EnvFactory
-from reinforge.envs.runtime.env_session import scene_of
+from reinforge.envs.runtime.env_session import open_env_session
 from reinforge.envs.runtime.episode_state import EpisodeRules, EpisodeState, SamplerFailure
 from reinforge.envs.runtime.executor import Crashed, ExecutorLost
 from reinforge.envs.runtime.turn_loop import first_messages, play
@@ -48,27 +48,27 @@ class EpisodeRunner:
                 f"context of {context} tokens. Lower it."
             )
         described = self._context([{"role": "user", "content": ""}], Transcript(dialogue))
-        opening = longest_prompt + len(described.segment.ids)
-        opening += _UNSEEN_PROMPT if env_factory.env or env_factory.agent else 0
+        first_prompt = longest_prompt + len(described.segment.ids)
+        first_prompt += _UNSEEN_PROMPT if env_factory.env or env_factory.agent else 0
         per_turn = rollout.max_tokens + rollout.max_observation_tokens + _FRAME
-        needed = opening + settings.turns * per_turn - rollout.max_observation_tokens
+        needed = first_prompt + settings.turns * per_turn - rollout.max_observation_tokens
         self.max_tokens = rollout.max_episode_tokens or min(needed, context or needed)
         self._rules = replace(self._rules, max_tokens=self.max_tokens)
-        self._seats = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
+        self._semaphores = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
 
     async def episode(
         self, setup: Setup, sampler: Sampler, sampling: Sampling, seed: int
     ) -> Episode:
         """One whose worker is lost is played again from its start, with the same seeds."""
-        env_factory, lead = self._env_factory, run_agent if self._env_factory.agent else play
+        env_factory, run = self._env_factory, run_agent if self._env_factory.agent else play
         arguments = self._template_args(setup.task)
-        seats = asyncio.Semaphore(self._rules.settings.concurrent_episodes)
-        async with self._seats.setdefault(asyncio.get_running_loop(), seats):
+        semaphore = asyncio.Semaphore(self._rules.settings.concurrent_episodes)
+        async with self._semaphores.setdefault(asyncio.get_running_loop(), semaphore):
             for _ in range(_TRIES):
-                conversation = EpisodeState(self._rules, sampler, sampling, seed, arguments)
+                state = EpisodeState(self._rules, sampler, sampling, seed, arguments)
                 await env_factory.executor.ready()
                 try:
-                    finish = await lead(env_factory, conversation, setup)
+                    finish = await run(env_factory, state, setup)
                 except ExecutorLost:
                     continue
                 except SamplerFailure as failure:
@@ -77,10 +77,10 @@ class EpisodeRunner:
                     raise
                 except Exception as error:
                     logging.getLogger("reinforge").debug("An episode crashed.", exc_info=True)
-                    return conversation.episode(setup.task, Finish.CRASH, self._cause(error))
-                return conversation.episode(setup.task, finish)
+                    return state.episode(setup.task, Finish.CRASH, self._cause(error))
+                return state.episode(setup.task, finish)
         cause = f"its environment worker died {_TRIES} times during this episode"
-        return conversation.episode(setup.task, Finish.CRASH, cause)
+        return state.episode(setup.task, Finish.CRASH, cause)
 
     async def first_prompt(self, task: Task) -> str:
         """As the model sees it. An agent writes its own."""
@@ -88,8 +88,8 @@ class EpisodeRunner:
             return f"(The agent writes its own prompts. It is given: {task.prompt})"
         transcript = Transcript(self._rules.dialogue, self._template_args(task))
         try:
-            async with self._env_factory.executor.open(scene_of, Setup(task, 0, 0)) as env_session:
-                messages = first_messages(task, await env_session.reset(), transcript)
+            async with self._env_factory.executor.open(open_env_session, Setup(task, 0, 0)) as env:
+                messages = first_messages(task, await env.reset(), transcript)
         except UserError:
             raise
         except Exception as error:

@@ -21,7 +21,7 @@ class TimedOut(Exception):
     pass
 
 
-class _Abandoned(BaseException):
+class _Cancelled(BaseException):
     """Raised inside a thread whose call is no longer wanted."""
 
 
@@ -46,7 +46,7 @@ class Caller:
         except asyncio.CancelledError:
             if future.running() and self._thread and self._thread.ident:
                 # A thread cannot be killed. This ends a busy loop, and a wait once it returns.
-                ident, error = ctypes.c_ulong(self._thread.ident), ctypes.py_object(_Abandoned)
+                ident, error = ctypes.c_ulong(self._thread.ident), ctypes.py_object(_Cancelled)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
             self.close()
             raise
@@ -58,7 +58,7 @@ class Caller:
 
 
 def _serve(jobs: queue.SimpleQueue[Any]) -> None:
-    with contextlib.suppress(_Abandoned):
+    with contextlib.suppress(_Cancelled):
         for future, job in iter(jobs.get, None):
             if future.set_running_or_notify_cancel():
                 try:
@@ -73,13 +73,13 @@ def _as_failure(error: BaseException) -> Exception:
     return RuntimeError(f"it raised {error!r}").with_traceback(error.__traceback__)
 
 
-async def within(
+async def with_timeout(
     seconds: float,
     work: Awaitable[T],
-    excused: Callable[[], bool] = bool,
+    progressed: Callable[[], bool] = bool,
     paused: Callable[[], bool] = bool,
 ) -> T:
-    """The result, or `TimedOut`. The clock restarts when `excused`, and stands while `paused`.
+    """The result, or `TimedOut`. The clock restarts on `progressed`, and stops while `paused`.
 
     Time is counted in ticks, so a long step of the sampler, which holds the loop, costs only one.
     """
@@ -96,7 +96,7 @@ async def within(
         left, tick = seconds, min(seconds / 100, 0.5)
         while not task.done() and left > 0:
             await asyncio.wait([task], timeout=tick)
-            left = seconds if excused() else left - tick * (not paused())
+            left = seconds if progressed() else left - tick * (not paused())
         if not task.done():
             raise TimedOut
         if task.cancelled():
@@ -105,10 +105,10 @@ async def within(
     finally:
         if task.cancel():  # let it clean up, but do not wait for one that will not
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            await to_the_end(asyncio.wait([task], timeout=1))
+            await uncancellable(asyncio.wait([task], timeout=1))
 
 
-async def to_the_end(work: Awaitable[Any]) -> None:
+async def uncancellable(work: Awaitable[Any]) -> None:
     """Finish cleaning up even if the caller is cancelled meanwhile."""
     task, cancelled = asyncio.ensure_future(work), False
     while not task.done():

@@ -55,7 +55,7 @@ class Evaluation:
             found["greedy_reward"] = self.greedy.mean_reward
             found["greedy_reward_interval"] = self.greedy.mean_reward_interval
         if self.sources:
-            found["sources"] = {name: own.as_json() for name, own in self.sources.items()}
+            found["sources"] = {name: source.as_json() for name, source in self.sources.items()}
         return found | ({"against": self.against.as_json()} if self.against else {})
 
 
@@ -102,18 +102,18 @@ def summarise(groups: Sequence[Group], settings: EvalSettings) -> Evaluation:
     by_source: dict[str, list[Group]] = {}
     for group in groups:
         by_source.setdefault(group.episodes[0].task.source, []).append(group)
-    sources = {name: _summary(own, settings) for name, own in by_source.items() if name}
+    sources = {name: _summary(part, settings) for name, part in by_source.items() if name}
     return replace(_summary(groups, settings), sources=sources)
 
 
 def with_greedy(sampled: Evaluation, greedy: Evaluation) -> Evaluation:
-    sources = {k: replace(own, greedy=greedy.sources[k]) for k, own in sampled.sources.items()}
+    sources = {k: replace(part, greedy=greedy.sources[k]) for k, part in sampled.sources.items()}
     return replace(sampled, greedy=greedy, sources=sources)
 
 
-def paired(own: Evaluation, other: Evaluation, name: str) -> Evaluation:
-    """`own`, set against `other` on the tasks that both were graded on."""
-    pairs = _pairs(own, other)
+def paired(result: Evaluation, other: Evaluation, name: str) -> Evaluation:
+    """`result`, compared with `other` on the tasks that both were graded on."""
+    pairs = _pairs(result, other)
     if not pairs:
         raise UserError(f"No task was graded for both this model and {name}. Check the reward.")
 
@@ -122,8 +122,8 @@ def paired(own: Evaluation, other: Evaluation, name: str) -> Evaluation:
         return np.array([a - b for a, b in values if a is not None and b is not None])
 
     rewards = gaps(lambda tally: tally.reward)
-    passes = {k: gaps(partial(TaskResult.pass_at, k=k)) for k in own.pass_at}
-    greedy = _pairs(own.greedy, other.greedy) if own.greedy and other.greedy else []
+    passes = {k: gaps(partial(TaskResult.pass_at, k=k)) for k in result.pass_at}
+    greedy = _pairs(result.greedy, other.greedy) if result.greedy and other.greedy else []
     greedy_gaps = np.array([a.reward - b.reward for a, b in greedy])
     against = Against(
         name,
@@ -135,12 +135,12 @@ def paired(own: Evaluation, other: Evaluation, name: str) -> Evaluation:
         ties=int((rewards == 0).sum()),
         greedy_difference=t_interval([greedy_gaps]) if greedy else None,
     )
-    return replace(own, against=against)
+    return replace(result, against=against)
 
 
-def _pairs(own: Evaluation, other: Evaluation) -> list[tuple[TaskResult, TaskResult]]:
+def _pairs(result: Evaluation, other: Evaluation) -> list[tuple[TaskResult, TaskResult]]:
     theirs = {tally.task.id: tally for tally in other.tallies}
-    return [(tally, theirs[tally.task.id]) for tally in own.tallies if tally.task.id in theirs]
+    return [(tally, theirs[tally.task.id]) for tally in result.tallies if tally.task.id in theirs]
 
 
 def _summary(groups: Sequence[Group], settings: EvalSettings) -> Evaluation:

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
+from reinforge.config.settings.base import Count
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import UserError
 from reinforge.core.records import Episode, Finish, Segment, Task
@@ -21,12 +22,11 @@ __all__ = ["beam", "best_of_n", "tree", "weighted_vote"]
 
 # Of replies, finished or not. One that could not be scored gets -inf.
 Scoring = Callable[[Sequence[Episode]], Awaitable[list[float]]]
-Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
 async def best_of_n(task: Task, rollouts: Rollouts, score: Scoring, *, n: Count = 8) -> Episode:
-    """The best scored of `n` independent replies."""
+    """Samples `n` independent replies, and returns the one with the best score."""
     replies = await _replies(task, rollouts, n)
     scores = await score(replies)
     return replies[scores.index(max(scores))]
@@ -43,7 +43,7 @@ async def weighted_vote(
 ) -> Episode:
     """Each of `n` replies votes for its answer with its score, or with exp(score / temperature).
 
-    The winning answer's best scored reply is given. arXiv:2206.02336
+    The result is the best-scored reply with the winning answer. arXiv:2206.02336
     """
     replies = await _replies(task, rollouts, n)
     scores = await score(replies)
@@ -100,19 +100,13 @@ class _Stepper:
 
     async def children(self, tips: Sequence[Segment], key: int) -> list[_Node]:
         """One more step after each tip, scored. Steps that came out the same are kept once."""
-        own, tokens = (
-            self.rollouts.under(key),
-            math.ceil(self.step * self.rollouts.sampling.max_tokens),
-        )
-        grown = await gather(extend(own, t, i, tokens, self.separator) for i, t in enumerate(tips))
+        keyed = self.rollouts.under(key)
+        size = math.ceil(self.step * keyed.sampling.max_tokens)
+        grown = await gather(extend(keyed, t, i, size, self.separator) for i, t in enumerate(tips))
         grown = list({segment.path_ids: (segment, end) for segment, end in grown}.values())
-        replies = [own.read(self.task, segment, end or Finish.LENGTH) for segment, end in grown]
-        return [
-            _Node(segment, reply if end else None, value)
-            for (segment, end), reply, value in zip(
-                grown, replies, await self.score(replies), strict=True
-            )
-        ]
+        replies = [keyed.read(self.task, segment, end or Finish.LENGTH) for segment, end in grown]
+        scored = zip(grown, replies, await self.score(replies), strict=True)
+        return [_Node(tip, reply if end else None, value) for (tip, end), reply, value in scored]
 
 
 def _best_reply(nodes: Sequence[_Node]) -> Episode:
@@ -135,12 +129,10 @@ async def beam(
     """Each of `width` unfinished replies goes on in `branches` ways, and the best scored stay.
 
     A step is `step` x rollout.max_tokens tokens, or ends at `separator`. A reply that ends keeps
-    its place in the beam, and the best scored of all that ended is given. arXiv:2408.03314
+    its place in the beam, and the result is the best of all that ended. arXiv:2408.03314
     """
-    stepper, tips = (
-        _Stepper(task, rollouts, score, step, separator),
-        [rollouts.prompt(task)] * width,
-    )
+    stepper = _Stepper(task, rollouts, score, step, separator)
+    tips = [rollouts.prompt(task)] * width
     ended: list[_Node] = []
     for key in range(rollouts.sampling.max_tokens):  # every step adds a token
         nodes = await stepper.children(tips * branches, key)

@@ -26,12 +26,12 @@ def majority(votes: Sequence[tuple[str, bool]]) -> float:
 
     A reply with no answer does not vote. A tie scores what breaking it at random would.
     """
-    camps: dict[str, list[bool]] = {}
+    tallies: dict[str, list[bool]] = {}
     for answer, passed in votes:
         if answer:
-            camps.setdefault(answer, []).append(passed)
-    most = max(map(len, camps.values()), default=0)
-    return fmean(fmean(camp) for camp in camps.values() if len(camp) == most) if camps else 0.0
+            tallies.setdefault(answer, []).append(passed)
+    most = max(map(len, tallies.values()), default=0)
+    return fmean([fmean(passes) for passes in tallies.values() if len(passes) == most] or [0.0])
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,10 @@ def ballot(episode: Episode, settings: EvalSettings) -> str:
 
 
 def tally(group: Group, settings: EvalSettings) -> TaskResult | None:
-    rewards, votes = [], []
-    for episode in group.episodes:
-        if episode.reward is not None:
-            rewards.append(episode.reward)
-            votes.append(
-                (ballot(episode, settings), episode.reward >= settings.pass_mark - _ROUNDING)
-            )
-    if not rewards:
+    graded = [(e, e.reward) for e in group.episodes if e.reward is not None]
+    if not graded:
         return None
+    rewards = [reward for _, reward in graded]
+    votes = [(ballot(e, settings), r >= settings.pass_mark - _ROUNDING) for e, r in graded]
     passed = sum(passed for _, passed in votes)
     return TaskResult(group.episodes[0].task, len(rewards), passed, fmean(rewards), majority(votes))

@@ -1,12 +1,14 @@
-"""The checkpoints of a run: written aside, flushed, renamed, then pruned."""
+"""The checkpoints of a run: written to a temporary folder, flushed, renamed, then pruned."""
 
 import hashlib
 import json
+import logging
 import shutil
 from collections.abc import Callable, Collection
+from itertools import filterfalse
 from pathlib import Path
 
-from reinforge.runs.files import folder_aside, remove_folder, write_json
+from reinforge.runs.files import atomic_folder, remove_folder, write_json
 
 _MANIFEST = "manifest.json"
 # The files that this process has read, by `_identity`, so that it reads none twice.
@@ -31,18 +33,23 @@ class Checkpoints:
         """Whether its files have their checksums. If not, it is no longer among the `steps`."""
         return self._matches(step, reads=True)
 
+    def choose_verified(self, choose: Callable[[], list[int]]) -> list[int]:
+        """Ask `choose` for some of the `steps`, and again as long as one proves to be damaged."""
+        while damaged := list(filterfalse(self.verify, chosen := choose())):
+            logging.getLogger("reinforge").warning("%s is damaged.", self.path(damaged[0]))
+        return chosen
+
     def newest_verified(self) -> int | None:
         return next(filter(self.verify, reversed(self.steps())), None)
 
     def save(self, step: int, write: Callable[[Path], None]) -> None:
-        with folder_aside(self.path(step)) as aside:
-            write(aside)
-            files = {
-                f.relative_to(aside).as_posix(): f for f in sorted(aside.rglob("*")) if f.is_file()
-            }
+        with atomic_folder(self.path(step)) as staging:
+            write(staging)
+            found = filter(Path.is_file, sorted(staging.rglob("*")))
+            files = {file.relative_to(staging).as_posix(): file for file in found}
             sizes = {name: file.stat().st_size for name, file in files.items()}
             checksums = {name: _checksum(file) for name, file in files.items()}
-            write_json(aside / _MANIFEST, {"step": step, "bytes": sizes, "sha256": checksums})
+            write_json(staging / _MANIFEST, {"step": step, "bytes": sizes, "sha256": checksums})
 
     def prune(self, keep: Collection[int]) -> None:
         for step in set(self._present()) - set(keep):

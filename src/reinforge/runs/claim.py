@@ -18,7 +18,7 @@ from reinforge.config.run_config import UserCode, digest_of
 from reinforge.config.tables import Tables, leaves
 from reinforge.core.credentials import masked, masked_code
 from reinforge.core.errors import UserError
-from reinforge.runs.files import write_json, write_text
+from reinforge.runs.files import write_json, write_text, writing_to
 from reinforge.runs.run import FORMAT_VERSION, Run
 
 LOCK = ".lock"
@@ -31,18 +31,14 @@ def claim(path: Path, resume: bool, quiet: bool = False) -> Iterator[Run]:
     """Hold the folder's lock. If no run comes of it, leave nothing behind."""
     run, is_new = Run(path), not path.exists()
     lock = FileLock(path / LOCK, timeout=0)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
+    with writing_to(path):
         _refuse_foreign(run)
-        lock.acquire()
-    except Timeout:
-        raise UserError(
-            f"Another process is using {path}. Stop it first, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {path}: {error.strerror}. Choose another --out."
-        ) from None
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another process is using {path}. Stop it first, or choose another --out."
+            ) from None
     try:
         if run.exists and not resume and not failed_at_once(run):
             raise UserError(
@@ -58,7 +54,7 @@ def claim(path: Path, resume: bool, quiet: bool = False) -> Iterator[Run]:
 
 
 def failed_at_once(run: Run) -> bool:
-    """It has nothing to lose, so a mended command may take its place."""
+    """It has nothing to lose, so a corrected command may take its place."""
     saved = run.checkpoints.steps() or run.checkpoints.damaged() or run.model.exists()
     begun = [stage for stage in run.stages.values() if stage.exists]
     return run.status == "failed" and not (saved or run.metrics or begun[1:])
@@ -90,7 +86,8 @@ def refuse_changes(
     info, implied = run.info, dict(unset)
     before = implied | dict(leaves(read_config(run.config)))
     now = implied | dict(leaves(config))
-    for key in code.keys() & info["code"].keys():  # judged by its text, wherever it now lives
+    saved = {key: info["code"][key] for key in sorted(code.keys() & info["code"].keys())}
+    for key in saved:  # judged by its text, wherever it now lives
         name = key if key in before else f"{key}.name"
         now[name] = before[name]
     changes = changed_settings(before, now, free)
@@ -99,15 +96,14 @@ def refuse_changes(
     ]
     changes += [
         f"the code of {key} ({code[key].file})"
-        for key in code.keys() & info["code"].keys()
-        if (code[key].digest, code[key].label)
-        != (info["code"][key]["digest"], info["code"][key]["label"])
+        for key, old in saved.items()
+        if (code[key].digest, code[key].label) != (old["digest"], old["label"])
     ]
     changes += dict.fromkeys(
         f"{file}, which the code imports"
-        for key in sorted(code.keys() & info["code"].keys())
+        for key, old in saved.items()
         for name, file in list(code[key].files.items())[1:]
-        if info["code"][key].get("files", {}).get(name) not in (None, digest_of(file))
+        if old.get("files", {}).get(name) not in (None, digest_of(file))
     )
     if changes:
         raise UserError(
@@ -138,15 +134,15 @@ def describe(
     """Write run.json, code/ and config.toml. The last marks the description as complete."""
     copies: dict[str, Path] = {}
     records = {}
-    for key, own in code.items():
-        is_taken = any(copies.get(f"code/{name}", f) != f for name, f in own.files.items())
+    for key, source in code.items():
+        is_taken = any(copies.get(f"code/{name}", f) != f for name, f in source.files.items())
         folder = f"code/{len(copies)}" if is_taken else "code"
-        copies |= {f"{folder}/{name}": file for name, file in own.files.items()}
+        copies |= {f"{folder}/{name}": file for name, file in source.files.items()}
         records[key] = {
-            "copy": next((f"{folder}/{name}" for name in own.files), None),
-            "label": own.label,
-            "digest": own.digest,
-            "files": {name: digest_of(file) for name, file in own.files.items()},
+            "copy": next((f"{folder}/{name}" for name in source.files), None),
+            "label": source.label,
+            "digest": source.digest,
+            "files": {name: digest_of(file) for name, file in source.files.items()},
         }
     info = {
         "format_version": FORMAT_VERSION,

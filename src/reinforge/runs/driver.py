@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from reinforge.config.recipes import COMMANDS
 from reinforge.core.errors import Interrupted, ReinforgeError, StateLost, UserError
 from reinforge.runs.claim import set_status
-from reinforge.runs.files import Row, append_row, flush, folder_aside, write_rows
+from reinforge.runs.files import Row, append_row, atomic_folder, flush, write_rows
 from reinforge.runs.progress import Progress
 from reinforge.runs.run import Run
 
@@ -47,7 +47,7 @@ class Job(Protocol):
 
 
 @dataclass(frozen=True)
-class Cadence:
+class RunSchedule:
     steps: int
     checkpoint_every: int
     checkpoints_kept: int
@@ -72,7 +72,7 @@ def resume_point(run: Run, steps: int, stride: int = 1) -> int | None:
     if whole and whole[-1] > steps:
         raise UserError(
             f"{run.path} is at step {whole[-1] * stride}, past --steps {steps * stride}. "
-            "Ask for more."
+            "Raise --steps."
         )
     if damaged and damaged[-1] > whole[-1]:
         log.warning("Checkpoint %d is damaged. Falling back to step %d.", damaged[-1], whole[-1])
@@ -80,8 +80,8 @@ def resume_point(run: Run, steps: int, stride: int = 1) -> int | None:
 
 
 class Driver:
-    def __init__(self, job: Job, run: Run, cadence: Cadence, progress: Progress) -> None:
-        self._job, self._run, self._cadence, self._progress = job, run, cadence, progress
+    def __init__(self, job: Job, run: Run, schedule: RunSchedule, progress: Progress) -> None:
+        self._job, self._run, self._schedule, self._progress = job, run, schedule, progress
         self._step = 0  # the last one completed and recorded
 
     async def drive(self, start: int | None) -> None:
@@ -89,19 +89,19 @@ class Driver:
         if start is not None:
             await self._job.load(self._run.checkpoints.path(start))
             self._step = start
-            log.info("Resuming from step %d.", start * self._cadence.stride)
+            log.info("Resuming from step %d.", start * self._schedule.stride)
         self._cut_after(-1 if start is None else start)
         try:
-            with self._progress.showing(self._step, self._cadence.steps):
+            with self._progress.showing(self._step, self._schedule.steps):
                 await self._run_steps()
             _refuse_ungraded(self._run.metrics)
-            with _writing("the final model"), folder_aside(self._run.model) as aside:
-                self._job.export(aside)
+            with _writing("the final model"), atomic_folder(self._run.model) as staging:
+                self._job.export(staging)
         except asyncio.CancelledError:
             self._save_if_possible()
             set_status(self._run, "interrupted")
             raise Interrupted(
-                f"Stopped and saved at step {self._step * self._cadence.stride}. To go on: "
+                f"Stopped and saved at step {self._step * self._schedule.stride}. To go on: "
                 f"{COMMANDS[self._run.family]} train --out {self._run.path} --resume"
             ) from None
         except StateLost:  # there is nothing to save, and the caller may resume at once
@@ -116,7 +116,7 @@ class Driver:
     async def _run_steps(self) -> None:
         evaluated = any(row["step"] == self._step for row in self._run.evals)
         await self._after_step(evaluated)
-        while self._step < self._cadence.steps:
+        while self._step < self._schedule.steps:
             await asyncio.sleep(0)  # a job that never waits must still be stoppable
             started = time.perf_counter()
             outcome = await self._job.step(self._step + 1)
@@ -131,9 +131,9 @@ class Driver:
             await self._after_step(evaluated=False)
 
     async def _after_step(self, evaluated: bool) -> None:
-        cadence, step = self._cadence, self._step
-        is_last, is_best = step == cadence.steps, False
-        if cadence.eval_every and not evaluated and (is_last or step % cadence.eval_every == 0):
+        schedule, step = self._schedule, self._step
+        is_last, is_best = step == schedule.steps, False
+        if schedule.eval_every and not evaluated and (is_last or step % schedule.eval_every == 0):
             with self._pausing_for("evaluation"):
                 outcome = await self._job.evaluate()
             row = {"step": step, **outcome.metrics}
@@ -141,7 +141,7 @@ class Driver:
             append_row(self._run.path / "evals.jsonl", row)
             is_best = self._run.best_step(pending=step) == step
             self._progress.evaluated(row, is_best)
-        if is_last or is_best or (step > 0 and step % cadence.checkpoint_every == 0):
+        if is_last or is_best or (step > 0 and step % schedule.checkpoint_every == 0):
             with self._pausing_for("checkpoint"):
                 self._save()
 
@@ -159,12 +159,10 @@ class Driver:
                 for name in ("metrics", "evals"):  # a checkpoint must never be ahead of them
                     flush(self._run.path / f"{name}.jsonl")
                 checkpoints.save(self._step, self._job.save)
-        while not all(map(checkpoints.verify, keep := self._worth_keeping())):
-            pass  # the damaged one is now known, and another takes its place
-        checkpoints.prune(keep)
+        checkpoints.prune(checkpoints.choose_verified(self._steps_to_keep))
 
-    def _worth_keeping(self) -> list[int]:
-        newest = self._run.checkpoints.steps()[-self._cadence.checkpoints_kept :]
+    def _steps_to_keep(self) -> list[int]:
+        newest = self._run.checkpoints.steps()[-self._schedule.checkpoints_kept :]
         best = self._run.best_step()
         return newest if best is None else [*newest, best]
 
@@ -183,7 +181,7 @@ def _refuse_ungraded(metrics: list[Row]) -> None:
     if metrics and all(r.get("ungraded") == 1 and not r.get("episodes_trained") for r in metrics):
         raise ReinforgeError(
             "No reply of the whole run was graded, so nothing was learned. The first warning, or "
-            "`reinforge report`, has the cause. Mend it, and start a new run."
+            "`reinforge report`, has the cause. Correct it, and start a new run."
         )
 
 

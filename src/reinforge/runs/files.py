@@ -16,10 +16,20 @@ Row = dict[str, Any]
 
 
 def write_text(path: Path, text: str) -> None:
-    aside = path.with_name(f".{path.name}.partial")
-    aside.write_text(text, encoding="utf-8")
-    flush(aside)
-    aside.replace(path)
+    staging = path.with_name(f".{path.name}.partial")
+    staging.write_text(text, encoding="utf-8")
+    flush(staging)
+    staging.replace(path)
+
+
+@contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    """Make the folder that --out names. A failure to write in it is the user's to put right."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -69,34 +79,34 @@ def read_rows(path: Path) -> list[Row]:
         try:
             rows.append(json.loads(line))
         except ValueError:
-            raise UserError(f"{path}, line {number} is damaged. Mend or delete the line.") from None
+            raise UserError(f"{path}, line {number} is damaged. Fix it, or delete it.") from None
     return rows
 
 
 @contextmanager
-def folder_aside(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder to fill; then flush it and rename it to `path`."""
-    aside = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(aside, ignore_errors=True)
-    aside.mkdir(parents=True)
+    staging = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
     try:
-        yield aside
-        for written in (*aside.rglob("*"), aside):
+        yield staging
+        for written in (*staging.rglob("*"), staging):
             flush(written)
         if path.exists():
             remove_folder(path)
-        aside.rename(path)
+        staging.rename(path)
         flush(path.parent)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
     """Rename first, so that a half-deleted folder is never mistaken for a whole one."""
-    doomed = path.with_name(f".{path.name}.old")
-    shutil.rmtree(doomed, ignore_errors=True)
-    path.rename(doomed)
-    shutil.rmtree(doomed)
+    renamed = path.with_name(f".{path.name}.old")
+    shutil.rmtree(renamed, ignore_errors=True)
+    path.rename(renamed)
+    shutil.rmtree(renamed)
 
 
 def flush(path: Path) -> None:

@@ -72,4 +72,4 @@ def _digests(run: Run, saved: dict[str, Any]) -> dict[str, str]:
 def _changed(file: Path, digests: dict[str, str]) -> list[Path]:
     files = [file, *(file.parent / name for name in list(digests)[1:])]
     pairs = zip(files, digests.values(), strict=True)
-    return [own for own, digest in pairs if not own.exists() or digest_of(own) != digest]
+    return [path for path, digest in pairs if not path.exists() or digest_of(path) != digest]

@@ -141,6 +141,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+def aligned(table: Sequence[Sequence[str]]) -> str:
+    rows = [[" ".join(printable(cell).split()) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def show_messages() -> None:
     """Print the "reinforge" logger's messages, unless the program has set up logging itself."""
     if log.level == logging.NOTSET:

@@ -1,6 +1,5 @@
 """Reading a run folder."""
 
-import logging
 import os
 import time
 from pathlib import Path
@@ -13,6 +12,17 @@ from reinforge.runs.episodes import EpisodeLog
 from reinforge.runs.files import PathLike, Row, read_json, read_rows
 
 FORMAT_VERSION = 2  # config/migration.py has what format 1 implied
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """The JSON file that describes a run or a study, unless a later release wrote it."""
+    info = read_json(path)
+    if (version := info.get("format_version", 1)) > FORMAT_VERSION:
+        raise UserError(
+            f"{path.parent} has format version {version}, and this Reinforge reads up to "
+            f"{FORMAT_VERSION}. Upgrade Reinforge."
+        )
+    return info
 
 
 def measure_of(evaluation: Row) -> str:
@@ -49,9 +59,9 @@ def folder_for(out: PathLike | None, config: PathLike | None, resume: bool) -> P
 
 
 class Run:
-    """A run folder, finished or not. It can stand wherever a path can.
+    """Reads the run folder at `path`, finished or not. A `Run` is accepted wherever a path is.
 
-    A run of several stages has its own status, and reads otherwise as its latest stage does.
+    For a run of several stages, the metrics, settings and checkpoints are its latest stage's.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -65,54 +75,55 @@ class Run:
 
     @property
     def exists(self) -> bool:
+        """Whether the folder holds a run."""
         return os.path.isfile(self.path / "run.json")  # noqa: PTH113
 
     @property
     def stages(self) -> dict[str, "Run"]:
-        """Its stages, in order, begun or not. Most runs have none."""
+        """The run's stages by name, in order, begun or not. Most runs have none."""
         is_staged = self.exists and (self.path / "stages").is_dir()
         names = self.own_info.get("stages", ()) if is_staged else ()
         return {name: Run(self.path / "stages" / name) for name in names}
 
     @property
     def home(self) -> Path:
-        """The folder of its records."""
+        """The folder that holds the records: the run's, or that of its latest stage."""
         return [self.path, *(stage.path for stage in self.stages.values() if stage.exists)][-1]
 
     @property
     def checkpoints(self) -> Checkpoints:
+        """The saved checkpoints: `steps()` lists their steps, and `path(step)` gives a folder."""
         return Checkpoints(self.home / "checkpoints")
 
     @property
     def episodes(self) -> EpisodeLog:
+        """The saved replies: `read(kind, step)` and `steps(kind)`, for "train" or "eval"."""
         return EpisodeLog(self.home / "episodes")
 
     @property
     def info(self) -> dict[str, Any]:
-        """The contents of run.json."""
+        """The contents of run.json, such as status, versions and hardware, with the stage's."""
         return (Run(self.home).own_info if self.home != self.path else {}) | self.own_info
 
     @property
     def own_info(self) -> dict[str, Any]:
+        """The contents of this folder's run.json, without those of its latest stage."""
         if not self.exists:
             raise UserError(f"{self.path} is not a run folder: it has no run.json. Check the path.")
-        info = read_json(self.path / "run.json")
-        if info.get("format_version", 0) > FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format version {info['format_version']}, and this Reinforge "
-                f"reads up to {FORMAT_VERSION}. Upgrade Reinforge."
-            )
-        return info
+        return read_versioned(self.path / "run.json")
 
     @property
     def family(self) -> Family:
+        """The kind of run: "language" or "control"."""
         return self.own_info.get("family", "language")
 
     @property
     def is_control(self) -> bool:
+        """Whether `reinforge control train` made the run."""
         return self.exists and self.family == "control"
 
     def require(self, family: Family) -> None:
+        """Raise `UserError` unless the run is of this family, "language" or "control"."""
         if self.family != family:
             command = COMMANDS[self.family]
             raise UserError(
@@ -123,53 +134,58 @@ class Run:
 
     @property
     def status(self) -> str:
-        """running (also after a kill), interrupted, failed or finished."""
+        """One of "running" (also after a kill), "interrupted", "failed" and "finished"."""
         return self.info["status"]
 
     @property
     def config(self) -> Path:
+        """The path of config.toml, which holds every setting that the run used."""
         return self.home / "config.toml"
 
     @property
     def model(self) -> Path:
-        """The final weights and tokenizer, or the final policy."""
+        """The folder of the final weights and tokenizer, or of the final policy for control."""
         return self.path / "model"
 
     @property
     def metrics(self) -> list[Row]:
-        """A row per step, from 1."""
+        """A dictionary of metrics for each step, from step 1."""
         return read_rows(self.home / "metrics.jsonl")
 
     @property
     def evals(self) -> list[Row]:
-        """A row per held-out evaluation, from step 0."""
+        """A dictionary of scores for each held-out evaluation, from step 0."""
         return read_rows(self.home / "evals.jsonl")
 
     @property
     def pauses(self) -> list[Row]:
-        """A row per evaluation and checkpoint: its `step`, `kind` and `seconds`."""
+        """A dictionary for each evaluation and checkpoint: its `step`, `kind` and `seconds`."""
         return read_rows(self.home / "pauses.jsonl")
 
     def best_step(self, pending: int | None = None) -> int | None:
-        """The checkpoint that did best held out, counting one about to be saved at `pending`."""
+        """The step of the checkpoint with the best held-out score, or None if there is none.
+
+        `pending` is a step whose checkpoint is about to be saved, and so counts too.
+        """
         evals, saved = self.evals, {*self.checkpoints.steps(), pending}
         # Scores compare only under the same evaluation settings, which a resume may change.
-        rivals = [
+        candidates = [
             row
             for row in evals
             if row["step"] in saved
             and row[measure_of(row)] is not None
             and row["setup"] == evals[-1]["setup"]
         ]
-        ranks = {row["step"]: _rank(row) for row in rivals}
+        ranks = {row["step"]: _rank(row) for row in candidates}
         return max(ranks, key=ranks.__getitem__, default=None)
 
     def checkpoint(self, which: str | int = "last") -> Path:
-        """The folder of the checkpoint "best", "last", or of a step. Its checksums hold."""
-        checkpoints = self.checkpoints
-        while not checkpoints.verify(step := self._step_of(which)):
-            logging.getLogger("reinforge").warning("%s is damaged.", checkpoints.path(step))
-        return checkpoints.path(step)
+        """The folder of the "last" checkpoint, the "best" one, or the one at a step.
+
+        Its checksums are verified, and "last" and "best" pass over a damaged checkpoint.
+        """
+        (step,) = self.checkpoints.choose_verified(lambda: [self._step_of(which)])
+        return self.checkpoints.path(step)
 
     def _step_of(self, which: str | int) -> int:
         status, steps = self.status, self.checkpoints.steps()

@@ -78,11 +78,11 @@ class TrackerFeed:
     def _open(self) -> Tracker:
         folder, settings = self._id_file.with_suffix(""), self._settings
         folder.mkdir(parents=True, exist_ok=True)
-        known_as = self._id_file.read_text() if self._id_file.exists() else None
+        previous_id = self._id_file.read_text() if self._id_file.exists() else None
         name = settings.name or "/".join(self._run.path.resolve().parts[-2:])
         config = dict(leaves(read_toml(self._run.config)))
-        opening = TrackerStart(folder, settings.project, name, config, self._step, known_as)
-        tracker = TRACKERS[self._name](opening)
+        start = TrackerStart(folder, settings.project, name, config, self._step, previous_id)
+        tracker = TRACKERS[self._name](start)
         write_text(self._id_file, tracker.id)
         return tracker
 

@@ -17,7 +17,7 @@ class TrackerStart:
     name: str
     settings: Mapping[str, Any]  # by dotted key
     step: int  # the last that counts; what an earlier process sent after it is void
-    known_as: str | None  # the tracker's `id` in an earlier process
+    previous_id: str | None  # the tracker's `id` in an earlier process
 
 
 class Tracker(Protocol):
@@ -29,13 +29,13 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, opening: TrackerStart) -> None:
+    def __init__(self, start: TrackerStart) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self.id, self._writer = "events", EventFileWriter(str(opening.folder))
-        if opening.known_as:  # makes TensorBoard forget the steps that will be taken again
-            self._add(opening.step + 1, session_log=SessionLog(status=SessionLog.START))
+        self.id, self._writer = "events", EventFileWriter(str(start.folder))
+        if start.previous_id:  # makes TensorBoard forget the steps that will be taken again
+            self._add(start.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
@@ -52,18 +52,18 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, opening: TrackerStart) -> None:
+    def __init__(self, start: TrackerStart) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        self.id = opening.known_as or uuid.uuid4().hex[:12]
+        self.id = start.previous_id or uuid.uuid4().hex[:12]
         self._run = wandb.init(
-            project=opening.project,
-            name=opening.name,
+            project=start.project,
+            name=start.name,
             id=self.id,
-            resume="allow" if opening.known_as else None,
-            dir=opening.folder,
-            config=dict(opening.settings),
+            resume="allow" if start.previous_id else None,
+            dir=start.folder,
+            config=dict(start.settings),
             allow_val_change=True,
             reinit="create_new",
             settings=wandb.Settings(console="off", quiet=True, login_timeout=10),
@@ -79,20 +79,20 @@ class WeightsAndBiases:
 
 
 class MLflow:
-    def __init__(self, opening: TrackerStart) -> None:
+    def __init__(self, start: TrackerStart) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
         self._client = client = MlflowClient()
-        if opening.known_as:
-            self.id = opening.known_as
+        if start.previous_id:
+            self.id = start.previous_id
             client.update_run(self.id, status="RUNNING")
             return
-        found = client.get_experiment_by_name(opening.project)
-        experiment = found.experiment_id if found else client.create_experiment(opening.project)
-        self.id = client.create_run(experiment, run_name=opening.name).info.run_id
-        settings = [Param(_key(k), str(v)[:6000]) for k, v in opening.settings.items()]
+        found = client.get_experiment_by_name(start.project)
+        experiment = found.experiment_id if found else client.create_experiment(start.project)
+        self.id = client.create_run(experiment, run_name=start.name).info.run_id
+        settings = [Param(_key(k), str(v)[:6000]) for k, v in start.settings.items()]
         client.log_batch(self.id, params=settings)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

@@ -15,7 +15,7 @@ from reinforge.data.identity import digest, fingerprint
 from reinforge.data.sources import read_rows
 from reinforge.models.memory.plan import GB
 from reinforge.runs.claim import amend, describe, failed_at_once, refuse_changes, set_status
-from reinforge.runs.driver import Cadence, Driver, resume_point
+from reinforge.runs.driver import Driver, RunSchedule, resume_point
 from reinforge.runs.files import remove_folder, write_rows
 from reinforge.runs.interrupts import run_to_end
 from reinforge.runs.progress import Progress
@@ -70,7 +70,7 @@ def launch(plan: RunPlan, run: Run, progress: Progress) -> None:
         run.path,
     )
     every = settings.eval.every if size.held_out else None
-    cadence = Cadence(plan.steps, settings.checkpoint.every, settings.checkpoint.keep, every)
+    cadence = RunSchedule(plan.steps, settings.checkpoint.every, settings.checkpoint.keep, every)
     run_to_end(Driver(job, run, cadence, progress).drive(start))
 
 

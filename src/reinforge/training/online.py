@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from reinforge.analysis.diagnoses.language import cure_for_no_spread
+from reinforge.analysis.diagnoses.language import advice_for_no_spread
 from reinforge.config.settings import Settings
 from reinforge.core.errors import UserError
 from reinforge.models.memory.workload import Workload
@@ -111,5 +111,6 @@ class OnlinePlan:
                 "Steps will take longer once rewards differ."
             )
         if metrics["groups_with_spread"] == 0 and not metrics["grad_norm"]:
-            sentences.append(f"No task's replies differed in reward. {cure_for_no_spread(metrics)}")
+            advice = advice_for_no_spread(metrics)
+            sentences.append(f"No task's replies differed in reward. {advice}")
         return figures, sentences

@@ -20,7 +20,7 @@ from reinforge.config.tables import Tables, leaves
 from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.data.identity import fingerprint
 from reinforge.runs.claim import changed_settings, claim, failed_at_once, set_status
-from reinforge.runs.files import folder_aside, write_json, write_text
+from reinforge.runs.files import atomic_folder, write_json, write_text
 from reinforge.runs.lineage import changed_code
 from reinforge.runs.run import FORMAT_VERSION, Run
 from reinforge.training.arguments import FREE_ON_RESUME, kept_defaults, settings_from
@@ -92,7 +92,7 @@ def train_stages(
             set_status(run, "failed", error=str(error))
         raise
     if (last := Run(folder / planned[-1][0].name).model).is_dir():
-        with folder_aside(run.model) as aside:
+        with atomic_folder(run.model) as aside:
             shutil.copytree(last, aside, copy_function=_link_or_copy, dirs_exist_ok=True)
     set_status(run, "finished")
 

@@ -41,17 +41,17 @@ def test_a_healthy_run_that_solves_its_task_is_solved_and_has_no_fault(provoke, 
 
 def test_no_reward_spread(provoke):
     found = provoke(reward=lambda: 0, steps=8)
-    assert "rollout.max_tokens" in found["no_spread"].cure and "solved" not in found
+    assert "rollout.max_tokens" in found["no_spread"].advice and "solved" not in found
 
 
 def test_entropy_collapse_on_partial_credit_is_not_solved(provoke):
     found = provoke("optim.lr=0.05", reward=lambda completion: completion.count("7") / 20, steps=32)
-    assert "optim.lr" in found["entropy_collapse"].cure and "solved" not in found
+    assert "optim.lr" in found["entropy_collapse"].advice and "solved" not in found
 
 
 def test_most_replies_truncated(provoke):
     found = provoke("rollout.max_tokens=2", "optim.lr=0", steps=8)
-    assert "rollout.max_tokens" in found["truncated"].cure
+    assert "rollout.max_tokens" in found["truncated"].advice
 
 
 def test_length_growing_without_reward(provoke):
@@ -60,14 +60,14 @@ def test_length_growing_without_reward(provoke):
 
     bias = {"objective.advantage": longer_is_better, "rollout.stop_ids": list(range(16))}
     found = provoke(bias, "rollout.max_tokens=24", "optim.lr=0.003", reward=coin, steps=16)
-    assert "overlong_penalty" in found["length_growth"].cure
+    assert "overlong_penalty" in found["length_growth"].advice
 
 
 def test_sampler_trainer_gap_and_its_cure(provoke, tiny_model, tmp_path):
     touchy = tiny_model(initializer_range=1.0, num_hidden_layers=24)  # magnifies rounding
     settings = {"model": touchy, "reward": coin, "steps": 1}
     found = provoke("model.precision=bfloat16", "rollout.max_tokens=12", **settings)
-    assert "model.precision=float32" in found["sampler_gap"].cure
+    assert "model.precision=float32" in found["sampler_gap"].advice
     cured = provoke(
         "model.precision=float32", "rollout.max_tokens=12", out=tmp_path / "cured", **settings
     )
@@ -83,7 +83,7 @@ def test_training_reward_up_while_held_out_falls(provoke):
         for numbers, wants in ((range(16), "digits"), (range(16, 32), "letters"))
     )
     found = provoke({"eval.data": held_out}, data=train, reward=as_asked, steps=20)
-    assert "--checkpoint best" in found["held_out_falls"].cure and "solved" not in found
+    assert "--checkpoint best" in found["held_out_falls"].advice and "solved" not in found
 
 
 def test_rising_grader_failures(provoke):
@@ -92,7 +92,7 @@ def test_rising_grader_failures(provoke):
 
     found = provoke("optim.lr=0.004", reward=breaks_on_what_is_learned, steps=20)
     assert found["grader_failures"].title == "grader failures are rising"
-    assert "grading.in_process" in found["grader_failures"].cure
+    assert "grading.in_process" in found["grader_failures"].advice
 
 
 def test_a_run_that_learns_nothing_has_stalled(provoke):
@@ -136,7 +136,7 @@ def test_full_marks_for_format_alone_are_not_a_solution():
 
 def test_a_reward_that_accepts_everything_is_not_praised():
     (found,) = diagnose(rows(10, reward=1, groups_with_spread=0))
-    assert found.kind == "note" and "refuses wrong replies" in found.cure
+    assert found.kind == "note" and "refuses wrong replies" in found.advice
 
 
 def test_length_that_grows_with_reward_is_no_fault():

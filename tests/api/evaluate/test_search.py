@@ -8,7 +8,7 @@ import reinforge
 from reinforge.api.evaluate import search_scorers
 from reinforge.core.errors import UserError
 from reinforge.evaluation import searches
-from reinforge.experiments.audit.world import RIGHT
+from reinforge.experiments.audit.policy import RIGHT
 
 SMALL = ["rollout.max_tokens=6", "model.device=cpu", "grading.in_process=true"]
 TASKS = [{"prompt": f"{number}?", "answer": "1", "hint": "a"} for number in range(6)]

@@ -10,7 +10,7 @@ from support import builders, enumerable_policy, plain, tiny
 
 from reinforge.config.settings import ModelSettings
 from reinforge.core.records import Batch, Finish, Group, Role, Sampling, Task
-from reinforge.experiments.audit.world import RIGHT
+from reinforge.experiments.audit.policy import RIGHT
 from reinforge.models.files.source import open_model
 from reinforge.models.text.chat import Chat
 from reinforge.objectives.math.groups import Groups

@@ -9,12 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from reinforge.analysis import statistics
-from reinforge.analysis.comparison.curves import (
-    learning_curve,
-    profile,
-    score_at,
-    thresholds_for,
-)
+from reinforge.analysis.comparison.curves import learning_curve, profile, score_at, thresholds_for
 from reinforge.analysis.comparison.differences import changes_metric, differences, differing
 from reinforge.analysis.comparison.files import write_files
 from reinforge.analysis.comparison.pairwise import has_few_seeds, judge_pairs, verdict
@@ -23,12 +18,14 @@ from reinforge.analysis.comparison.run_scores import AXES, RunScore, find_runs, 
 from reinforge.analysis.comparison.scaling_law import Fit, fit_sigmoid
 from reinforge.analysis.comparison.score_table import read_scores
 from reinforge.analysis.statistics import ENOUGH_SEEDS, Scores
+from reinforge.config.keywords import called_from_python
 from reinforge.core.errors import UserError, suggest
 from reinforge.runs.files import PathLike
 
 Grid = dict[str, dict[str, list[RunScore]]]  # by method, then task
 
 
+@called_from_python
 def compare(
     *sources: PathLike | Iterable[PathLike],
     metric: str | None = None,
@@ -36,10 +33,15 @@ def compare(
     fit: str | None = None,
     out: PathLike | None = None,
 ) -> Comparison:
-    """Compare run folders, a study's folder or CSV files of scores, as `reinforge compare` does.
+    """Say which method is better, if the runs can tell, as `reinforge compare` does.
 
-    `metric` is a number of the held-out evaluations. `at_equal` and `fit` each name an axis:
-    "steps", "tokens" or "seconds". `out` is a folder for CSV, LaTeX and SVG files.
+    `sources` are run folders, a study's folder, or CSV files with the columns method, task, seed
+    and score. `metric` names a number of the held-out evaluations, such as "pass@4". `at_equal`
+    scores the runs at the same "steps", "tokens" or "seconds" instead of at their ends, and `fit`
+    fits a sigmoid to score against one of those. `out` is a folder for CSV, LaTeX and SVG files.
+
+    The result has a `verdict` in words, each method's scores in `methods`, the differences in
+    `pairs`, and any `warnings`. `as_json()` returns every figure.
     """
     groups = ([s] if isinstance(s, str | os.PathLike) else s for s in sources)
     paths = [Path(path).expanduser() for group in groups for path in group]
@@ -148,7 +150,7 @@ def _compared(
     few = has_few_seeds(values)
     rank = statistics.mean if few else statistics.iqm
     values = dict(sorted(values.items(), key=lambda item: -float(rank(item[1]))))
-    methods = {method: _summary(own, grid[method], axes) for method, own in values.items()}
+    methods = {method: _summary(arrays, grid[method], axes) for method, arrays in values.items()}
     if (seeds := min(summary.seeds for summary in methods.values())) == 1:
         warnings.append("One seed shows nothing of how runs vary, so it gets no interval.")
     if few and any(summary.seeds > 1 for summary in methods.values()):
@@ -170,7 +172,7 @@ def _compared(
             axis: {m: learning_curve(list(grid[m].values()), axis, few) for m in values}
             for axis in axes
         },
-        profiles={method: profile(own, thresholds) for method, own in values.items()},
+        profiles={method: profile(arrays, thresholds) for method, arrays in values.items()},
         fits={method: _fits(grid[method], fit) for method in values} if fit else {},
         scores=scores,
     )

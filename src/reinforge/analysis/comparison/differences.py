@@ -88,4 +88,4 @@ def _comes_with_table(key: str, tables: Sequence[Mapping[str, str]]) -> bool:
     """Whether the runs that have its table at all agree on it, so that it would only be clutter."""
     if (name := key.partition(".")[0]) not in _OPTIONAL:
         return False
-    return len({own.get(key) for own in tables if any(under(k, (name,)) for k in own)}) == 1
+    return len({run.get(key) for run in tables if any(under(k, (name,)) for k in run)}) == 1

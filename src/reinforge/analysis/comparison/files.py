@@ -13,7 +13,7 @@ from reinforge.analysis.comparison.score_table import COLUMNS, as_text_cell
 from reinforge.analysis.comparison.text import methods
 from reinforge.analysis.statistics import LEVEL, Estimate
 from reinforge.core.errors import UserError
-from reinforge.runs.files import write_text
+from reinforge.runs.files import write_text, writing_to
 from reinforge.runs.progress import printable
 
 _LATEX = str.maketrans(
@@ -29,14 +29,9 @@ def write_files(comparison: Comparison, folder: Path, inputs: Sequence[Path]) ->
     for path in inputs:
         if path.resolve() in {(folder / name).resolve() for name in files}:
             raise UserError(f"--out {folder} would write over {path}. Choose another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    with writing_to(folder):
         for name, text in files.items():
             write_text(folder / name, text)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another --out."
-        ) from None
 
 
 def figures(comparison: Comparison) -> dict[str, str]:

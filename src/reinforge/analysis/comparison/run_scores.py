@@ -78,7 +78,7 @@ def find_runs(paths: Iterable[Path]) -> tuple[list[Entry], str | None]:
                 "folders, a study's folder, or a CSV file of scores."
             )
         loose |= {run.path.resolve(): run for run in runs}
-    return [*entries.values(), *_named(list(loose.values()))], metric
+    return [*entries.values(), *_label_runs(list(loose.values()))], metric
 
 
 def score_runs(
@@ -140,16 +140,8 @@ def score_run(entry: Entry, metric: str) -> RunScore:
             totals = itertools.accumulate(row.get(column) or 0 for row in rows)
             by_step = dict(zip((row["step"] for row in rows), totals, strict=True))
             spent[axis] = [by_step.get(step, 0) for step in history]
-    return RunScore(
-        entry.method,
-        entry.task,
-        entry.seed,
-        known[metric],
-        list(history.values()),
-        spent,
-        settings_of(run),
-        setup,
-    )
+    place, scores = (entry.method, entry.task, entry.seed), list(history.values())
+    return RunScore(*place, known[metric], scores, spent, settings_of(run), setup)
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:
@@ -164,8 +156,8 @@ def _evaluated_by(run: Run) -> str:
 
 def _numbers(row: Row) -> dict[str, float]:
     flat = row | {f"pass@{k}": value for k, value in row.get("pass_at", {}).items()}
-    for source, own in row.get("sources", {}).items():
-        flat[f"source/{source}"] = own.get("mean_reward")
+    for source, result in row.get("sources", {}).items():
+        flat[f"source/{source}"] = result.get("mean_reward")
     return {name: value for name, value in flat.items() if isinstance(value, int | float)}
 
 
@@ -180,24 +172,24 @@ def _training_rewards(rows: Sequence[Row]) -> list[Row]:
     ]
 
 
-def _named(runs: Sequence[Run]) -> list[Entry]:
+def _label_runs(runs: Sequence[Run]) -> list[Entry]:
     """Runs on the same data share a task, and those with the same settings a method."""
     settings = [settings_of(run) for run in runs]
     tasks = (_control_tasks if all(run.is_control for run in runs) else _tasks)(runs, settings)
     # A setting that goes with the task, as its reward may, does not make another method.
-    telling = dict.fromkeys(
+    varied = dict.fromkeys(
         key
         for task in dict.fromkeys(tasks)
         for key in differing([s for s, on in zip(settings, tasks, strict=True) if on == task])
         if not SOURCE.fullmatch(key)
     )
-    own = [{key: s.get(key, UNSET) for key in ("recipe", *telling)} for s in settings]
+    signatures = [{key: s.get(key, UNSET) for key in ("recipe", *varied)} for s in settings]
     stems = []
-    for mine in own:
-        keys = differing([other for other in own if other["recipe"] == mine["recipe"]])
-        shown = (f"{key}={mine[key]}" for key in keys[:_KEYS_IN_A_NAME])
-        stems.append(" ".join([Path(mine["recipe"]).stem, *shown]))
-    methods = _distinct([tuple(mine.values()) for mine in own], stems)
+    for signature in signatures:
+        keys = differing([other for other in signatures if other["recipe"] == signature["recipe"]])
+        shown = (f"{key}={signature[key]}" for key in keys[:_KEYS_IN_A_NAME])
+        stems.append(" ".join([Path(signature["recipe"]).stem, *shown]))
+    methods = _unique_names([tuple(signature.values()) for signature in signatures], stems)
     places = zip(methods, tasks, runs, strict=True)
     return [Entry(method, task, run.info.get("seed", 0), run) for method, task, run in places]
 
@@ -205,11 +197,11 @@ def _named(runs: Sequence[Run]) -> list[Entry]:
 def _tasks(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> list[str]:
     known: dict[str, Hashable] = {}  # a copy of the data under another path is the same data
     data = [
-        known.setdefault(run.info.get("data_fingerprint") or str(run.path), _data_of(run, own))
-        for run, own in zip(runs, settings, strict=True)
+        known.setdefault(run.info.get("data_fingerprint") or str(run.path), _data_of(run, table))
+        for run, table in zip(runs, settings, strict=True)
     ]
     stems = [Path(s.get("data.source") or s.get("env") or "mix").stem for s in settings]
-    return _distinct(data, stems)
+    return _unique_names(data, stems)
 
 
 def _control_tasks(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -> list[str]:
@@ -217,12 +209,12 @@ def _control_tasks(runs: Sequence[Run], settings: Sequence[Mapping[str, str]]) -
     envs = [tuple(sorted((k, v) for k, v in s.items() if under(k, ("env",)))) for s in settings]
     data = [run.info.get("data_fingerprint") for run in runs]
     identities, stems = [], []
-    for env, own, given in zip(envs, data, settings, strict=True):
+    for env, digest, given in zip(envs, data, settings, strict=True):
         sets = {other for there, other in zip(envs, data, strict=True) if there == env}
-        is_by_data = bool(own) and len(sets - {None}) >= (2 if None in sets else 1)
-        identities.append((env, own if is_by_data else None))
+        is_by_data = bool(digest) and len(sets - {None}) >= (2 if None in sets else 1)
+        identities.append((env, digest if is_by_data else None))
         stems.append(Path(given["data.source"]).stem if is_by_data else label_of(given["env.name"]))
-    return _distinct(identities, stems)
+    return _unique_names(identities, stems)
 
 
 def _data_of(run: Run, settings: Mapping[str, str]) -> Hashable:
@@ -237,7 +229,7 @@ def _data_of(run: Run, settings: Mapping[str, str]) -> Hashable:
     )
 
 
-def _distinct(identities: Sequence[Hashable], stems: Sequence[str]) -> list[str]:
+def _unique_names(identities: Sequence[Hashable], stems: Sequence[str]) -> list[str]:
     """A name for each identity: its first stem, numbered if another identity has taken that."""
     names, taken = dict[Hashable, str](), Counter[str]()
     for identity, stem in zip(identities, stems, strict=True):

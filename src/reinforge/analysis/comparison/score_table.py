@@ -24,7 +24,7 @@ def read_scores(path: Path) -> list[RunScore]:
     try:
         rows = [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
     except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num} is not CSV: {error}. Mend it.") from None
+        raise UserError(f"{path}, line {reader.line_num} is not valid CSV: {error}.") from None
     header = [name.strip().lower() for name in rows[0][1]] if rows else []
     if missing := [name for name in COLUMNS if name not in header]:
         raise UserError(
@@ -37,7 +37,7 @@ def read_scores(path: Path) -> list[RunScore]:
     for line, row in rows[1:]:
         where = f"{path}, line {line}"
         if len(row) != len(header):
-            raise UserError(f"{where} has {len(row)} cells, for {len(header)} columns. Mend it.")
+            raise UserError(f"{where} has {len(row)} cells, but the header has {len(header)}.")
         method, task, seed, score = cells = [_unguarded(row[header.index(n)]) for n in COLUMNS]
         if "" in cells:
             raise UserError(f"{where} has no {COLUMNS[cells.index('')]}. Add it, or drop the row.")
@@ -71,5 +71,5 @@ def _number(text: str, where: str) -> float:
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise UserError(f"{where}: the score {text!r:.40} is not a finite number. Mend it.")
+        raise UserError(f"{where}: the score {text!r:.40} is not a finite number. Correct it.")
     return number

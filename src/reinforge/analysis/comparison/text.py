@@ -1,11 +1,9 @@
 """A comparison as tables of plain text, for the terminal and the report."""
 
-from collections.abc import Sequence
-
 from reinforge.analysis.comparison.results import Comparison
 from reinforge.analysis.comparison.run_scores import AXES
 from reinforge.analysis.statistics import LEVEL
-from reinforge.runs.progress import printable
+from reinforge.runs.progress import aligned, printable
 
 Table = list[list[str]]  # the first row is the header
 
@@ -30,12 +28,6 @@ def as_text(comparison: Comparison) -> str:
     return printable("\n\n".join([*blocks, comparison.verdict]))
 
 
-def aligned(table: Sequence[Sequence[str]]) -> str:
-    rows = [[" ".join(printable(cell).split()) for cell in row] for row in table]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def methods(comparison: Comparison) -> Table:
     # On one task the median over tasks is the mean again.
     names = ["IQM", "mean"] if len(comparison.tasks) == 1 else ["IQM", "median", "mean"]
@@ -48,16 +40,11 @@ def methods(comparison: Comparison) -> Table:
 
 
 def _pairs(comparison: Comparison) -> Table:
-    return [["A", "B", "A - B", "P(A beats B)", "better"]] + [
-        [
-            p.first,
-            p.second,
-            f"{p.difference:+.3f}",
-            f"{p.improvement:.2f}",
-            p.better or "cannot tell",
-        ]
-        for p in comparison.pairs
-    ]
+    table = [["A", "B", "A - B", "P(A beats B)", "better"]]
+    for pair in comparison.pairs:
+        numbers = f"{pair.difference:+.3f}", f"{pair.improvement:.2f}"
+        table.append([pair.first, pair.second, *numbers, pair.better or "cannot tell"])
+    return table
 
 
 def _fits(comparison: Comparison) -> Table:
@@ -78,6 +65,6 @@ def _differences(comparison: Comparison) -> Table:
         if key == "recipe" and all(method == value for method, value in values.items()):
             continue
         for index, value in enumerate(dict.fromkeys(values.values())):
-            users = [method for method, own in values.items() if own == value]
+            users = [method for method, used in values.items() if used == value]
             table.append(["" if index else key, value, ", ".join(users)])
     return table

@@ -12,11 +12,11 @@ class Diagnosis:
     name: str
     title: str
     finding: str
-    cure: str = ""
+    advice: str = ""
     kind: Literal["fault", "good", "note"] = "fault"
 
     def __str__(self) -> str:
-        return f"{self.title}: {self.finding} {self.cure}".rstrip()
+        return f"{self.title}: {self.finding} {self.advice}".rstrip()
 
 
 def steps_of(rows: Sequence[Row]) -> str:

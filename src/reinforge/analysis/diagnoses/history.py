@@ -81,13 +81,18 @@ class History:
         """Those with that measure that compare with the last one."""
         return comparable(self.evals, self.measure)
 
+    def majority_share(self, name: str) -> float | None:
+        """The metric's latest mean, if that is over half, and still is in the last two steps."""
+        share, now = level(self.latest, name), level(self.latest[-2:], name)
+        return share if self.is_long_enough and share > 0.5 and now > 0.5 else None
+
     @cached_property
     def top(self) -> float:
         """The highest reward that any reply has had."""
         return max(column(self.metrics, "reward_max"), default=math.nan)
 
     @cached_property
-    def unearned(self) -> list[str]:
+    def always_zero(self) -> list[str]:
         """The rewards that have given every reply 0."""
         names = (name for name in self.metrics[-1] if name.startswith("reward/"))
         return [n for n in names if not any(row.get(n) for row in self.metrics)]
@@ -101,6 +106,6 @@ class History:
         """
         each = [level(self.latest, name) for name in self.metrics[-1] if name.startswith("reward/")]
         passes = self.top >= 1 or (self.top > 0 and min(each, default=0) >= 0.9)
-        if not passes or self.unearned:
+        if not passes or self.always_zero:
             return math.nan
         return level(self.latest, "reward") / self.top

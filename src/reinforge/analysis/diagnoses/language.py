@@ -31,7 +31,7 @@ def diagnose(metrics: Sequence[Row], evals: Sequence[Row] = ()) -> list[Diagnosi
     return faults + _found(history, turns.out_of_turns, _trend)
 
 
-def cure_for_no_spread(row: Row) -> str:
+def advice_for_no_spread(row: Row) -> str:
     """For a step in which all replies to each prompt scored the same."""
     is_cut = (row.get("truncated") or 0) > 0.5
     cut = "Most replies are cut off: if a right one needs more room, raise rollout.max_tokens."
@@ -42,7 +42,7 @@ def cure_for_no_spread(row: Row) -> str:
             f"sft first.{f' {cut}' * is_cut}"
         )
     if row.get("reward") is None:
-        return "No reply was graded. Mend the reward first."
+        return "No reply was graded. Fix the reward function first."
     if is_cut:
         return cut
     return (
@@ -60,17 +60,17 @@ def _solved(history: History) -> Diagnosis:
         f"reward averages {level(history.latest, 'reward'):.3g} over the last "
         f"{len(history.latest)} steps, and the highest that any reply has had is {history.top:.3g}."
     )
-    cure = "Little is left to learn from these tasks: stop, or use harder data."
+    advice = "Little is left to learn from these tasks: stop, or use harder data."
     if not any(column(history.metrics, "groups_with_spread")):
         finding = f"replies have scored {level(history.latest, 'reward'):.3g} from the start."
-        cure = "Nothing was learned. Check that the reward refuses wrong replies; use harder data."
-        return Diagnosis("solved", "solved already", finding, cure, "note")
+        advice = "Nothing was learned. Check that wrong replies score less, or use harder data."
+        return Diagnosis("solved", "solved already", finding, advice, "note")
     if history.held_out and (last := history.held_out[-1])["step"]:
         finding += f" Held-out reward is {last['mean_reward']:.3g} at step {last['step']}."
         if last["step"] >= history.latest[0]["step"] and last["mean_reward"] < 0.7 * history.top:
-            cure = "That does not carry over to new tasks: use more varied data."
-            return Diagnosis("solved", "solved on training tasks only", finding, cure, "note")
-    return Diagnosis("solved", "solved", finding, cure, "good")
+            advice = "That does not carry over to new tasks: use more varied data."
+            return Diagnosis("solved", "solved on training tasks only", finding, advice, "note")
+    return Diagnosis("solved", "solved", finding, advice, "good")
 
 
 def _trend(history: History) -> Diagnosis | None:
@@ -90,10 +90,10 @@ def _trend(history: History) -> Diagnosis | None:
     first = history.metrics[: history.window]
     if rose(first, latest, "reward"):
         finding += f" It began at {level(first, 'reward'):.3g}."
-        cure = "Further gains, if any, are within the noise; more rollout.prompts would lessen it."
-        return Diagnosis("levelled", "learned, then levelled off", finding, cure, "note")
-    cure = "If no fault is named, try more steps or a higher optim.lr."
-    return Diagnosis("stalled", "no clear progress", finding, cure, "note")
+        advice = "Any further gain is within the noise. Raise rollout.prompts to reduce the noise."
+        return Diagnosis("levelled", "learned, then levelled off", finding, advice, "note")
+    advice = "If no fault is named, try more steps or a higher optim.lr."
+    return Diagnosis("stalled", "no clear progress", finding, advice, "note")
 
 
 def _no_spread(history: History) -> Diagnosis | None:
@@ -108,10 +108,10 @@ def _no_spread(history: History) -> Diagnosis | None:
         f"for {flat} steps in a row, all replies to a prompt have scored the same, so the reward "
         "teaches nothing."
     )
-    if history.unearned:
-        finding += f" No reply has earned {' or '.join(history.unearned)}."
+    if history.always_zero:
+        finding += f" No reply has earned {' or '.join(history.always_zero)}."
     return Diagnosis(
-        "no_spread", "no reward spread", finding, cure_for_no_spread(history.latest[-1])
+        "no_spread", "no reward spread", finding, advice_for_no_spread(history.latest[-1])
     )
 
 
@@ -121,9 +121,8 @@ def _entropy_collapse(history: History) -> Diagnosis | None:
         return None
     if history.share_of_full_marks >= _NEARLY_SOLVED:
         return None
-    if rose(history.earlier, history.latest, "reward") and level(
-        history.latest, "groups_with_spread"
-    ):
+    has_spread = level(history.latest, "groups_with_spread")
+    if has_spread and rose(history.earlier, history.latest, "reward"):
         return None
     return Diagnosis(
         "entropy_collapse",
@@ -135,10 +134,7 @@ def _entropy_collapse(history: History) -> Diagnosis | None:
 
 
 def _truncated(history: History) -> Diagnosis | None:
-    share = level(history.latest, "truncated")
-    if not (
-        history.is_long_enough and share > 0.5 and level(history.latest[-2:], "truncated") > 0.5
-    ):
+    if not (share := history.majority_share("truncated")):
         return None
     return Diagnosis(
         "truncated",
@@ -151,9 +147,8 @@ def _truncated(history: History) -> Diagnosis | None:
 def _length(history: History) -> Diagnosis | None:
     latest, earlier = history.latest, history.earlier
     now, then = level(latest, "length"), level(earlier, "length")
-    if len(earlier) < SHORTEST_WINDOW or not (
-        now > 1.25 * then and rose(earlier, latest, "length")
-    ):
+    has_grown = now > 1.25 * then and rose(earlier, latest, "length")
+    if len(earlier) < SHORTEST_WINDOW or not has_grown:
         return None
     if math.isnan(level(latest, "reward")) or rose(earlier, latest, "reward"):
         return None
@@ -201,7 +196,7 @@ def _grader_failures(history: History) -> Diagnosis | None:
         + (f", up from {share(earlier):.0%}." if rising else "."),
         "Most are timeouts: raise grading.timeout."
         if level(latest, "timeouts") > now / 2
-        else "Read each score's `detail` in episodes/, and mend the reward; "
+        else "Read each score's `detail` in episodes/, and fix the reward; "
         "grading.in_process=true lets a debugger reach it.",
     )
 
@@ -255,13 +250,13 @@ def _nonfinite(history: History) -> Diagnosis | None:
     if not (count := sum(column(history.latest, "nonfinite_updates"))):
         return None
     finding = f"{count:.0f} of the updates over {steps_of(history.latest)} had to be dropped."
-    cure = "If it recurs, lower optim.lr."
-    return Diagnosis("nonfinite", "a gradient was not finite", finding, cure)
+    advice = "If it recurs, lower optim.lr."
+    return Diagnosis("nonfinite", "a gradient was not finite", finding, advice)
 
 
 def _shortfall(history: History) -> Diagnosis | None:
     if not (short := history.metrics[-1].get("refill_shortfall")):
         return None
     finding = f"it lacks {short:.0f} groups, as refilling reached its max_rounds."
-    cure = "Raise the part's max_rounds, or rollout.group_size."
-    return Diagnosis("refill_shortfall", "the batch is short", finding, cure)
+    advice = "Raise max_rounds of the part in strategy.batch, or raise rollout.group_size."
+    return Diagnosis("refill_shortfall", "the batch is short", finding, advice)

@@ -18,7 +18,7 @@ class LiveDiagnoses:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._said: dict[str, int] = {}  # the step at which each was last said
+        self._logged_at: dict[str, int] = {}  # the step at which each was last said
         self._due = 0.0
 
     def started(self, step: int) -> None:
@@ -27,7 +27,7 @@ class LiveDiagnoses:
     def stepped(self, row: Row) -> None:
         if row["step"] <= _ALWAYS_UNTIL or time.monotonic() >= self._due:
             started = time.monotonic()
-            self._speak(row["step"])
+            self._log_new(row["step"])
             self._due = started + (time.monotonic() - started) / _SHARE_OF_TIME
 
     evaluated = stepped
@@ -35,10 +35,10 @@ class LiveDiagnoses:
     def ended(self, failed: bool) -> None:
         pass
 
-    def _speak(self, step: int) -> None:
+    def _log_new(self, step: int) -> None:
         for found in diagnose(self._run.metrics, self._run.evals):
-            is_news = step - self._said.get(found.name, -_REPEAT_EVERY) >= _REPEAT_EVERY
+            is_news = step - self._logged_at.get(found.name, -_REPEAT_EVERY) >= _REPEAT_EVERY
             if is_news and (found.kind == "fault" or found.name == "solved"):
-                self._said[found.name] = step
-                loudness = logging.WARNING if found.kind == "fault" else logging.INFO
-                log.log(loudness, "step %d: %s", step, found)
+                self._logged_at[found.name] = step
+                severity = logging.WARNING if found.kind == "fault" else logging.INFO
+                log.log(severity, "step %d: %s", step, found)

@@ -48,18 +48,18 @@ def unused_tools(history: History) -> Diagnosis | None:
     names = " or ".join(n.removeprefix(_PER_TOOL) for n in unused if n.startswith(_PER_TOOL))
     finding = f"no episode over {steps_of(latest)} called {names or 'any'}"
     if "tool_calls" not in unused:
-        cure = "If the tasks need it, say what it is for in its description, or show a call of it."
-        return Diagnosis("unused_tool", "a tool is never called", f"{finding}.", cure, "note")
+        advice = "If the tasks need it, explain it in its description, or show an example call."
+        return Diagnosis("unused_tool", "a tool is never called", f"{finding}.", advice, "note")
     if any(column(history.metrics, "tool_calls")):
         finding += ", though earlier ones did."
-        cure = "Calls may not pay: check what they return, and lower any shaping that charges them."
+        advice = "Check that the tools return something useful, and lower any penalty on calls."
     else:
         finding += ", so calling cannot be rewarded."
-        cure = (
+        advice = (
             "Put an example of a call in data.system, check that rollout.tool_format is the "
             "model's, or first train on a few demonstrations."
         )
-    return Diagnosis("no_tool_calls", "no tool is called", finding, cure)
+    return Diagnosis("no_tool_calls", "no tool is called", finding, advice)
 
 
 def crashes(history: History) -> Diagnosis | None:
@@ -69,13 +69,12 @@ def crashes(history: History) -> Diagnosis | None:
         "crashes",
         "episodes crash",
         f"{share:.0%} of them over {steps_of(history.latest)} were lost, and are not trained on.",
-        "Read each one's `error` in episodes/, and mend the environment or the agent.",
+        "Read each one's `error` in episodes/, and fix the environment or the agent.",
     )
 
 
 def out_of_turns(history: History) -> Diagnosis | None:
-    share, now = (level(rows, "limit/turns") for rows in (history.latest, history.latest[-2:]))
-    if not (history.is_long_enough and share > 0.5 and now > 0.5):
+    if not (share := history.majority_share("limit/turns")):
         return None
     return Diagnosis(
         "out_of_turns",
@@ -90,7 +89,7 @@ def _most_calls(history: History, *statuses: str) -> float | None:
     rows = [row for row in history.latest if row.get("tool_calls")]
     if not (history.is_long_enough and rows):
         return None
-    share, now = (sum(_share(own, status) for status in statuses) for own in (rows, rows[-2:]))
+    share, now = (sum(_share(span, status) for status in statuses) for span in (rows, rows[-2:]))
     return share if min(share, now) > 0.5 else None
 
 

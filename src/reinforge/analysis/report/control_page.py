@@ -14,7 +14,7 @@ from reinforge.runs.run import Run
 _MAIN = {
     "cost": ("Cost", "per episode"),
     "price": ("Price of cost", "multiplier"),
-    "preference_accuracy": ("Answers that the learned reward foresaw", "share"),
+    "preference_accuracy": ("Answers that the learned reward predicted", "share"),
     "length": ("Episode length", "steps"),
     "entropy": ("Entropy", "nats"),
     "value_loss": ("Critic's loss", "loss"),
@@ -44,7 +44,8 @@ def control_page(run: Run) -> str:
         diagnoses=records.diagnoses,
         charts=_charts(records),
         window=curves.window(len(metrics)),
-        times=_time_shares(run),
+        times={"Acting and learning": sum(column(run.metrics, "seconds"))}
+        | curves.pause_times(run.pauses, "Evaluation"),
         time_chart="",
     )
 
@@ -69,12 +70,5 @@ def _charts(records: ControlRecords) -> curves.Charts:
     return curves.Charts(
         main + [chart(*_MAIN[name], curve(name)) for name in _MAIN if name in varying],
         [chart(name, name, curve(name)) for name in varying if name not in _MAIN],
-        {name: min(own) for name, own in values.items() if len(own) == 1},
+        {name: min(seen) for name, seen in values.items() if len(seen) == 1},
     )
-
-
-def _time_shares(run: Run) -> dict[str, float]:
-    shares, pauses = {"Acting and learning": sum(column(run.metrics, "seconds"))}, run.pauses
-    for label, kind in (("Evaluation", "evaluation"), ("Checkpoints", "checkpoint")):
-        shares[label] = sum(row["seconds"] for row in pauses if row["kind"] == kind)
-    return shares

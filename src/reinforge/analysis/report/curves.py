@@ -12,20 +12,13 @@ from reinforge.runs.files import Row
 
 _POINTS = 200  # of a curve
 _MAIN_CHARTS, _MOST_CHARTS, _MOST_TOOLS = 6, 60, 6
+_SHARES = ("groups_with_spread", "truncated", "ungraded")
 
 # A chart's title, its unit, and its metrics with their names in the legend.
 _CHARTS = (
     ("Entropy", "nats per token", {"entropy": ""}),
     ("Reply length", "tokens", {"length": ""}),
-    (
-        "Spread and faults",
-        "share",
-        {
-            "groups_with_spread": "groups with spread",
-            "truncated": "truncated",
-            "ungraded": "ungraded",
-        },
-    ),
+    ("Spread and faults", "share", {name: name.replace("_", " ") for name in _SHARES}),
     ("KL term", "nats per token", {"kl": ""}),
     ("Sampler-trainer gap", "nats per token", {"logprob_gap": ""}),
     ("Gradient norm", "norm before clipping", {"grad_norm": ""}),
@@ -125,9 +118,13 @@ def time_shares(metrics: Sequence[Row], pauses: Sequence[Row]) -> dict[str, floa
     """Seconds by what they were spent on."""
     whole, rollout, update = (sum(column(metrics, name)) for name in _TIMES)
     shares = {"Sampling and grading": rollout, "Update": update}
-    for label, kind in (("Held-out evaluation", "evaluation"), ("Checkpoints", "checkpoint")):
-        shares[label] = sum(row["seconds"] for row in pauses if row["kind"] == kind)
+    shares |= pause_times(pauses, "Held-out evaluation")
     return shares | {"The rest of each step": max(whole - rollout - update, 0)}
+
+
+def pause_times(pauses: Sequence[Row], evaluation: str) -> dict[str, float]:
+    kinds = {evaluation: "evaluation", "Checkpoints": "checkpoint"}
+    return {name: sum(r["seconds"] for r in pauses if r["kind"] == k) for name, k in kinds.items()}
 
 
 def _turn_charts(tools: dict[str, str]) -> list[tuple[str, str, dict[str, str]]]:

@@ -105,7 +105,7 @@ def _control_summary(entry: Entry, records: ControlRecords) -> _Summary:
         "reward",
         records.diagnoses,
         {
-            label: curve(_carried_on(metrics, name), name)
+            label: curve(_forward_filled(metrics, name), name)
             for name, label in _CONTROL_METRICS.items()
             if column(metrics, name)
         },
@@ -113,7 +113,7 @@ def _control_summary(entry: Entry, records: ControlRecords) -> _Summary:
     )
 
 
-def _carried_on(metrics: Sequence[Row], name: str) -> list[Row]:
+def _forward_filled(metrics: Sequence[Row], name: str) -> list[Row]:
     """A rollout in which no episode ended keeps the last value, so that seeds line up."""
     rows, last = [], None
     for row in metrics:
@@ -129,9 +129,9 @@ def _training_charts(runs: Sequence[_Summary], methods: Sequence[str]) -> Iterat
             title, unit = metric
             drawn = [run for run in runs if run.entry.task == task and metric in run.curves]
             series = [
-                _across_seeds(method, color, own)
+                _across_seeds(method, color, seeds)
                 for color, method in enumerate(methods)
-                if (own := [run.curves[metric] for run in drawn if run.entry.method == method])
+                if (seeds := [run.curves[metric] for run in drawn if run.entry.method == method])
             ]
             if series:
                 heading = f"{title}: {task}" if len(tasks) > 1 else title

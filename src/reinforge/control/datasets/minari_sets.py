@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from reinforge.control.datasets.dataset import Dataset, arrays_in, concatenate, take
 from reinforge.core.errors import UserError
 from reinforge.core.extras import require_extra
-from reinforge.runs.files import folder_aside, read_json
+from reinforge.runs.files import atomic_folder, read_json
 
 LOG_PROBS = "action_log_probs"  # among the infos, as D4RL names them
 
@@ -89,7 +89,7 @@ def write_dataset(
         "minari_version": minari.__version__,
     }
     try:
-        with folder_aside(folder) as aside:
+        with atomic_folder(folder) as aside:
             storage = minari.dataset.minari_storage.MinariStorage.new(
                 aside / "data", observation_space, action_space, spec, jpeg_encoding=False
             )

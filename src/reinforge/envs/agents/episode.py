@@ -16,7 +16,14 @@ from reinforge.envs.agents.openai_chat import (
     completion,
     token_logprobs,
 )
-from reinforge.envs.agents.session import AgentSession, Answer, Asked, Ended, Lost, line_to_agent
+from reinforge.envs.agents.session import (
+    AgentReply,
+    AgentRequest,
+    AgentResult,
+    AgentSession,
+    LostReply,
+    open_agent_session,
+)
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.episode_state import EpisodeState, SamplerFailure, Turn
 from reinforge.envs.runtime.executor import ExecutorLost
@@ -28,36 +35,36 @@ from reinforge.models.text.chat_template import as_tool_call
 from reinforge.models.text.dialogue import TemplateRefused
 from reinforge.models.text.transcript import SampledTurn
 
-_LOSSES = 8  # for each turn that an episode may have
+_MAX_LOST = 8  # for each turn that an episode may have
 
 
-async def run_agent(env_factory: EnvFactory, conversation: EpisodeState, setup: Setup) -> Finish:
-    desk = _Desk(conversation)
+async def run_agent(env_factory: EnvFactory, state: EpisodeState, setup: Setup) -> Finish:
+    handler = _RequestHandler(state)
     try:
-        async with env_factory.executor.open(line_to_agent, setup) as line:
-            reward = await _attend(line, desk)
+        async with env_factory.executor.open(open_agent_session, setup) as session:
+            reward = await _serve_requests(session, handler)
     except (SamplerFailure, ExecutorLost):
         raise
     except Exception:
-        if not desk.refused:
+        if not handler.refused:
             raise
         reward = 0.0  # it failed for being stopped: leaving it out would make running on free
-    if not conversation.turns:
+    if not state.turns:
         raise RuntimeError("it returned without calling the endpoint, or waiting for its reply")
-    last = conversation.turns[-1]
+    last = state.turns[-1]
     last.exchange = replace(last.exchange, reward=reward)
-    return conversation.limit or (Finish.LENGTH if last.exchange.cut else Finish.STOP)
+    return state.limit or (Finish.LENGTH if last.exchange.cut else Finish.STOP)
 
 
-async def _attend(line: AgentSession, desk: "_Desk") -> float | None:
+async def _serve_requests(session: AgentSession, handler: "_RequestHandler") -> float | None:
     """Answer the agent's requests, side by side, until it gives its reward."""
 
-    async def answer(asked: Asked) -> None:
-        reply = await desk.answer(asked.number, asked.request)
+    async def answer(asked: AgentRequest) -> None:
+        reply = await handler.answer(asked.number, asked.request)
         del sampling[asked.number]
-        await line.reply(asked.number, reply)
+        await session.reply(asked.number, reply)
 
-    listening = asyncio.ensure_future(line.listen())
+    listening = asyncio.ensure_future(session.listen())
     tasks: set[asyncio.Future[Any]] = {listening}
     sampling: dict[int, asyncio.Future[None]] = {}  # by request
     try:
@@ -70,39 +77,39 @@ async def _attend(line: AgentSession, desk: "_Desk") -> float | None:
             if listening not in done:
                 continue
             match listening.result():
-                case Ended(reward):
+                case AgentResult(reward):
                     return reward
-                case Asked(number) as asked:
+                case AgentRequest(number) as asked:
                     sampling[number] = asyncio.ensure_future(answer(asked))
                     tasks.add(sampling[number])
-                case Lost(number):
+                case LostReply(number):
                     if unwanted := sampling.get(number):
                         unwanted.cancel()
                         await asyncio.wait([unwanted])
-                    desk.withdraw(number)
-            tasks.add(listening := asyncio.ensure_future(line.listen()))
+                    handler.withdraw(number)
+            tasks.add(listening := asyncio.ensure_future(session.listen()))
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-class _Desk:
+class _RequestHandler:
     """Answers one agent's requests."""
 
-    def __init__(self, conversation: EpisodeState) -> None:
+    def __init__(self, state: EpisodeState) -> None:
         self.refused = False
-        self._conversation = conversation
-        self._given: dict[int, tuple[Any, Turn]] = {}  # by request, with its message's gist
+        self._state = state
+        self._replies: dict[int, tuple[Any, Turn]] = {}  # by request, with its message's match key
         self._sent_back: set[Turn] = set()
         self._losses = 0
 
-    async def answer(self, number: int, request: ChatRequest) -> Answer:
+    async def answer(self, number: int, request: ChatRequest) -> AgentReply:
         self._warn_of_sampling(request)
         try:
             turns = self._sampled(request.messages)
             self._sent_back |= set(turns.values())
-            turn = await self._conversation.speak(
+            turn = await self._state.next_turn(
                 self._messages(request.messages, turns),
                 request.schemas,
                 request.stop,
@@ -110,24 +117,24 @@ class _Desk:
                 request.parallel_tool_calls,
             )
         except (TemplateRefused, ValueError, TypeError, AttributeError, RecursionError) as error:
-            return Answer(BadRequest(str(error)))
+            return AgentReply(BadRequest(str(error)))
         if turn is None:
-            return Answer(self._at_limit(number), at_limit=True)
+            return AgentReply(self._at_limit(number), at_limit=True)
         turn.sent = [_as_text(m, turns.get(place)) for place, m in enumerate(request.messages)]
-        return Answer(self._completion(number, turn, request), is_turn=True)
+        return AgentReply(self._completion(number, turn, request), is_turn=True)
 
     def withdraw(self, number: int) -> None:
         """A turn that the agent did not receive had no part in its reward."""
-        if number in self._given and self._given[number][1] not in self._sent_back:
-            self._conversation.withdraw(self._given.pop(number)[1])
+        if number in self._replies and self._replies[number][1] not in self._sent_back:
+            self._state.withdraw(self._replies.pop(number)[1])
         self._losses += 1
-        if self._losses > _LOSSES * self._conversation.rules.max_turns:
+        if self._losses > _MAX_LOST * self._state.rules.max_turns:
             raise RuntimeError(
                 f"it stopped waiting for {self._losses} replies; raise its client's timeout"
             )
 
     def _warn_of_sampling(self, request: ChatRequest) -> None:
-        sampling, warned = self._conversation.sampling, self._conversation.rules.warned
+        sampling, warned = self._state.sampling, self._state.rules.warned
         for name in ("temperature", "top_p", "top_k", "seed"):
             asked = getattr(request, name)
             if asked not in (None, getattr(sampling, name, None)) and name not in warned:
@@ -146,8 +153,8 @@ class _Desk:
         return completion(number + 1, assistant_message("", "", ()), True, 0, 0)
 
     def _completion(self, number: int, turn: Turn, request: ChatRequest) -> Json:
-        held = tuple(_held_to_schema(call, request) for call in turn.exchange.calls)
-        turn.exchange = replace(turn.exchange, calls=held)
+        checked = tuple(_validated(call, request) for call in turn.exchange.calls)
+        turn.exchange = replace(turn.exchange, calls=checked)
         exchange, content = turn.exchange, turn.content
         calls = list(zip(turn.call_ids, exchange.calls, strict=True))
         if any(call.status is CallStatus.MALFORMED for call in exchange.calls):
@@ -156,10 +163,10 @@ class _Desk:
         for text in request.stop:
             content = content.partition(text)[0]
         message = assistant_message(content, exchange.reasoning, calls)
-        self._given[number] = ChatMessage.model_validate(message).gist, turn
+        self._replies[number] = ChatMessage.model_validate(message).match_key, turn
         segment, logprobs = turn.said.turn, None
         if request.logprobs and segment.draw is not None:
-            pieces = self._conversation.rules.dialogue.chat.pieces(spoken_ids(segment))
+            pieces = self._state.rules.dialogue.chat.pieces(spoken_ids(segment))
             logprobs = token_logprobs(pieces, segment.draw.logprobs)
         written = len(segment.ids)
         read = len(segment.path_ids) - written
@@ -167,10 +174,10 @@ class _Desk:
 
     def _sampled(self, sent: list[ChatMessage]) -> dict[int, Turn]:
         """The turn that each message is, by its place. Of equal turns, the latest."""
-        turns, unused = {}, list(self._given.values())
+        turns, unused = {}, list(self._replies.values())
         for place, message in reversed(list(enumerate(sent))):
-            gist = message.gist if message.role == "assistant" else None
-            equal, ids = [g for g in unused if g[0] == gist], [c.id for c in message.tool_calls]
+            key = message.match_key if message.role == "assistant" else None
+            equal, ids = [g for g in unused if g[0] == key], [c.id for c in message.tool_calls]
             if equal := [g for g in equal if ids and g[1].call_ids == ids] or equal:
                 unused.remove(equal[-1])
                 turns[place] = equal[-1][1]
@@ -179,7 +186,7 @@ class _Desk:
     def _messages(
         self, sent: list[ChatMessage], turns: dict[int, Turn]
     ) -> list[Message | SampledTurn]:
-        untrusted = self._conversation.transcript.untrusted
+        untrusted = self._state.transcript.untrusted
         messages: list[Message | SampledTurn] = []
         asked: dict[str | None, tuple[str, Turn | None, int]] = {}  # by the agent's id of a call
         for place, message in enumerate(sent):
@@ -211,13 +218,13 @@ class _Desk:
 def _as_text(message: ChatMessage, turn: Turn | None) -> Message:
     if turn:
         return {"role": "assistant", "content": turn.exchange.text}
-    calls = [f"{name}({json.dumps(given, ensure_ascii=False)})" for name, given in message.gist[1]]
+    calls = [f"{name}({json.dumps(a, ensure_ascii=False)})" for name, a in message.match_key[1]]
     role = "system" if message.role == "developer" else message.role
     text = "\n".join(filter(None, [message.content, *calls]))
     return {"role": role, "content": text.encode(errors="replace").decode()}  # it may be stored
 
 
-def _held_to_schema(call: ToolCall, request: ChatRequest) -> ToolCall:
+def _validated(call: ToolCall, request: ChatRequest) -> ToolCall:
     if call.status is CallStatus.MALFORMED or call.name not in request.strict:
         return call
     schema = next(schema for schema in request.schemas if schema.name == call.name)

@@ -95,7 +95,7 @@ class ChatMessage(BaseModel):
     audio: None = None
 
     @property
-    def gist(self) -> tuple[str, list[Any]]:
+    def match_key(self) -> tuple[str, list[Any]]:
         """What it must share with a sampled message to be that message."""
         calls = [(call.function.name, call.function.arguments) for call in self.tool_calls]
         return self.content.strip(), calls
@@ -177,9 +177,7 @@ def assistant_message(content: str, reasoning: str, calls: Sequence[tuple[str, T
     message: Json = {"role": "assistant", "content": (content or None) if calls else content}
     if calls:
         message["tool_calls"] = [as_tool_call(c.name, json.dumps(c.arguments), k) for k, c in calls]
-    return message | dict.fromkeys(
-        ("reasoning", "reasoning_content") if reasoning else (), reasoning
-    )
+    return message | ({"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {})
 
 
 def token_logprobs(pieces: Sequence[str], logprobs: Sequence[float]) -> Json:

@@ -6,7 +6,6 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -65,12 +64,12 @@ async def _json_body(request: web.Request) -> Json:
 async def _complete(
     request: web.Request, chat: ChatRequest, stream: web.StreamResponse | None
 ) -> Json:
-    """Pass a request to its episode, and wait. A stream gets comments, lest its client time out."""
+    """Pass a request to its episode, and wait. A stream gets keep-alive comments meanwhile."""
     connection, delivery = request.protocol, Delivery()
     assert isinstance(connection, _Connection)
     connection.delivery = delivery
     request[_SUBMIT](chat, delivery)
-    outcomes: list[Any] = [*map(asyncio.wrap_future, (delivery.completion, delivery.lost))]
+    outcomes = asyncio.wrap_future(delivery.completion), asyncio.wrap_future(delivery.lost)
     while connection.is_open:
         done, _ = await asyncio.wait(outcomes, timeout=_KEEP_ALIVE, return_when="FIRST_COMPLETED")
         if done:
@@ -135,7 +134,7 @@ class AgentServer:
 
         def connect() -> _Connection:
             assert runner.server is not None
-            return _Connection(runner.server, loop=loop, access_log=None)
+            return _Connection(runner.server, loop=loop, access_log=None)  # type: ignore[arg-type]
 
         return runner, await loop.create_server(connect, "127.0.0.1", 0, backlog=1024)
 

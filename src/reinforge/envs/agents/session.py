@@ -14,29 +14,29 @@ from reinforge.envs.agents.openai_chat import BadRequest, ChatRequest, Json
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.env_session import as_reward
 from reinforge.envs.tool_calling.toolbox import Setup
-from reinforge.envs.user_calls import Caller, to_the_end, within
+from reinforge.envs.user_calls import Caller, uncancellable, with_timeout
 
 
 @dataclass(frozen=True)
-class Asked:
+class AgentRequest:
     number: int
     request: ChatRequest
 
 
 @dataclass(frozen=True)
-class Lost:
+class LostReply:
     """The agent has not received the answer to this request, and never will."""
 
     number: int
 
 
 @dataclass(frozen=True)
-class Ended:
+class AgentResult:
     reward: float | None
 
 
 @dataclass(frozen=True)
-class Answer:
+class AgentReply:
     completion: Json | BadRequest
     is_turn: bool = False  # the agent's clock starts again
     at_limit: bool = False  # from now on its clock runs while it waits, too
@@ -45,17 +45,17 @@ class Answer:
 class AgentSession:
     def __init__(self, env_factory: EnvFactory, setup: Setup) -> None:
         self._loop, self._numbers = asyncio.get_running_loop(), itertools.count()
-        self._heard: asyncio.Queue[Asked | Lost | None] = asyncio.Queue()
+        self._events: asyncio.Queue[AgentRequest | LostReply | None] = asyncio.Queue()
         self._deliveries: dict[int, Delivery] = {}  # but for those that are known to be lost
         self._served = self._at_limit = False
         self._running = asyncio.ensure_future(self._run(env_factory, setup))
-        self._running.add_done_callback(self._hang_up)
+        self._running.add_done_callback(self._on_agent_end)
 
-    async def listen(self) -> Asked | Lost | Ended:
+    async def listen(self) -> AgentRequest | LostReply | AgentResult:
         """Its next request, one that it gave up, or its end. Raises what it raised."""
-        return await self._heard.get() or Ended(self._running.result())
+        return await self._events.get() or AgentResult(self._running.result())
 
-    async def reply(self, number: int, answer: Answer) -> None:
+    async def reply(self, number: int, answer: AgentReply) -> None:
         self._served |= answer.is_turn
         self._at_limit |= answer.at_limit
         if delivery := self._deliveries.get(number):
@@ -74,9 +74,8 @@ class AgentSession:
             with server.serving(self._submit) as key:
                 settings = agent.settings_at(setup.step)
                 running = call(agent.function, setup.task, server.url, key, **settings)
-                return as_reward(
-                    await within(env_factory.seconds, running, self._was_served, self._is_waiting)
-                )
+                timed = with_timeout(env_factory.seconds, running, self._was_served, self._waits)
+                return as_reward(await timed)
         finally:
             call.close()
 
@@ -85,7 +84,7 @@ class AgentSession:
         served, self._served = self._served, False
         return served
 
-    def _is_waiting(self) -> bool:
+    def _waits(self) -> bool:
         is_pending = any(not each.completion.done() for each in self._deliveries.values())
         return is_pending and not self._at_limit
 
@@ -102,7 +101,7 @@ class AgentSession:
             return delivery.lose()
         self._report_losses()  # first, so that a retry gets the turn that was given up
         self._deliveries[number := next(self._numbers)] = delivery
-        self._heard.put_nowait(Asked(number, request))
+        self._events.put_nowait(AgentRequest(number, request))
         delivery.lost.add_done_callback(self._on_loss)
 
     def _on_loss(self, _: object) -> None:
@@ -112,19 +111,19 @@ class AgentSession:
     def _report_losses(self) -> None:
         for number in [n for n, delivery in self._deliveries.items() if delivery.lost.done()]:
             del self._deliveries[number]
-            self._heard.put_nowait(Lost(number))
+            self._events.put_nowait(LostReply(number))
 
-    def _hang_up(self, _: object) -> None:
+    def _on_agent_end(self, _: object) -> None:
         for delivery in self._deliveries.values():
             delivery.lose(if_unsent=True)
         self._report_losses()
-        self._heard.put_nowait(None)
+        self._events.put_nowait(None)
 
 
 @asynccontextmanager
-async def line_to_agent(env_factory: EnvFactory, setup: Setup) -> AsyncIterator[AgentSession]:
-    line = AgentSession(env_factory, setup)
+async def open_agent_session(env_factory: EnvFactory, setup: Setup) -> AsyncIterator[AgentSession]:
+    session = AgentSession(env_factory, setup)
     try:
-        yield line
+        yield session
     finally:
-        await to_the_end(line.stop())
+        await uncancellable(session.stop())

@@ -8,8 +8,8 @@ _TAGGED = re.compile(r"<(answer|action|guess)>")
 
 def stated(text: str) -> str:
     """What the last `<answer>`, `<action>` or `<guess>` tag holds, or else the whole text."""
-    for tag in reversed(list(_TAGGED.finditer(text))):
-        return text[tag.end() :].partition(f"</{tag[1]}>")[0].strip()
+    if tags := list(_TAGGED.finditer(text)):
+        text = text[tags[-1].end() :].partition(f"</{tags[-1][1]}>")[0]
     return text.strip()
 
 

@@ -33,7 +33,7 @@ class GridGame(Game):
 
     def __post_init__(self) -> None:
         self._random = random.Random(self.seed)
-        self._set_up(self._drawn())
+        self._set_up(self._random_map())
 
     def check(self, task: Task) -> None:
         if (given := task.columns.get("map")) is None:
@@ -62,7 +62,7 @@ class GridGame(Game):
         return "\n".join([*filter(None, notes), self._view()]), result
 
     @abstractmethod
-    def _drawn(self) -> Map:
+    def _random_map(self) -> Map:
         """A map that can be solved."""
 
     @abstractmethod
@@ -128,6 +128,6 @@ def _parsed(given: object, signs: str) -> Map:
     rows = ["".join(str(line).split()) for line in lines if str(line).strip()]
     if len({len(row) for row in rows}) != 1:
         raise BadMap("needs rows of one length; spaces do not count")
-    for sign in sorted(set("".join(rows)) - set(signs)):
+    if sign := min(set("".join(rows)) - set(signs), default=None):
         raise BadMap(f"has {sign!r}. It may hold {' '.join(signs)}")
     return {(r, c): sign for r, row in enumerate(rows) for c, sign in enumerate(row)}

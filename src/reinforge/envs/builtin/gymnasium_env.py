@@ -20,7 +20,7 @@ _SEEDS = 2**31
 
 @dataclass
 class Gymnasium:
-    """Actions are text, or one of a `Discrete` space's. A reset gets the column `options`."""
+    """A Gymnasium environment with text or `Discrete` actions. It resets with column `options`."""
 
     seed: int = 0
     _: KW_ONLY

@@ -5,20 +5,9 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Le, Lt
 
+from reinforge.envs.builtin import grid
 from reinforge.envs.builtin.game import Result
-from reinforge.envs.builtin.grid import (
-    MOVES,
-    BadMap,
-    GridGame,
-    Map,
-    attempts,
-    beside,
-    distances,
-    holding,
-    only,
-    picture,
-    square,
-)
+from reinforge.envs.builtin.grid import MOVES, BadMap, GridGame, Map, beside
 
 _ACROSS = {"up": ("left", "right"), "left": ("up", "down")}
 _ACROSS |= {"down": _ACROSS["up"], "right": _ACROSS["left"]}
@@ -28,18 +17,18 @@ class _Walk(GridGame):
     """Progress is the share of the shortest way that has been covered."""
 
     def _set_up(self, cells: Map) -> None:
-        self._at, self._goal = only(cells, "P"), only(cells, "G")
+        self._at, self._goal = grid.only(cells, "P"), grid.only(cells, "G")
         self._cells = cells | {self._at: "_"}
-        self._far = distances(self._goal, holding(cells, "_P"))
-        if self._at not in self._far:
+        self._distances = grid.distances(self._goal, grid.holding(cells, "_P"))
+        if self._at not in self._distances:
             raise BadMap("has no way from P to G")
-        self._way = self._far[self._at]
+        self._start_distance = self._distances[self._at]
 
     def _progress(self) -> float:
-        return 1 - self._far[self._at] / self._way
+        return 1 - self._distances[self._at] / self._start_distance
 
     def _view(self) -> str:
-        return picture(self._cells | {self._at: "P"})
+        return grid.picture(self._cells | {self._at: "P"})
 
     def _arrival(self) -> tuple[str, Result]:
         return ("You are at the goal.", Result.WON) if self._at == self._goal else _GOES_ON
@@ -50,16 +39,16 @@ _GOES_ON = "", Result.GOES_ON
 
 @dataclass(kw_only=True)
 class Maze(_Walk):
-    """A maze with one way between any two places. `position` and `walls` are LMRL-Gym's views
-    (arXiv:2311.18232): the walls at hand, with or without coordinates."""
+    """The model walks to the goal of a random maze. `view` shows it the whole "map", or only the
+    nearest "walls", or those and its "position", as in LMRL-Gym (arXiv:2311.18232)."""
 
     size: Annotated[int, Ge(2), Le(50)] = 3  # rooms a side; a move is half of the way to the next
     view: Literal["map", "position", "walls"] = "map"
 
     _signs = "#_PG"
 
-    def _drawn(self) -> Map:
-        cells = dict.fromkeys(square(2 * self.size + 1), "#")
+    def _random_map(self) -> Map:
+        cells = dict.fromkeys(grid.square(2 * self.size + 1), "#")
         rooms = [(row, column) for row, column in cells if row % 2 and column % 2]
         start, goal = self._random.sample(rooms, 2)
         trail, unseen = [start], set(rooms) - {start}
@@ -100,7 +89,7 @@ class Maze(_Walk):
 
 @dataclass(kw_only=True)
 class FrozenLake(_Walk):
-    """Gymnasium's rules, where slippery ice is `slip` = 2/3. A fall loses any progress made."""
+    """The model crosses a grid of ice with holes. Gymnasium's slippery ice is `slip` = 2/3."""
 
     size: Annotated[int, Ge(2), Le(50)] = 4
     holes: Annotated[float, Ge(0), Lt(1)] = 0.2  # each cell's chance of being one
@@ -108,13 +97,13 @@ class FrozenLake(_Walk):
 
     _signs = "O_PG"
 
-    def _drawn(self) -> Map:
-        for _ in attempts("fewer env.holes"):
-            places = square(self.size)
+    def _random_map(self) -> Map:
+        for _ in grid.attempts("fewer env.holes"):
+            places = grid.square(self.size)
             start, goal = self._random.sample(places, 2)
             cells = {cell: "O" if self._random.random() < self.holes else "_" for cell in places}
             cells |= {start: "P", goal: "G"}
-            if goal in distances(start, holding(cells, "_G")):
+            if goal in grid.distances(start, grid.holding(cells, "_G")):
                 break
         return cells
 
@@ -128,6 +117,7 @@ class FrozenLake(_Walk):
         note = f"You slip {made}. " if slips else ""
         cell = beside(self._at, made)
         if self._cells.get(cell) == "O":
+            # A fall loses any progress made.
             self._at_fall, self._at = min(self._progress(), 0.0), cell
             return f"{note}You fall into a hole.", Result.LOST
         self._at = cell if cell in self._cells else self._at

@@ -31,7 +31,7 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.05, 1.0  # for a free session
 
 @dataclass
 class OpenEnv:
-    """A reset gets the seed, `arguments` and the column `options`."""
+    """An environment on an OpenEnv server. It resets with `arguments` and the column `options`."""
 
     seed: int = 0
     _: KW_ONLY
@@ -52,7 +52,7 @@ class OpenEnv:
             ("action", [self.action] if self.action else [], self._fields),
             ("show", self.show or [], shown),
         ):
-            for name in sorted(set(names) - set(known)):
+            if name := min(set(names) - set(known), default=None):
                 raise UserError(
                     f"env.{setting}: there is no field {name!r}. {suggest(name, known)}"
                 )

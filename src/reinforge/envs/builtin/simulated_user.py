@@ -18,7 +18,7 @@ from reinforge.rewards.judges.questions import NoVerdict, verdict
 from reinforge.rewards.verifiers.cells import structured
 
 _TRIES = 3  # for a verdict that can be read
-_PART = (
+_ROLE = (
     "You are the user in a conversation with an assistant. Your brief, which it cannot see, says "
     "who you are and what you want. Be brief, as people are, and tell a detail only when asked."
 )
@@ -27,9 +27,9 @@ _NUMBERS = r"none|\d{1,6}(?:(?: ?, ?|,? and )\d{1,6})*"
 
 @dataclass
 class User(SimulatorSettings):
-    """The task's prompt opens the conversation. Its `persona`, `goal` and `details` are hidden.
+    """A second model plays a user, from the task's hidden `persona`, `goal` and `details`.
 
-    It is won once every detail has been asked about; without details, once the goal is met. Dense
+    The policy wins by asking about every detail or, without details, by meeting the goal. Dense
     rewards give each turn the share of the details, by importance, that it is first to ask about.
     """
 
@@ -79,7 +79,7 @@ class User(SimulatorSettings):
 
     async def _reply(self) -> str:
         form = "Write only the user's next message."
-        answer = await self._simulator.ask(self._asking(_PART, form), self._seed("reply"))
+        answer = await self._simulator.ask(self._asking(_ROLE, form), self._seed("reply"))
         return re.sub(r"^user:\s*", "", answer.text, flags=re.IGNORECASE)
 
     async def _graded(self) -> tuple[float, bool]:

@@ -20,7 +20,7 @@ _SHARED_RANDOM = threading.Lock()
 
 @dataclass
 class TextArena:
-    """The policy sees only what is new since its last turn. Its seat is drawn from the seed."""
+    """A TextArena game, played alone or against `opponent`. The seed decides who moves first."""
 
     seed: int = 0
     _: KW_ONLY
@@ -42,7 +42,7 @@ class TextArena:
         self._state = random.Random(self.seed).getstate()
         self._seat, self._seen = self.seed % players, defaultdict[int, list[str]](list)
         try:
-            with self._own_random():
+            with self._episode_random():
                 self._env = self._game = textarena.make(self.id, **(self.arguments or {}))
                 self._env.reset(num_players=players, seed=self.seed)
         except Exception as error:
@@ -56,13 +56,13 @@ class TextArena:
 
     def reset(self, task: Task) -> str:
         self._let_others_move()
-        return self._news(self._seat)
+        return self._new_messages(self._seat)
 
     def step(self, text: str) -> tuple[str, float, bool]:
         if not self._is_done:
             self._move(text)
             self._let_others_move()
-        news = self._news(self._seat)
+        news = self._new_messages(self._seat)
         if not self._is_done:
             return news, 0.0, False
         rewards, facts = self._env.close()
@@ -73,17 +73,17 @@ class TextArena:
         for _ in range(_MOST_MOVES):
             if self._is_done or (player := self._game.state.current_player_id) == self._seat:
                 return
-            self._seen[player].append(self._news(player))
+            self._seen[player].append(self._new_messages(player))
             move = str(self._opponent("\n".join(filter(None, self._seen[player]))))
             self._seen[player].append(f"[You] {move}")
             self._move(move)
         raise ReinforgeError(f"the opponents made {_MOST_MOVES} moves in a row")
 
     def _move(self, text: str) -> None:
-        with self._own_random():
+        with self._episode_random():
             self._is_done, _ = self._env.step(text)
 
-    def _news(self, player: int) -> str:
+    def _new_messages(self, player: int) -> str:
         state = self._game.state
         messages, state.observations[player] = state.observations[player], []
         return "\n".join(
@@ -93,7 +93,7 @@ class TextArena:
         )
 
     @contextlib.contextmanager
-    def _own_random(self) -> Iterator[None]:
+    def _episode_random(self) -> Iterator[None]:
         """The games seed and draw from Python's one generator, so episodes take turns with it."""
         with _SHARED_RANDOM:
             others = random.getstate()

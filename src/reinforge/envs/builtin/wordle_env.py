@@ -13,14 +13,14 @@ from reinforge.core.records import Task
 from reinforge.envs.builtin.actions import stated
 from reinforge.envs.builtin.game import Game, Result
 
-_OWN_WORDS = Path(__file__).with_name("words.txt")
+_DEFAULT_WORDS = Path(__file__).with_name("words.txt")
 
 
 @dataclass(kw_only=True)
 class Wordle(Game):
-    """The secret is the task's answer, or else is drawn from `words`.
+    """The model guesses a secret word: the task's answer, or else one drawn from `words`.
 
-    Progress is the share of letters placed by the best guess so far; a misplaced one counts half.
+    Dense rewards follow the share of letters right in the best guess; a misplaced one counts half.
     """
 
     words: str | list[str] | None = None  # a file of words, or the words themselves
@@ -28,7 +28,7 @@ class Wordle(Game):
     strict: bool = False  # whether a guess must be in the list
 
     def __post_init__(self) -> None:
-        given = self.words if self.words is not None else str(_OWN_WORDS)
+        given = self.words if self.words is not None else str(_DEFAULT_WORDS)
         self._words = _read(given) if isinstance(given, str) else _checked(given)
 
     def check(self, task: Task) -> None:
@@ -37,7 +37,7 @@ class Wordle(Game):
         word = str(task.answer).strip().lower()
         if not word.isalpha():
             raise UserError(
-                f"{where(task)}: the answer is Wordle's secret, and {word!r:.40} is no word."
+                f"{where(task)}: the answer is Wordle's secret, and {word!r:.40} is not a word."
             )
         if self.strict and word not in self._words:
             raise UserError(f"{where(task)}: {word!r} could never be guessed. Add it to env.words.")

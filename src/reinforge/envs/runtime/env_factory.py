@@ -14,12 +14,7 @@ from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Task
 from reinforge.core.tracebacks import locate
 from reinforge.envs.runtime.executor import Executor, LocalExecutor
-from reinforge.envs.tool_calling.adapters import (
-    ClassTools,
-    FunctionTool,
-    has_hook,
-    instance_of,
-)
+from reinforge.envs.tool_calling.adapters import ClassTools, FunctionTool, has_hook, instance_of
 from reinforge.envs.tool_calling.toolbox import Setup, Toolbox
 from reinforge.envs.user_calls import bounded_printing
 from reinforge.models.text.call_syntax import Schema
@@ -29,8 +24,8 @@ T = TypeVar("T")
 
 class EnvFactory:
     def __init__(self, settings: Settings) -> None:
-        own = {key: getattr(settings, key) for key in ("tool", "env", "agent", "rollout")}
-        self.settings = Settings.model_construct(**own)  # enough to make another like it
+        tables = {key: getattr(settings, key) for key in ("tool", "env", "agent", "rollout")}
+        self.settings = Settings.model_construct(**tables)  # enough to make another like it
         self.seconds = settings.rollout.tool_timeout
         self.executor: Executor = LocalExecutor(self)
         self.parts: list[Part] = []
@@ -97,7 +92,7 @@ class EnvFactory:
         self.toolboxes.append(toolbox)
         for schema in toolbox.schemas():
             if schema.name in self.tools:
-                raise UserError(f"{key} offers {schema.name!r}, as another does. Remove one.")
+                raise UserError(f"{key} repeats the tool name {schema.name!r}. Remove one.")
             self.tools[schema.name] = schema, toolbox
 
     def _environment(self, spec: PartSpec) -> Part:
@@ -116,7 +111,7 @@ class EnvFactory:
         try:
             inspect.signature(part.function).bind("task", "url", "key", **part.settings)
         except TypeError:
-            raise UserError(f"{part} must take (task, base_url, api_key). Mend it.") from None
+            raise UserError(f"{part} must take the arguments (task, base_url, api_key).") from None
         self.parts.append(part)
         return part
 

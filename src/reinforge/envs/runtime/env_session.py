@@ -11,7 +11,7 @@ from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.tool_calling.adapters import instance_of
 from reinforge.envs.tool_calling.execution import as_text, run_call
 from reinforge.envs.tool_calling.toolbox import Call, Setup
-from reinforge.envs.user_calls import Caller, TimedOut, to_the_end, within
+from reinforge.envs.user_calls import Caller, TimedOut, uncancellable, with_timeout
 from reinforge.models.text.call_syntax import Schema
 
 
@@ -27,7 +27,7 @@ class EnvSession:
         if self.env is None:
             return ""
         env, call = self.env
-        first = await within(self.seconds, call(env.reset, self.task))
+        first = await with_timeout(self.seconds, call(env.reset, self.task))
         if not isinstance(first, str | None):
             raise TypeError(f"reset must return text, not {type(first).__name__}")
         return first or ""
@@ -35,7 +35,7 @@ class EnvSession:
     async def step(self, text: str) -> tuple[str, float | None, bool]:
         assert self.env is not None
         env, call = self.env
-        answer = await within(self.seconds, call(env.step, text))
+        answer = await with_timeout(self.seconds, call(env.step, text))
         if not isinstance(answer, tuple | list) or len(answer) != 3:
             raise TypeError(f"step must return (observation, reward, done), not {answer!r:.80}")
         return as_text(answer[0]), as_reward(answer[1]), bool(answer[2])
@@ -47,7 +47,7 @@ class EnvSession:
         """What a tool has made, to be graded as the reply."""
         for _, call in self.tools.values():
             if made := getattr(call, "completion", None):
-                return as_text(await within(self.seconds, made()))
+                return as_text(await with_timeout(self.seconds, made()))
         return None
 
 
@@ -60,23 +60,21 @@ def as_reward(value: Any) -> float | None:
 
 
 @asynccontextmanager
-async def scene_of(env_factory: EnvFactory, setup: Setup) -> AsyncIterator[EnvSession]:
+async def open_env_session(env_factory: EnvFactory, setup: Setup) -> AsyncIterator[EnvSession]:
     async def entered(context: Any) -> Any:
-        value = await within(seconds, context.__aenter__())
+        value = await with_timeout(seconds, context.__aenter__())
         stack.push_async_callback(left, context)
         return value
 
     async def left(context: Any) -> None:
         with suppress(TimedOut):
-            await within(seconds, context.__aexit__(None, None, None))
+            await with_timeout(seconds, context.__aexit__(None, None, None))
 
     stack, seconds = AsyncExitStack(), env_factory.seconds
     try:
         calls = {id(box): await entered(box.open(setup)) for box in env_factory.toolboxes}
-        tools = {
-            name: (schema, calls[id(box)]) for name, (schema, box) in env_factory.tools.items()
-        }
+        tools = {k: (schema, calls[id(box)]) for k, (schema, box) in env_factory.tools.items()}
         env = await entered(instance_of(env_factory.env, setup)) if env_factory.env else None
         yield EnvSession(setup.task, tools, env, seconds)
     finally:
-        await to_the_end(stack.aclose())
+        await uncancellable(stack.aclose())

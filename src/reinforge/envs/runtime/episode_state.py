@@ -80,7 +80,7 @@ class EpisodeState:
     def has_turns_left(self) -> bool:
         return self._started < self.rules.max_turns
 
-    async def speak(
+    async def next_turn(
         self,
         messages: Messages,
         schemas: Sequence[Schema] = (),
@@ -117,7 +117,7 @@ class EpisodeState:
         try:
             segment, finish = await take_turn(context.segment, self._sampler, sampling, seed)
         except asyncio.CancelledError:
-            self._give_back(context, rewritten)
+            self._refund_turn(context, rewritten)
             raise
         except Exception as error:
             raise SamplerFailure(error) from error
@@ -135,7 +135,7 @@ class EpisodeState:
         """Go on as if this turn, from which nothing has carried on, had not been asked for."""
         self.turns.remove(turn)
         self._open = [segment for segment in self._open if segment is not turn.said.turn]
-        self._give_back(turn.said.context, turn.exchange.rewritten)
+        self._refund_turn(turn.said.context, turn.exchange.rewritten)
         if turn.exchange.cut and len(turn.said.turn.path_ids) == self.rules.max_tokens:
             self.limit = None
 
@@ -159,7 +159,7 @@ class EpisodeState:
             exchanges=_exchanges([turns[segment] for segment in episode.turns]),
         )
 
-    def _give_back(self, context: Context, rewritten: bool) -> None:
+    def _refund_turn(self, context: Context, rewritten: bool) -> None:
         self._started -= 1
         if context.after is not None and not rewritten:
             self._open.append(context.after)

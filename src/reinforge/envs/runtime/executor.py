@@ -1,7 +1,7 @@
 """Where the user's code of an episode runs: in this process, or on a worker.
 
-An opener makes one episode's object beside a harness. The object's methods are async, take and give
-plain data, and keep their own time limits. So a venue may hand out a stand-in for it.
+An opener makes an episode's session from an `EnvFactory`. A session's methods are async, take and
+return plain data, and keep their own time limits, so a remote executor can return a proxy for it.
 """
 
 from __future__ import annotations

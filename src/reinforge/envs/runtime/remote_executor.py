@@ -1,4 +1,4 @@
-"""The two ends of a venue in another process. What carries the calls between them is not here."""
+"""The two ends of an executor in another process. The caller supplies the transport."""
 
 import asyncio
 import functools
@@ -15,24 +15,22 @@ from reinforge.core.tracebacks import locate
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.executor import Crashed, ExecutorLost, Opener
 from reinforge.envs.tool_calling.toolbox import Setup
-from reinforge.envs.user_calls import TimedOut, to_the_end
+from reinforge.envs.user_calls import TimedOut, uncancellable
 
-Send = Callable[
-    ..., Awaitable[Any]
-]  # calls a method of one `HostedEpisodes`, or raises `ExecutorLost`
+Send = Callable[..., Awaitable[Any]]  # calls a `HostedEpisodes`' method, or raises `ExecutorLost`
 
 
 @dataclass
 class _Episode:
-    held: Any = None
+    session: Any = None
     closing: AsyncExitStack = field(default_factory=AsyncExitStack)
     work: set[asyncio.Future[Any]] = field(default_factory=set)
 
 
 class HostedEpisodes:
-    """The worker's end: a harness, and the episodes under way in it.
+    """The worker's end: an `EnvFactory`, and the episodes under way in it.
 
-    An error is returned rather than raised, so that no carrier takes it for the worker's own.
+    An error is returned rather than raised, so that the transport does not blame the worker.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -43,15 +41,14 @@ class HostedEpisodes:
         episode = self._episodes[key] = _Episode()
 
         async def opened() -> None:
-            episode.held = await episode.closing.enter_async_context(
-                opener(self._env_factory, setup)
-            )
+            context = opener(self._env_factory, setup)
+            episode.session = await episode.closing.enter_async_context(context)
 
         return await _outcome(episode, opened())
 
     async def call(self, key: str, method: str, *args: Any) -> Any:
         episode = self._episodes[key]
-        return await _outcome(episode, getattr(episode.held, method)(*args))
+        return await _outcome(episode, getattr(episode.session, method)(*args))
 
     async def leave(self, key: str) -> Any:
         episode = self._episodes.pop(key, _Episode())
@@ -82,7 +79,7 @@ async def _outcome(episode: _Episode, work: Awaitable[Any]) -> Any:
 
 @asynccontextmanager
 async def hosted(send: Send, opener: Opener[Any], setup: Setup) -> AsyncIterator[Any]:
-    """The controller's end: a stand-in for what `opener` makes on the worker."""
+    """The controller's end: a proxy for what `opener` makes on the worker."""
     key = uuid.uuid4().hex
 
     async def ask(method: str, *args: Any) -> Any:
@@ -92,13 +89,13 @@ async def hosted(send: Send, opener: Opener[Any], setup: Setup) -> AsyncIterator
 
     try:
         await ask("enter", opener, setup)
-        yield _StandIn(ask)
+        yield _Proxy(ask)
     finally:
         with suppress(ExecutorLost):  # nothing is left to close
-            await to_the_end(ask("leave"))
+            await uncancellable(ask("leave"))
 
 
-class _StandIn:
+class _Proxy:
     def __init__(self, ask: Send) -> None:
         self._ask = ask
 

@@ -15,7 +15,7 @@ from reinforge.core.records import CallStatus, ToolCall
 from reinforge.core.tracebacks import describe
 from reinforge.envs.tool_calling.signatures import BadArguments
 from reinforge.envs.tool_calling.toolbox import Call, ToolError, ToolTimeout
-from reinforge.envs.user_calls import PRINTED_CHARACTERS, TimedOut, within
+from reinforge.envs.user_calls import PRINTED_CHARACTERS, TimedOut, with_timeout
 from reinforge.models.text.call_syntax import Schema, typed
 
 
@@ -32,7 +32,7 @@ async def run_call(
     schema, run = tools[call.name]
     try:
         arguments = checked_arguments(call, schema)
-        result = as_text(await within(seconds, run(call.name, arguments)))
+        result = as_text(await with_timeout(seconds, run(call.name, arguments)))
     except BadArguments as error:
         return failed(CallStatus.MALFORMED, str(error))
     except ReinforgeError:  # what the tool depends on has failed: that is not the policy's fault

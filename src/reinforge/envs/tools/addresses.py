@@ -12,7 +12,7 @@ def checked_url(setting: str, url: str, schemes: tuple[str, ...] = ("http", "htt
     except ValueError:
         is_whole = False
     if not is_whole:
-        raise UserError(f"{setting} is no web address. Write it as http://localhost:8000/PATH.")
+        raise UserError(f"{setting} is not a URL. Write it as http://localhost:8000/PATH.")
     if "@" in parts.netloc:
-        raise UserError(f"{setting} has a password, and settings are saved in the run folder.")
+        raise UserError(f"{setting} has a password, which the run folder would store. Remove it.")
     return url

@@ -124,8 +124,8 @@ def _rows(name: str, columns: Sequence[str]) -> Iterator[Passage]:
         unseen -= {column for column, text in texts.items() if text}
         names |= row if unseen else {}
         yield Passage(_text(row.get("title")), " ".join(texts.values()))
-    for column in sorted(unseen):
-        raise UserError(f"{name} has no text in a column {column!r}. {suggest(column, names)}")
+    if empty := min(unseen, default=None):
+        raise UserError(f"{name} has no text in a column {empty!r}. {suggest(empty, names)}")
 
 
 def _text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""`sql`: queries on the task's SQLite database, which they cannot change."""
+"""Runs the model's read-only queries on the task's SQLite database."""
 
 import functools
 import itertools

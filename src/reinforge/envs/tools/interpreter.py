@@ -17,7 +17,7 @@ _SHOWN = 500  # characters, of a program that was stopped
 
 @dataclass(kw_only=True)
 class Python:
-    """Each call is a new process. Files in its working folder last for the episode."""
+    """Runs the model's Python in a sandbox. Each call is a new process, but files are kept."""
 
     timeout: Positive = 10.0
     replay: bool = False  # keep variables, by first running the earlier calls that succeeded

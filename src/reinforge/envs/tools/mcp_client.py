@@ -1,4 +1,4 @@
-"""`mcp`: the tools of a Model Context Protocol server, through the official SDK."""
+"""Offers the tools of a Model Context Protocol server, given by `command` or `url`."""
 
 import asyncio
 import contextlib
@@ -60,8 +60,8 @@ class Mcp(Toolbox):
             self.close()
             if isinstance(error, Exception):
                 suspects = "url and api_key_env" if self.url else "command"
-                cure = "" if isinstance(error, UserError) else f". Check its {suspects}."
-                raise UserError(f"tool.mcp: {_cause(error)}{cure}") from None
+                advice = "" if isinstance(error, UserError) else f". Check its {suspects}."
+                raise UserError(f"tool.mcp: {_cause(error)}{advice}") from None
             raise
         self._schemas = [offered[name] for name in self.tools or offered]
 
@@ -70,14 +70,14 @@ class Mcp(Toolbox):
 
     @contextlib.asynccontextmanager
     async def open(self, setup: Setup) -> AsyncIterator[Call]:
-        own = _Session(self._client, self.start_timeout) if self.session == "episode" else None
+        private = _Session(self._client, self.start_timeout) if self.session == "episode" else None
 
         try:
-            session = await asyncio.wrap_future(self._submit(self._opened(own)))
+            session = await asyncio.wrap_future(self._submit(self._opened(private)))
             yield _Calls(session, self._submit)
         finally:
-            if own is not None:
-                await asyncio.shield(asyncio.wrap_future(self._submit(own.close())))
+            if private is not None:
+                await asyncio.shield(asyncio.wrap_future(self._submit(private.close())))
 
     def close(self) -> None:
         if self._loop is not None:
@@ -88,11 +88,11 @@ class Mcp(Toolbox):
         self._loop = self._loop or BackgroundLoop("mcp")
         return self._loop.submit(work)
 
-    async def _opened(self, own: "_Session | None") -> "_Session":
+    async def _opened(self, private: "_Session | None") -> "_Session":
         """A shared server that has died is started again, for the episodes that come after."""
-        if own is None and (self._shared is None or self._shared.is_lost):
+        if private is None and (self._shared is None or self._shared.is_lost):
             self._shared = _Session(self._client, self.start_timeout)
-        session = own or self._shared
+        session = private or self._shared
         assert session is not None
         await session.client()
         return session
@@ -190,7 +190,7 @@ class _Session:
 
     def __init__(self, client: Callable[[], Any], seconds: float) -> None:
         self._client, self._seconds = client, seconds
-        self._holder: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._ready, self._ending = asyncio.Event(), asyncio.Event()
         self._connected: Any = None
         self._problem = "it was closed"
@@ -200,7 +200,7 @@ class _Session:
         return self._ending.is_set()
 
     async def client(self) -> Any:
-        self._holder = self._holder or asyncio.create_task(self._hold())
+        self._task = self._task or asyncio.create_task(self._hold())
         await self._ready.wait()
         if self.is_lost:
             raise ReinforgeError(f"no connection to the MCP server: {self._problem}")
@@ -218,7 +218,7 @@ class _Session:
             self._ending.set()
             raise ReinforgeError(f"the MCP server has gone: {self._problem}") from None
         except Exception as error:
-            raise _blamed(error, responses[-1] if responses else None) from None
+            raise _classified(error, responses[-1] if responses else None) from None
         text = "\n".join(map(_text, result.content))
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
@@ -236,10 +236,10 @@ class _Session:
 
     async def close(self) -> None:
         self._ending.set()
-        if self._holder is not None:
+        if self._task is not None:
             if not self._ready.is_set():
-                self._holder.cancel()
-            await asyncio.wait([self._holder])
+                self._task.cancel()
+            await asyncio.wait([self._task])
 
     async def _hold(self) -> None:
         try:
@@ -256,7 +256,7 @@ class _Session:
             self._ready.set()
 
 
-def _blamed(error: Exception, response: Any) -> Exception:
+def _classified(error: Exception, response: Any) -> Exception:
     """A `ToolError` only if the server received the call and found fault with it."""
     import mcp
     from mcp import types

@@ -1,4 +1,4 @@
-"""`search`: BM25 over the user's corpus, or a retriever that speaks Search-R1's protocol."""
+"""Searches a `corpus` with BM25, or asks a retriever at `url` in Search-R1's protocol."""
 
 import logging
 import threading

@@ -33,7 +33,7 @@ _LONGEST_QUERY = 1000  # characters
 
 @dataclass(kw_only=True)
 class SimulatedSearch(SimulatorSettings, QueryTool):
-    """It looks like `search` to the policy, so that a real one can take its place."""
+    """A second model writes the search results. To the policy, the tool looks like `search`."""
 
     top_k: Count = 5
     noise: Annotated[float, Ge(0), Le(1)] = 0.0  # each call's chance of noisy results

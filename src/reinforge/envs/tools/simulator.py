@@ -61,9 +61,9 @@ class Simulator:
 
 def shared(key: str, settings: SimulatorSettings) -> Simulator:
     """One simulator for all the episodes of an environment, which has nowhere else to keep it."""
-    own = {f.name: getattr(settings, f.name) for f in dataclasses.fields(SimulatorSettings)}
+    values = {f.name: getattr(settings, f.name) for f in dataclasses.fields(SimulatorSettings)}
     with _LOADING:
-        return _shared(key, json.dumps(own))
+        return _shared(key, json.dumps(values))
 
 
 @functools.lru_cache(maxsize=1)

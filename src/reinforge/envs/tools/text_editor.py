@@ -21,7 +21,7 @@ _AROUND = 5
 
 @dataclass
 class Editor:
-    """The text at the end of the episode is its completion, which is what rewards grade."""
+    """Lets the model view and edit one file. Rewards grade the final text as the completion."""
 
     task: Task
     _: KW_ONLY
@@ -119,9 +119,9 @@ class Editor:
 
 def _row(task: Task) -> dict[str, object]:
     """Without the columns that would be taken for the verifier's own arguments."""
-    own = inspect.signature(code).parameters
+    reserved = inspect.signature(code).parameters
     row = {**task.columns, "answer": task.answer}
-    return {name: value for name, value in row.items() if name not in own}
+    return {name: value for name, value in row.items() if name not in reserved}
 
 
 def _lines(text: str) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from reinforge.config.keywords import called_from_python
 from reinforge.config.recipes import load_recipe
 from reinforge.config.resolve import Overrides, flag_layers, resolve
 from reinforge.config.schedules import value_at
@@ -18,10 +19,16 @@ from reinforge.experiments.audit.batches import Batches
 from reinforge.experiments.audit.enumeration import NotEnumerable, enumerated
 from reinforge.experiments.audit.estimate import Estimate
 from reinforge.experiments.audit.figures import figures_of
+from reinforge.experiments.audit.policy import (
+    MAX_TOKENS,
+    PROMPTS,
+    Divergence,
+    TabularPolicy,
+    standard_policy,
+)
 from reinforge.experiments.audit.results import Audit
 from reinforge.experiments.audit.sampling import BLOCKS, sampled
 from reinforge.experiments.audit.updates import Updates
-from reinforge.experiments.audit.world import MAX_TOKENS, PROMPTS, Divergence, World, standard_world
 from reinforge.objectives.engine.objective import Objective
 from reinforge.runs.interrupts import run_to_end
 
@@ -35,6 +42,7 @@ _MODELLED = (
 )
 
 
+@called_from_python
 def audit(
     recipe: str | os.PathLike[str],
     *,
@@ -44,23 +52,27 @@ def audit(
     kl: float | None = None,
     batches: int | None = None,
 ) -> Audit:
-    """Compare a recipe's expected update with the true gradient, on a tiny policy.
+    """Measure the bias and variance of a recipe's update, as `reinforge audit` does.
 
-    `set` overrides settings, as in `train`. Schedules are read at `step`. `kl` is the weight of
-    KL(policy || reference) in the target, in place of the recipe's own KL terms. `batches` asks
-    for sampling, with that many.
+    The policy is a small table, whose true gradient is known. `recipe` is a name or a .toml file,
+    and `set` overrides settings, as in `train`. Schedules are read at `step`. `kl` is the weight of
+    KL(policy || reference) in the target, in place of the recipe's KL terms. The audit is exact
+    where it can be; `batches` makes it sample that many batches, drawn with `seed`.
+
+    The result's `on_policy` has the `cosine`, `relative_bias` and `variance`, and its `stale` has
+    them for policies that have moved since they sampled. `as_json()` returns every figure.
     """
     _check_arguments(step, kl, batches)
     settings, unused = audit_settings(os.fspath(recipe), set, seed, step)
-    world = standard_world(settings.rollout.temperature)
-    worlds = [world, *map(world.drifted, DRIFTS)]
-    found = measure(settings, worlds, step, batches)
+    policy = standard_policy(settings.rollout.temperature)
+    policies = [policy, *map(policy.drifted, DRIFTS)]
+    found = measure(settings, policies, step, batches)
     divergences = target.divergences(found.objective.stages, step)
     if kl is not None:
         divergences = (Divergence(kl),) if kl else ()
     on_policy, *stale = (
-        figures_of(found.estimate, index, drift, own, own.gradient(divergences))
-        for index, (drift, own) in enumerate(zip((0.0, *DRIFTS), worlds, strict=True))
+        figures_of(found.estimate, index, drift, policy, policy.gradient(divergences))
+        for index, (drift, policy) in enumerate(zip((0.0, *DRIFTS), policies, strict=True))
     )
     notes = list(target.notes(settings, found.objective, found.batches.shapers, step, kl is None))
     if found.read_internals:
@@ -76,7 +88,7 @@ def audit(
         step=step,
         prompts=settings.rollout.prompts,
         group_size=settings.rollout.group_size,
-        success=dict(zip(PROMPTS, world.success.tolist(), strict=True)),
+        success=dict(zip(PROMPTS, policy.success.tolist(), strict=True)),
         target=target.described(divergences),
         on_policy=on_policy,
         stale=tuple(stale),
@@ -94,14 +106,14 @@ class Measured:
 
 
 def measure(
-    settings: Settings, worlds: Sequence[World], step: int = 1, count: int | None = None
+    settings: Settings, policies: Sequence[TabularPolicy], step: int = 1, count: int | None = None
 ) -> Measured:
-    """The moments of the update at each of `worlds`, on batches that the first of them drew."""
+    """The moments of the update at each of `policies`, on batches that the first of them drew."""
     prompts, size = settings.rollout.prompts, settings.rollout.group_size
 
     async def work() -> Measured:
         reasons: tuple[str, ...] = ("a number of batches was asked for",)
-        batches, updates = Batches(settings, worlds[0], step), Updates(settings, worlds, step)
+        batches, updates = Batches(settings, policies[0], step), Updates(settings, policies, step)
         if count is None:
             try:
                 estimate, reasons = await enumerated(batches, updates, prompts, size), ()
@@ -136,14 +148,15 @@ def audit_settings(
     rollout = settings.rollout.model_copy(update={"temperature": temperature})
     if rollout.temperature < _COLDEST:
         raise UserError(
-            f"rollout.temperature = {rollout.temperature:g} leaves the audit's policy next to no "
+            f"rollout.temperature = {rollout.temperature:g} leaves the audit's policy almost no "
             f"choice of replies. Set it to {_COLDEST} or more."
         )
     objective = Objective(settings.objective, settings.optim, MAX_TOKENS)
     if "group_size" not in rollout.model_fields_set and _fits(objective, _GROUP_SIZE - 1):
         rollout = rollout.model_copy(update={"group_size": _GROUP_SIZE})
     objective.check_group_size(rollout.group_size)
-    keys = (key for own in (load_recipe(settings.recipe).tables, *given) for key, _ in leaves(own))
+    layers = load_recipe(settings.recipe).tables, *given
+    keys = (key for layer in layers for key, _ in leaves(layer))
     unused = {
         ".".join(key.split(".")[:2])
         for key in keys

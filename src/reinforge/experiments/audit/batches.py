@@ -8,8 +8,8 @@ from reinforge.config.parts import Part, Result
 from reinforge.config.settings import PartSpec, Settings
 from reinforge.core.records import Batch, Episode, Group, Task
 from reinforge.core.seeds import derive_seed
-from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, Words
-from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, PROMPTS, RIGHT, World
+from reinforge.experiments.audit.policy import MAX_TOKENS, PROMPT_IDS, PROMPTS, RIGHT, TabularPolicy
+from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, TabularChat
 from reinforge.rewards.grader import Grader
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.sources.batch_plan import BatchPlan
@@ -18,20 +18,20 @@ from reinforge.strategies.strategy import load_strategy
 
 
 class Script(NamedTuple):
-    """A group's luck: its prompt, and a number in [0, 1) for each of its replies."""
+    """A group's random draws: its prompt, and a number in [0, 1) for each of its replies."""
 
     prompt: int
     uniforms: tuple[float, ...]
 
 
 class Batches:
-    def __init__(self, settings: Settings, world: World, step: int) -> None:
+    def __init__(self, settings: Settings, policy: TabularPolicy, step: int) -> None:
         self._settings, self._step = settings, step
         self._strategy = load_strategy(settings.strategy)
         self._rewards = _RightAnswer(
             {}, _on_one_reward(settings.shaping), settings.grading, MAX_TOKENS
         )
-        self._outcomes = Outcomes(world)
+        self._outcomes = Outcomes(policy)
         self._sampling = settings.rollout.sampling(frozenset())
         self._state: Any = None
         self.replies = [self._outcomes.of(ids, self._sampling) for ids in PROMPT_IDS]
@@ -71,8 +71,8 @@ class Batches:
             tasks=Part("strategy.tasks", choose, choose, ("count", "group_size"), {}),
             explore=_Scripted(**vars(self.explore), samplers=samplers),
         )
-        chat, idle = cast(Any, Words()), ScriptedSampler(self._outcomes)
-        rollouts = Rollouts(chat, idle, self._sampling, self._rewards.grade, (seed,))
+        chat, unused = cast(Any, TabularChat()), ScriptedSampler(self._outcomes)
+        rollouts = Rollouts(chat, unused, self._sampling, self._rewards.grade, (seed,))
         plan = replace(BatchPlan.of(settings), seed=seed, prompts=count)
         source = RolloutSource(tasks, strategy, rollouts, self._rewards, plan)
         if self._state:
@@ -95,12 +95,12 @@ class _Scripted(Part):
     async def run(
         self, lookup: Callable[[str], Any], step: int, states: dict[str, Any] | None = None
     ) -> Result:
-        own = replace(lookup("rollouts"), sampler=self.samplers[id(lookup("task"))])
-        return await super().run(lambda n: own if n == "rollouts" else lookup(n), step, states)
+        scripted = replace(lookup("rollouts"), sampler=self.samplers[id(lookup("task"))])
+        return await super().run(lambda n: scripted if n == "rollouts" else lookup(n), step, states)
 
 
 class _RightAnswer(Grader):
-    """1 for the right answer, else 0. The shaping is the product's."""
+    """1 for the right answer, else 0. Shaping is as in training."""
 
     async def grade(self, group: Group, shape: bool = True, step: int | None = None) -> Group:
         group = replace(group, episodes=tuple(map(_graded, group.episodes)))

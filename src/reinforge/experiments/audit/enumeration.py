@@ -17,8 +17,8 @@ from torch import Tensor
 from reinforge.core.records import Batch
 from reinforge.experiments.audit.batches import Batches, Script
 from reinforge.experiments.audit.estimate import Estimate, Moments
+from reinforge.experiments.audit.policy import PROMPTS
 from reinforge.experiments.audit.updates import Updates
-from reinforge.experiments.audit.world import PROMPTS
 
 MOST_GROUPS = 7000
 _PROBED_GROUPS = 96
@@ -82,16 +82,16 @@ def _declared_obstacles(batches: Batches, updates: Updates, size: int) -> Iterat
         yield f"{part} acts on the whole batch"
     for part in (batches.explore, *batches.shapers, *updates.objective().stages.parts):
         yield from (f"{part} {_BEYOND_THE_GROUP[n]}" for n in part.inputs if n in _BEYOND_THE_GROUP)
-    count = sum(math.comb(len(own.replies) + size - 1, size) for own in batches.replies)
+    count = sum(math.comb(len(choices.replies) + size - 1, size) for choices in batches.replies)
     if count > MOST_GROUPS:
         yield f"there are {count:,} different groups of {size}, too many to list"
 
 
 def _cases(batches: Batches, size: int) -> Iterator[tuple[Case, float]]:
-    for prompt, own in enumerate(batches.replies):
-        for replies in itertools.combinations_with_replacement(range(len(own.replies)), size):
+    for prompt, choices in enumerate(batches.replies):
+        for replies in itertools.combinations_with_replacement(range(len(choices.replies)), size):
             repeats = math.prod(map(math.factorial, Counter(replies).values()))
-            chance = math.prod(own.probabilities[reply] for reply in replies)
+            chance = math.prod(choices.probabilities[reply] for reply in replies)
             yield (prompt, replies), math.factorial(size) / repeats * chance / len(PROMPTS)
 
 

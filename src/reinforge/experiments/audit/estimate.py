@@ -7,8 +7,8 @@ from torch import Tensor
 
 
 class Moments(NamedTuple):
-    mean: Tensor  # [worlds, *table]
-    variance: Tensor  # [worlds]: the mean squared distance of one batch's update from the mean
+    mean: Tensor  # [policies, *table]
+    variance: Tensor  # [policies]: the mean squared distance of one batch's update from the mean
 
 
 @dataclass(frozen=True)

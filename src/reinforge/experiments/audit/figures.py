@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from reinforge.experiments.audit.estimate import Estimate, Moments
+from reinforge.experiments.audit.policy import ENDS, LENGTH, PROMPTS, TabularPolicy
 from reinforge.experiments.audit.results import Figures
-from reinforge.experiments.audit.world import ENDS, LENGTH, PROMPTS, World
 
 _LENGTHS = {"short": LENGTH <= 2, "long": LENGTH > 2}
 _ROUNDING = 1e-10
 
 
 def figures_of(
-    estimate: Estimate, index: int, drift: float, world: World, truth: Tensor
+    estimate: Estimate, index: int, drift: float, policy: TabularPolicy, truth: Tensor
 ) -> Figures:
-    """For the policy at `index`, which is `world`."""
-    values = _values(estimate.moments, index, world, truth)
+    """For the policy at `index`, which is `policy`."""
+    values = _values(estimate.moments, index, policy, truth)
     if not estimate.jackknife:
         return _figures(drift, values.tolist())
-    others = torch.stack([_values(own, index, world, truth) for own in estimate.jackknife])
+    others = torch.stack([_values(moments, index, policy, truth) for moments in estimate.jackknife])
     count = len(others)
     errors = ((count - 1) * others.var(0, correction=0)).sqrt()
     # Noise in the mean always lowers a cosine, so the jackknife's estimate of that is given back.
@@ -30,7 +30,7 @@ def figures_of(
     return _figures(drift, values.tolist(), _figures(0.0, errors.tolist()))
 
 
-def _values(moments: Moments, index: int, world: World, truth: Tensor) -> Tensor:
+def _values(moments: Moments, index: int, policy: TabularPolicy, truth: Tensor) -> Tensor:
     update, variance = moments.mean[index], moments.variance[index]
     if update.norm() <= _ROUNDING * variance.sqrt():
         update = update * math.nan  # it has no direction
@@ -39,9 +39,9 @@ def _values(moments: Moments, index: int, world: World, truth: Tensor) -> Tensor
     bias = (along.clamp(min=0) / update.square().sum() * update - truth).norm() / truth.norm()
 
     # Regress the advantages that the update acts on upon the true ones, over parts of the replies.
-    own, true = world.advantages(update), world.advantages(truth)
-    chances = world.prefix_probabilities() * ENDS
-    both, alone = chances * own * true, chances * true**2
+    implied, true = policy.advantages(update), policy.advantages(truth)
+    chances = policy.prefix_probabilities() * ENDS
+    both, alone = chances * implied * true, chances * true**2
     by_prompt = both.sum((1, 2)) / alone.sum((1, 2))
     overall = both.sum() / alone.sum()
     # Lengths are compared within prompts, as the harder ones have the longer replies.

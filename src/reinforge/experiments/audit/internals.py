@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from reinforge.core.protocols import Attention
-from reinforge.experiments.audit.world import MAX_TOKENS, PROMPT_IDS, THINK
+from reinforge.experiments.audit.policy import MAX_TOKENS, PROMPT_IDS, THINK
 
 _WIDTH = 8
 _SOURCES = 32  # as many as the learner gives

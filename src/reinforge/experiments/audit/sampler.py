@@ -1,4 +1,4 @@
-"""A sampler and a tokenizer for the tiny policy, for the product's strategies to call."""
+"""A sampler and a tokenizer for the tiny policy, for the real strategies to call."""
 
 import bisect
 import functools
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from reinforge.core.errors import UserError
 from reinforge.core.protocols import Reply, Request, Weights
 from reinforge.core.records import Draw, Finish, Sampling, Task
-from reinforge.experiments.audit.world import (
+from reinforge.experiments.audit.policy import (
     MAX_TOKENS,
     OUTSIDE,
     POSSIBLE,
@@ -20,7 +20,7 @@ from reinforge.experiments.audit.world import (
     PROMPTS,
     THINK,
     WORDS,
-    World,
+    TabularPolicy,
 )
 from reinforge.sampling.next_token import SampledToken, draw
 
@@ -61,8 +61,8 @@ class Replies:
 class Outcomes:
     """Lists replies with the real sampler's own temperatures, supports and records."""
 
-    def __init__(self, world: World) -> None:
-        self._logits = world.logits.masked_fill(~POSSIBLE, OUTSIDE)
+    def __init__(self, policy: TabularPolicy) -> None:
+        self._logits = policy.logits.masked_fill(~POSSIBLE, OUTSIDE)
         self.of = functools.lru_cache(maxsize=64)(self._of)
 
     def _of(self, ids: tuple[int, ...], sampling: Sampling) -> Replies:
@@ -145,7 +145,7 @@ class _Reading(NamedTuple):
     calls: tuple[()] = ()
 
 
-class Words:
+class TabularChat:
     """Stands in for a `Chat`."""
 
     def encode(self, task: Task) -> tuple[int, ...]:

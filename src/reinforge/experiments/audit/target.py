@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from reinforge.config.parts import Part
 from reinforge.config.schedules import Schedule, value_at
 from reinforge.config.settings import Settings
-from reinforge.experiments.audit.world import Divergence
+from reinforge.experiments.audit.policy import Divergence
 from reinforge.objectives.engine.objective import Objective
 from reinforge.objectives.engine.stages import Stages, Term, inputs_of
 from reinforge.objectives.parts.terms import regularizers
@@ -23,10 +23,8 @@ def _divergence(term: Term, step: int) -> Divergence | None:
     settings = term.part.settings_at(step)
     if term.part.function is regularizers.kl:
         return Divergence(value_at(term.weight, step), settings["direction"])
-    if (
-        term.part.function is regularizers.shifted_bellman
-    ):  # its fixed point is this target's optimum
-        return Divergence(settings["beta"])
+    if term.part.function is regularizers.shifted_bellman:
+        return Divergence(settings["beta"])  # its fixed point is this target's optimum
     return None
 
 

@@ -1,4 +1,4 @@
-"""Runs the product's objective on a batch, with the table in place of a learner."""
+"""Runs the real objective on a batch, with the table in place of a learner."""
 
 import functools
 import itertools
@@ -16,18 +16,18 @@ from reinforge.core.protocols import POLICY, Attention, Loss, Signal
 from reinforge.core.records import Batch, Draw, Episode, Role
 from reinforge.core.seeds import derive_seed
 from reinforge.experiments.audit.internals import internals
+from reinforge.experiments.audit.policy import MAX_TOKENS, OUTSIDE, POSSIBLE, WORDS, TabularPolicy
 from reinforge.experiments.audit.sampler import state_of
-from reinforge.experiments.audit.world import MAX_TOKENS, OUTSIDE, POSSIBLE, WORDS, World
 from reinforge.objectives.engine.objective import Objective
 
 
 class Updates:
-    """`worlds` starts with the policy that draws; the others are that policy, moved on."""
+    """`policies` starts with the policy that draws; the others are that policy, moved on."""
 
-    def __init__(self, settings: Settings, worlds: Sequence[World], step: int) -> None:
-        self._settings, self.worlds, self._step = settings, worlds, step
+    def __init__(self, settings: Settings, policies: Sequence[TabularPolicy], step: int) -> None:
+        self._settings, self.policies, self._step = settings, policies, step
         # One pass over the whole batch for each policy, as if optimiser steps had led to it.
-        passes = {"updates_per_batch": 1, "epochs": len(worlds)}
+        passes = {"updates_per_batch": 1, "epochs": len(policies)}
         self._optim = settings.optim.model_copy(update=passes)
         self._states: dict[str, Any] = {}
         self.read_internals = False
@@ -39,24 +39,24 @@ class Updates:
         return objective
 
     def __call__(self, batch: Batch, key: int) -> Tensor:
-        """[episodes, worlds, *table]: each episode's share of the update, minus the gradient."""
+        """[episodes, policies, *table]: each episode's share of the update, minus the gradient."""
         episodes = [episode for group in batch.groups for episode in group.episodes]
-        worlds, objective = self.worlds, self.objective(key)
-        shares = torch.zeros(len(episodes), len(worlds), *worlds[0].logits.shape).double()
+        policies, objective = self.policies, self.objective(key)
+        shares = torch.zeros(len(episodes), len(policies), *policies[0].logits.shape).double()
         if not episodes:
             return shares
         _refuse_without_baseline(objective, episodes)
         tokens, row_of = _Tokens.of(episodes), {e: row for row, e in enumerate(episodes)}
-        current = worlds[0]
+        current = policies[0]
 
         def measure(some: Sequence[Episode], signals: Mapping[str, Signal]) -> dict[str, Tensor]:
-            own = tokens.take([row_of[episode] for episode in some], some)
-            return self._read(own, own.logits(current.logits), signals)
+            taken = tokens.take([row_of[episode] for episode in some], some)
+            return self._read(taken, taken.logits(current.logits), signals)
 
         updates = objective.updates(batch, self._step, measure)
         # With `objective.order` the passes come round again for each phase, and are added up.
-        for index in itertools.cycle(range(len(worlds))):
-            current = worlds[index]
+        for index in itertools.cycle(range(len(policies))):
+            current = policies[index]
             if (update := next(updates, None)) is None:
                 break
             if len(update.episodes) != len(episodes):
@@ -69,16 +69,16 @@ class Updates:
             raise ReinforgeError("The objective's gradient is not finite, so it has no mean.")
         return shares
 
-    def _add(self, update: Loss, tokens: "_Tokens", world: World, shares: Tensor) -> None:
+    def _add(self, update: Loss, tokens: "_Tokens", policy: TabularPolicy, shares: Tensor) -> None:
         if not (rows := [row for unit in update.units for row in unit]):
             return
-        own = tokens.take(rows, [update.episodes[row] for row in rows])
+        taken = tokens.take(rows, [update.episodes[row] for row in rows])
         # Each token has its own copy of its logits, so one backward pass tells episodes apart.
-        logits = own.logits(world.logits).requires_grad_()
-        loss, _ = update(rows, self._read(own, logits, update.signals))
+        logits = taken.logits(policy.logits).requires_grad_()
+        loss, _ = update(rows, self._read(taken, logits, update.signals))
         if loss.requires_grad:
-            owners = torch.tensor(rows)[own.mask.nonzero()[:, 0]]
-            places = owners, own.prompts[own.mask], own.depths[own.mask]
+            owners = torch.tensor(rows)[taken.mask.nonzero()[:, 0]]
+            places = owners, taken.prompts[taken.mask], taken.depths[taken.mask]
             shares.index_put_(places, -torch.autograd.grad(loss, logits)[0], accumulate=True)
 
     def _read(
@@ -86,8 +86,8 @@ class Updates:
     ) -> dict[str, Tensor]:
         @functools.cache
         def chunk(model: str) -> _Chunk:
-            own = logits if model == POLICY else tokens.logits(self.worlds[0].reference)
-            return _Chunk(tokens, own, self._internals)
+            model_logits = logits if model == POLICY else tokens.logits(self.policies[0].reference)
+            return _Chunk(tokens, model_logits, self._internals)
 
         values = {}
         for name, signal in signals.items():
@@ -135,7 +135,7 @@ class _Tokens:
         return _Tokens(mask > 0, prompts, depths, targets, columns[..., 4], columns[..., 5:] > 0)
 
     def take(self, rows: Sequence[int], episodes: Sequence[Episode]) -> "_Tokens":
-        """These rows, up to the lengths of `episodes`: an update may cut idle tails."""
+        """These rows, up to the lengths of `episodes`: an update may cut masked tails."""
         lengths, index = torch.tensor([episode.length for episode in episodes]), torch.tensor(rows)
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         _, *columns = (column[index, : mask.shape[1]] for column in vars(self).values())

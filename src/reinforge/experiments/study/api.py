@@ -12,6 +12,7 @@ from typing import Any
 from reinforge.analysis.comparison.compare import compare
 from reinforge.analysis.comparison.results import Comparison
 from reinforge.analysis.comparison.run_scores import score_run
+from reinforge.config.keywords import called_from_python
 from reinforge.config.resolve import Overrides
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import Interrupted, UserError
@@ -41,6 +42,7 @@ class Study:
         return compare(self.path)
 
 
+@called_from_python
 def study(
     file: PathLike,
     *,
@@ -49,9 +51,14 @@ def study(
     shard: str = "1/1",
     set: Overrides = None,
 ) -> Study:
-    """Do the runs of a study file that are not done yet, as `reinforge study` does.
+    """Train the runs of a study file that are not finished yet, as `reinforge study` does.
 
-    A run that fails is listed in the result's `failures`, and the others go on.
+    `out` is the study's folder, by default `runs/` and the file's name. `parallel` runs train at a
+    time. `shard="2/4"` trains only the second of four shares of them, for use on several machines.
+    `set` overrides settings, as in `train`.
+
+    The result has the folder's `path`, the settings that a search chose in `tuned`, and the method
+    `compare()`. A run that fails is listed in its `failures`, and the others go on.
     """
     show_messages()
     if parallel < 1:
@@ -61,12 +68,12 @@ def study(
     plan = StudyPlan(read_study(path, set), folder)
     if plan.file.design.search:
         require_optuna()
-    work = _Work(plan, Runner(parallel, plan.file.design.keep))
+    scheduler = _Scheduler(plan, Runner(parallel, plan.file.design.keep))
     try:
-        run_to_end(work.do(share))
+        run_to_end(scheduler.run(share))
     except Interrupted:
-        raise Interrupted(f"Stopped and saved in {folder}. The same command goes on.") from None
-    return Study(folder, work.failures, work.tuned)
+        raise Interrupted(f"Stopped and saved in {folder}. Repeat the command to go on.") from None
+    return Study(folder, scheduler.failures, scheduler.tuned)
 
 
 def _share(shard: str) -> slice:
@@ -76,13 +83,13 @@ def _share(shard: str) -> slice:
     return slice(int(match[1]) - 1, None, int(match[2]))
 
 
-class _Work:
+class _Scheduler:
     def __init__(self, plan: StudyPlan, runner: Runner) -> None:
         self._plan, self._runner, self._design = plan, runner, plan.file.design
         self.failures: list[Failure] = []
         self.tuned: dict[str, dict[str, Any]] = {}
 
-    async def do(self, share: slice) -> None:
+    async def run(self, share: slice) -> None:
         plan, seeds, search = self._plan, self._design.seeds, self._design.search
         fixed = [variant for variant in plan.file.variants if not variant.space]
         runs = [run for variant in fixed for run in plan.runs(variant, seeds, plan.home(variant))]
@@ -94,9 +101,9 @@ class _Work:
             log.info("%d of the %d runs in %s are done.", done, len(runs), plan.folder)
         searched = [variant for variant in plan.file.variants if variant.space]
         searches = [self._tune(variant, search) for variant in searched[share] if search]
-        await gather([self._test(runs[share]), *searches])
+        await gather([self._train_all(runs[share]), *searches])
 
-    async def _test(self, runs: Sequence[PlannedRun]) -> None:
+    async def _train_all(self, runs: Sequence[PlannedRun]) -> None:
         self.failures += filter(None, await gather(map(self._complete, runs)))
 
     async def _complete(self, run: PlannedRun) -> Failure | None:
@@ -118,12 +125,8 @@ class _Work:
             failed = list(filter(None, await gather(map(self._complete, runs))))
             score = None if failed else fmean(map(self._score, runs))
             write_json(home / "trial.json", {"settings": values, "score": score})
-            log.info(
-                "%s, trial %d of %d: %s with %s",
-                *(variant.name, index, search.trials),
-                number(score),
-                values,
-            )
+            progress = f"{variant.name}, trial {index} of {search.trials}"
+            log.info("%s: %s with %s", progress, number(score), values)
             trials.append((values, score))
             failures += failed
         scores = {index: score for index, (_, score) in enumerate(trials) if score is not None}
@@ -135,7 +138,7 @@ class _Work:
         home = plan.home(variant) / f"trial-{best + 1}"
         runs = plan.runs(plan.file.changed(variant, values), self._design.seeds, home)
         plan.record(runs)
-        await self._test(runs)
+        await self._train_all(runs)
 
     def _values(self, variant: Variant, trials: Sequence[Trial], path: Path) -> dict[str, Any]:
         if not path.exists():

@@ -1,8 +1,9 @@
 """What a study must know of the kind of run that it trains: a language model's, or control's."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -19,7 +20,7 @@ from reinforge.evaluation.task_results import reported_ks
 from reinforge.training.planning.inputs import load_rewards, load_task_sets, loss_metric
 
 
-class Runs(Protocol):
+class RunFamily(ABC):
     """Its methods take the settings that its own `resolve` made."""
 
     family: Family
@@ -27,31 +28,27 @@ class Runs(Protocol):
     command: tuple[str, ...]
     shared: tuple[str, ...]  # a recipe cannot change these in a study; a variant can
 
+    def __init__(self) -> None:
+        self._fingerprints: dict[str, str] = {}
+
+    @abstractmethod
     def resolve(self, layers: Sequence[Tables], defaults: Defaults | None) -> Any: ...
 
+    @abstractmethod
     def metrics(self, settings: Any) -> list[str]:
         """The scores that its evaluations will hold, the default first. Refuses if it has none."""
 
+    @abstractmethod
     def fingerprint(self, settings: Any) -> str:
         """Of its data, which this reads and checks."""
 
 
-class LanguageRuns(Runs):
+class LanguageFamily(RunFamily):
     family, settings, command = "language", Settings, ("train",)
     shared = (
-        "steps",
-        "epochs",
-        "rollout.prompts",
-        "rollout.group_size",
-        "rollout.max_tokens",
-        "rollout.max_turns",
-        "optim.lr",
-        "optim.updates_per_batch",
-        "optim.epochs",
+        *("steps", "epochs", "optim.lr", "optim.updates_per_batch", "optim.epochs"),
+        *("rollout.prompts", "rollout.group_size", "rollout.max_tokens", "rollout.max_turns"),
     )
-
-    def __init__(self) -> None:
-        self._fingerprints: dict[str, str] = {}
 
     def resolve(self, layers: Sequence[Tables], defaults: Defaults | None) -> Settings:
         return resolve(layers, defaults)
@@ -84,12 +81,9 @@ class LanguageRuns(Runs):
         return self._fingerprints[key]
 
 
-class ControlRuns(Runs):
+class ControlFamily(RunFamily):
     family, settings, command = "control", ControlSettings, ("control", "train")
     shared = ("steps",)  # batches and rates that suit one scheme do not suit the other
-
-    def __init__(self) -> None:
-        self._fingerprints: dict[str, str] = {}
 
     def resolve(self, layers: Sequence[Tables], defaults: Defaults | None) -> ControlSettings:
         return resolve_control(layers, defaults)
@@ -112,22 +106,20 @@ class ControlRuns(Runs):
         if key not in self._fingerprints:
             spaces = None
             if settings.env:
-                with contextlib.closing(
-                    open_envs(settings.env, 1, settings.control.vector)
-                ) as envs:
+                envs = open_envs(settings.env, 1, settings.control.vector)
+                with contextlib.closing(envs):
                     spaces = envs.spaces
             data = settings.data and load_data(settings.data, spaces)
             self._fingerprints[key] = data.fingerprint if data else ""
         return self._fingerprints[key]
 
 
-def runs_of(layers: Sequence[Mapping[str, Any]], recipes: Sequence[Any]) -> Runs:
+def family_of(layers: Sequence[Mapping[str, Any]], recipes: Sequence[Any]) -> RunFamily:
     """A study is of control if it names no model, and no recipe that only language models have."""
     if any("model" in layer for layer in layers) or any(map(_is_for_language, recipes)):
-        return LanguageRuns()
-    return (
-        ControlRuns() if any(layer.keys() & {"env", "data"} for layer in layers) else LanguageRuns()
-    )
+        return LanguageFamily()
+    is_control = any(layer.keys() & {"env", "data"} for layer in layers)
+    return ControlFamily() if is_control else LanguageFamily()
 
 
 def _is_for_language(recipe: Any) -> bool:
@@ -136,5 +128,5 @@ def _is_for_language(recipe: Any) -> bool:
             return load_recipe(recipe, family).tables
         return None
 
-    own = tables("language")
-    return own is not None and ("model" in own or tables("control") is None)
+    language = tables("language")
+    return language is not None and ("model" in language or tables("control") is None)

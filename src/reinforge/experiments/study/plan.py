@@ -17,17 +17,18 @@ from reinforge.core.errors import UserError, suggest
 from reinforge.experiments.study.runner import PlannedRun
 from reinforge.experiments.study.search import extremes
 from reinforge.experiments.study.study_file import StudyFile, Variant, folder_name
-from reinforge.runs.files import read_json, write_json
-from reinforge.runs.run import FORMAT_VERSION, Run
+from reinforge.runs.files import read_json, write_json, writing_to
+from reinforge.runs.run import FORMAT_VERSION, Run, read_versioned
 
 
 class StudyPlan:
     def __init__(self, file: StudyFile, folder: Path) -> None:
-        self._format = _format_of(folder)
+        manifest = read_versioned(folder / MANIFEST) if is_study(folder) else {}
+        self._format = manifest.get("format_version", 1) if manifest else FORMAT_VERSION
         if self._format == 1:  # its new runs must compare with those that it has
             hardware = [e.run.info["hardware"] for e in study_runs(folder) if e.run.exists]
             file = replace(file, format_1=functools.partial(format_1_defaults, hardware=hardware))
-        self.file, self.folder = _with_own_measure(file), folder
+        self.file, self.folder = _with_default_metric(file), folder
         is_taken = folder.is_file() or any(folder.glob("[!.]*"))
         if is_taken and not is_study(folder):
             raise UserError(f"{folder} holds files and is not a study. Choose another --out.")
@@ -61,18 +62,12 @@ class StudyPlan:
             for entry in (planned.entry for planned in runs)
         ]
         others = set(names) - {row["method"] for row in rows}
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".lock"):
-                if manifest.exists():
-                    rows += [row for row in read_json(manifest)["runs"] if row["method"] in others]
-                rows.sort(key=lambda row: names.index(str(row["method"])))
-                began = {"format_version": self._format}
-                write_json(manifest, began | {"metric": self.file.design.metric, "runs": rows})
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.folder}: {error.strerror}. Choose another --out."
-            ) from None
+        with writing_to(self.folder), FileLock(self.folder / ".lock"):
+            if manifest.exists():
+                rows += [row for row in read_json(manifest)["runs"] if row["method"] in others]
+            rows.sort(key=lambda row: names.index(str(row["method"])))
+            began = {"format_version": self._format}
+            write_json(manifest, began | {"metric": self.file.design.metric, "runs": rows})
 
     def _check(self, dataset: str) -> None:
         file, metric = self.file, self.file.design.metric
@@ -101,19 +96,7 @@ class StudyPlan:
             )
 
 
-def _format_of(folder: Path) -> int:
-    """The format that the study began in."""
-    if not is_study(folder):
-        return FORMAT_VERSION
-    if (version := read_json(folder / MANIFEST).get("format_version", 1)) > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format version {version}, and this Reinforge reads up to "
-            f"{FORMAT_VERSION}. Upgrade Reinforge."
-        )
-    return version
-
-
-def _with_own_measure(file: StudyFile) -> StudyFile:
+def _with_default_metric(file: StudyFile) -> StudyFile:
     """Unless a metric is named, runs are compared by what their evaluations rank by."""
     if "metric" in file.design.model_fields_set:
         return file

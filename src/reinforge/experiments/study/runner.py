@@ -63,8 +63,8 @@ class PlannedRun:
                 digest = hashlib.sha256(file.read_bytes()).hexdigest()
                 part["name"] = f"{label_of(part['name'])} (code {digest[:8]})"
         every = leaves(self.settings.model_dump(mode="json"))
-        own = {key: value for key, value in every if key in self.implied} | dict(leaves(tables))
-        return {"the data": self.data} | _deciding(own)
+        values = {key: value for key, value in every if key in self.implied} | dict(leaves(tables))
+        return {"the data": self.data} | _deciding(values)
 
     def is_done(self) -> bool:
         """Refuses a folder that holds another run than this one. More steps extend a run."""
@@ -128,7 +128,7 @@ class Runner:
     async def _train(self, planned: PlannedRun, slot: int) -> Failure | None:
         run = planned.run
         if run.exists and not run.metrics:
-            # It never took a step, so its settings or code may have been mended since.
+            # It never took a step, so its settings or code may have been corrected since.
             with contextlib.suppress(UserError), claim(run.path, resume=True):
                 remove_folder(run.path)
         run.path.parent.mkdir(parents=True, exist_ok=True)

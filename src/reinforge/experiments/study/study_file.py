@@ -3,7 +3,7 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -19,7 +19,7 @@ from reinforge.config.resolve import Overrides, flag_layers, validate
 from reinforge.config.settings.base import Count, Table
 from reinforge.config.tables import Tables, expand, leaves, read_toml
 from reinforge.core.errors import UserError, suggest
-from reinforge.experiments.study.families import Runs, runs_of
+from reinforge.experiments.study.families import RunFamily, family_of
 
 log = logging.getLogger("reinforge")
 
@@ -57,16 +57,16 @@ class Range(Table):
 class Search(Table):
     trials: Count
     seeds: Seeds
-    space: dict[str, Any] = {}  # noqa: RUF012
+    space: dict[str, Any] = {}
 
 
 class Design(Table):
     """The keys of a study file that are not settings of `train`."""
 
-    variants: Annotated[dict[str, dict[str, Any]], BeforeValidator(_tables_by_name)] = {}  # noqa: RUF012
-    datasets: dict[str, str | dict[str, Any]] = {}  # noqa: RUF012
-    envs: list[str] = []  # noqa: RUF012
-    seeds: Seeds = [0, 1, 2]  # noqa: RUF012
+    variants: Annotated[dict[str, dict[str, Any]], BeforeValidator(_tables_by_name)] = {}
+    datasets: dict[str, str | dict[str, Any]] = {}
+    envs: list[str] = []
+    seeds: Seeds = [0, 1, 2]
     metric: str = DEFAULT_METRIC
     keep: Literal["checkpoints", "model", "records"] = "checkpoints"
     search: Search | None = None
@@ -89,11 +89,11 @@ class StudyFile:
     shared: tuple[Tables, ...]
     datasets: dict[str, Tables]
     variants: list[Variant]
-    runs: Runs
+    runs: RunFamily
     format_1: Defaults | None = None  # for a study that began in that format
 
     def settings(self, variant: Variant, dataset: str, seed: int) -> Any:
-        """The variant beats the data set, which beats the rest of the file, then the recipe."""
+        """A variant overrides the data set, which overrides the file, and then the recipe."""
         layers = [*self.shared, self.datasets[dataset], *variant.layers]
         under = self._as_the_recipe_was(layers) | dict.fromkeys(self._from_the_recipe(layers))
         try:
@@ -126,15 +126,15 @@ class StudyFile:
 
     def _from_the_recipe(self, layers: list[Tables]) -> dict[str, Any]:
         given = {key: value for layer in layers for key, value in leaves(layer)}
-        own = dict(leaves(load_recipe(given["recipe"], self.runs.family).tables))
-        return {key: own[key] for key in self.runs.shared if key in own and key not in given}
+        recipe = dict(leaves(load_recipe(given["recipe"], self.runs.family).tables))
+        return {key: recipe[key] for key in self.runs.shared if key in recipe and key not in given}
 
 
 def read_study(path: Path, overrides: Overrides = None) -> StudyFile:
     tables = read_toml(path)
-    own = {key: tables.pop(key) for key in Design.model_fields if key in tables}
+    keys = {key: tables.pop(key) for key in Design.model_fields if key in tables}
     try:
-        design = validate(Design, own)
+        design = validate(Design, keys)
         shared = (_layer(tables, path), *map(_seedless, flag_layers({}, overrides)))
         named = {n: {"data": d} if isinstance(d, str) else d for n, d in design.datasets.items()}
         envs = {label_of(env): {"env": env} for env in design.envs}
@@ -143,7 +143,8 @@ def read_study(path: Path, overrides: Overrides = None) -> StudyFile:
         datasets = {name: _layer(table, path) for name, table in (named | envs).items()}
         layers = [*shared, *datasets.values(), *(_layer(t, path) for t in design.variants.values())]
         layers += [layer["grid"] for layer in layers if isinstance(layer.get("grid"), dict)]
-        runs = runs_of(layers, [*design.variants, *(t["recipe"] for t in layers if "recipe" in t)])
+        recipes = [layer["recipe"] for layer in layers if "recipe" in layer]
+        runs = family_of(layers, [*design.variants, *recipes])
         for key in tables.keys() - runs.settings.model_fields.keys():
             if (hint := suggest(key, Design.model_fields)).startswith("Did you mean"):
                 raise UserError(f"unknown key {key}. {hint}")
@@ -164,7 +165,9 @@ def folder_name(name: str) -> str:
     return re.sub(r"^\.|^$|[^\w.=+-]+", "_", name)[:200]
 
 
-def _variants(design: Design, path: Path, shared: tuple[Tables, ...], runs: Runs) -> list[Variant]:
+def _variants(
+    design: Design, path: Path, shared: Sequence[Tables], runs: RunFamily
+) -> list[Variant]:
     search, variants, names = design.search, [], recipe_names(runs.family)
     default = runs.settings.model_fields["recipe"].default
     recipe = next((layer["recipe"] for layer in shared[::-1] if layer.get("recipe")), None)

@@ -37,8 +37,8 @@ function readOut(chart) {
     const nearer = (a, b) => (Math.abs(b[0] - x) < Math.abs(a[0] - x) ? b : a);
     const nearest = series.map(({ readings }) => readings.reduce(nearer));
     const at = nearest.reduce(nearer)[1];
-    const rows = nearest.map(([, own, value], index) =>
-      [series[index].name + (own === at ? "" : ` (at ${own})`), value]);
+    const rows = nearest.map(([, step, value], index) =>
+      [series[index].name + (step === at ? "" : ` (at ${step})`), value]);
     showTip(`at ${at}`, rows, clientX, clientY);
   };
 }

@@ -56,7 +56,7 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class World:
+class TabularPolicy:
     logits: Tensor  # the parameters, before the temperature
     reference: Tensor
     temperature: float = 1.0
@@ -77,12 +77,12 @@ class World:
     def gradient(self, divergences: tuple[Divergence, ...] = ()) -> Tensor:
         """Of the mean over prompts of the expected reward less the divergences."""
         logits = self.logits.clone().requires_grad_()
-        own, reference = (
+        logprobs, reference = (
             along_paths(self.token_logprobs(table))[:, ENDS] for table in (logits, self.reference)
         )
-        value = own.exp() * REWARD[ENDS]
+        value = logprobs.exp() * REWARD[ENDS]
         for term in divergences:
-            p, q = (own, reference) if term.direction == "reverse" else (reference, own)
+            p, q = (logprobs, reference) if term.direction == "reverse" else (reference, logprobs)
             value = value - term.weight * p.exp() * (p - q)
         return torch.autograd.grad(value.sum(1).mean(), logits)[0]
 
@@ -92,7 +92,7 @@ class World:
         by_token = (update - shift) / self.prefix_probabilities().clamp(min=1e-300)
         return along_paths(by_token * POSSIBLE) * ENDS
 
-    def drifted(self, drift: float) -> "World":
+    def drifted(self, drift: float) -> "TabularPolicy":
         """After training has moved it, so that the root mean square of log(p / p_old) is `drift`.
 
         Half of the move is towards more reward, as a clip expects, and half is arbitrary.
@@ -109,9 +109,9 @@ class World:
         return replace(self, logits=self.logits + low * direction)
 
 
-def standard_world(temperature: float = 1.0) -> World:
+def standard_policy(temperature: float = 1.0) -> TabularPolicy:
     logits = _TABLE.where(POSSIBLE, 1.0).log()
-    return World(logits, logits + 0.7 * _arbitrary(0), temperature)
+    return TabularPolicy(logits, logits + 0.7 * _arbitrary(0), temperature)
 
 
 def along_paths(by_token: Tensor) -> Tensor:
