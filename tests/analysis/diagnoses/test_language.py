@@ -136,7 +136,7 @@ def test_full_marks_for_format_alone_are_not_a_solution():
 
 def test_a_reward_that_accepts_everything_is_not_praised():
     (found,) = diagnose(rows(10, reward=1, groups_with_spread=0))
-    assert found.kind == "note" and "refuses wrong replies" in found.advice
+    assert found.kind == "note" and "wrong replies score less" in found.advice
 
 
 def test_length_that_grows_with_reward_is_no_fault():

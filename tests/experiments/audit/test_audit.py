@@ -182,9 +182,9 @@ def test_groups_are_of_four_unless_set_or_too_small_for_pass_at_k():
         ("grpo", {"set": "rollout.temperature=0"}, "rollout.temperature"),
         ("pass_at_k", {"set": "rollout.group_size=3"}, "must be 4 or more"),
         ("remax", {"set": "strategy.explore=independent_replies"}, "needs a baseline reply"),
-        ("grpo", {"batches": 2}, "--batches"),
-        ("grpo", {"kl": -1}, "--kl"),
-        ("grpo", {"step": 0}, "--step"),
+        ("grpo", {"batches": 2}, "batches= must be 16"),
+        ("grpo", {"kl": -1}, "kl= must be a finite"),
+        ("grpo", {"step": 0}, "step= must be 1"),
     ],
 )
 def test_mistakes_are_refused_by_name(recipe, arguments, message):

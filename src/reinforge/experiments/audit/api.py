@@ -176,8 +176,8 @@ def _fits(objective: Objective, size: int) -> bool:
 
 def _check_arguments(step: int, kl: float | None, batches: int | None) -> None:
     if step < 1:
-        raise UserError(f"--step is {step}, and steps count from 1. Raise it.")
+        raise UserError(f"--step must be 1 or more, not {step}.")
     if kl is not None and not 0 <= kl < math.inf:
-        raise UserError(f"--kl is {kl}. Give a finite weight of 0 or more.")
+        raise UserError(f"--kl must be a finite weight of 0 or more, not {kl}.")
     if batches is not None and batches < BLOCKS:
-        raise UserError(f"--batches is {batches}, too few for error bars. Give {BLOCKS} or more.")
+        raise UserError(f"--batches must be {BLOCKS} or more to give error bars, not {batches}.")

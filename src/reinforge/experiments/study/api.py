@@ -62,7 +62,7 @@ def study(
     """
     show_messages()
     if parallel < 1:
-        raise UserError(f"--parallel {parallel}: give the number of runs at a time, 1 or more.")
+        raise UserError(f"--parallel must be 1 or more, not {parallel}.")
     share, path = _share(shard), Path(file).expanduser()
     folder = Path(out or Path("runs", path.stem)).expanduser()
     plan = StudyPlan(read_study(path, set), folder)
@@ -79,7 +79,7 @@ def study(
 def _share(shard: str) -> slice:
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise UserError(f"--shard {shard}: write it as i/n with i from 1 to n, as in --shard 1/4.")
+        raise UserError(f"--shard must be i/n with i from 1 to n, such as 1/4, not {shard!r}.")
     return slice(int(match[1]) - 1, None, int(match[2]))
 
 
