@@ -15,7 +15,7 @@ from reinforge.envs.builtin.sokoban_env import sokoban
 from reinforge.envs.builtin.wordle_env import wordle
 
 STEPS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
-WORDS = wordle_env._OWN_WORDS.read_text().split()
+WORDS = wordle_env._DEFAULT_WORDS.read_text().split()
 
 
 def started(kind, seed=0, answer=None, map=None, **settings):
