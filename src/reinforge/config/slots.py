@@ -24,17 +24,13 @@ class Slot:
 
     @cached_property
     def parts(self) -> dict[str, Any]:
-        """The built-in ones: each module's `__all__`, or without that its public functions.
+        """The built-in ones: the names in each module's `__all__`.
 
-        Where `only_in` is given, modules of helpers lie among the parts, so only `__all__` counts.
+        In an objective's or a strategy's module without that, each public function is a part.
         """
         homes = [f"{self.package}.{name}" for name in self.only_in] or [self.package]
-        return {
-            name: getattr(module, name)
-            for home in homes
-            for module in _modules(f"reinforge.{home}")
-            for name in getattr(module, "__all__", () if self.only_in else _functions(module))
-        }
+        modules = (module for home in homes for module in _modules(f"reinforge.{home}"))
+        return {name: getattr(module, name) for module in modules for name in _part_names(module)}
 
     def load(self, spec: PartSpec, key: str | None = None, more: Collection[str] = ()) -> Part:
         """`key` is the part's full setting, in a slot with several. `more` are further inputs."""
@@ -48,9 +44,12 @@ def _modules(name: str) -> list[ModuleType]:
     return [importlib.import_module(module.name) for module in found]
 
 
-def _functions(module: ModuleType) -> list[str]:
+def _part_names(module: ModuleType) -> list[str]:
+    home = module.__name__
+    if hasattr(module, "__all__") or home.split(".")[1] not in ("objectives", "strategies"):
+        return getattr(module, "__all__", [])
     functions = inspect.getmembers(module, inspect.isfunction)
-    return [name for name, f in functions if f.__module__ == module.__name__ and name[0] != "_"]
+    return [name for name, f in functions if f.__module__ == home and name[0] != "_"]
 
 
 _STRATEGY = ("step", "seed", "memory", "rollouts", "tasks", "group_size")
