@@ -17,16 +17,8 @@ from reinforge.runs.lineage import config_layer, resumed_layers, run_layer
 from reinforge.runs.progress import show_messages
 from reinforge.runs.run import Run, folder_for
 
-_OF_EVALUATION = (
-    "env.",
-    "seed",
-    "eval.episodes",
-    "eval.deterministic",
-    "eval.max_steps",
-    "control.vector",
-    "control.device",
-    "control.threads",
-)
+_EVALUATION_KEYS = ("env.", "seed", "eval.episodes", "eval.deterministic", "eval.max_steps")
+_EVALUATION_KEYS += ("control.vector", "control.device", "control.threads")
 
 
 def train(
@@ -43,11 +35,20 @@ def train(
     start_from: PathLike | None = None,
     on_step: Callable[[Row], object] | None = None,
 ) -> Run:
-    """Train an agent, as `reinforge control train` does, and return the run.
+    """Train an agent, as `reinforge control train` does, and return its `Run`.
 
-    `env` is a Gymnasium id, `file.py:factory`, or a function that makes an environment.
-    `set` holds any other settings: `{"optim.lr": 1e-3}` or `["optim.lr=1e-3"]`.
-    `on_step` is called with each rollout's metrics. Ctrl-C saves, and raises `KeyboardInterrupt`.
+    :param config: A TOML file of settings. The other arguments override it.
+    :param recipe: The method, as a recipe's name or a .toml file. The default is "ppo".
+    :param env: A Gymnasium id, "file.py:factory", or a function that makes an environment.
+    :param data: Recorded episodes, as a Minari data set's folder or id, or an HDF5 file.
+    :param out: The run folder. The default is a new folder in runs/.
+    :param steps: The total number of environment steps, or of updates in offline training.
+    :param seed: The seed from which every random choice derives.
+    :param set: Any other settings, as `{"optim.lr": 1e-3}` or `["optim.lr=1e-3"]`.
+    :param resume: Whether to continue the run in `out` from its last checkpoint.
+    :param start_from: An earlier run whose networks and settings this one starts from.
+    :param on_step: A function that is called with a dictionary of metrics after each rollout.
+    :raises KeyboardInterrupt: On Ctrl-C, after a checkpoint has been saved.
     """
     show_messages()
     flags = {"recipe": recipe, "env": env, "data": data, "steps": steps, "seed": seed}
@@ -84,16 +85,22 @@ def evaluate(
     vary: Mapping[str, Sequence[Any]] | Iterable[str] | None = None,
     video: PathLike | None = None,
 ) -> Row:
-    """Score a run's policy, as `reinforge control eval` does: `mean_return`, and more.
+    """Score a run's policy, as `reinforge control eval` does.
 
-    The episodes are not those on which the best checkpoint was chosen. `vary` also scores it
-    over the environment's parameters, as in `{"g": [8, 10, 12]}`. `video` is a .gif or .mp4 file.
+    :param run: The run, or its folder.
+    :param episodes: How many episodes to play. The default is the run's `eval.episodes`.
+    :param checkpoint: Which policy to score: "last", "best" or a checkpoint's number.
+    :param env: An environment to use in place of the run's, given as for `train`.
+    :param seed: The seed of the episodes, which are never those that chose the best checkpoint.
+    :param set: Settings that affect evaluation, such as `{"eval.deterministic": False}`.
+    :param vary: Environment parameters to score the policy at too, such as `{"g": [8, 10, 12]}`.
+    :param video: A .gif or .mp4 file in which to save one episode.
+    :return: A dictionary with `mean_return`, `std_return`, each episode's `returns`, and more.
     """
     show_messages()
     settings = evaluation_settings(run, {"env": env, "seed": seed, "eval.episodes": episodes}, set)
     with importing_torch():
-        from reinforge.control.episodes import summary
-        from reinforge.control.evaluator import Evaluator
+        from reinforge.control.episodes import Evaluator, summary
         from reinforge.control.torch_setup import cpu_settings, device_of
 
     policy = load_policy(run, checkpoint).to(device_of(settings.control))
@@ -114,8 +121,8 @@ def evaluation_settings(run: PathLike, flags: Tables, overrides: Overrides) -> C
     """A run's settings, with changes to how it is scored."""
     layers, stored = flag_layers(flags, overrides), settings_of(run)
     for key in (key for layer in layers for key, _ in leaves(layer)):
-        if not key.startswith(_OF_EVALUATION):
-            known = ", ".join(f"{k}*" if k.endswith(".") else k for k in _OF_EVALUATION)
+        if not key.startswith(_EVALUATION_KEYS):
+            known = ", ".join(f"{k}*" if k.endswith(".") else k for k in _EVALUATION_KEYS)
             raise UserError(f"{key} has no effect on a trained policy's score. These do: {known}.")
     # It may have trained on another machine, and without evaluations.
     usual = {"control": {"device": "cpu"}, "eval": {"episodes": stored.eval.episodes or 10}}

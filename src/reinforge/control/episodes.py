@@ -4,12 +4,17 @@ import logging
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 
+from reinforge.config.lookup import label_of
+from reinforge.config.settings.control import ControlSettings
+from reinforge.control.envs.factory import open_envs
 from reinforge.control.policy import Policy
 from reinforge.control.protocols import Envs, Transitions
+from reinforge.control.spaces import Spaces
 from reinforge.control.state import State, pack_json, unpack_json
 from reinforge.core.seeds import derive_seed
 from reinforge.runs.files import Row
@@ -38,16 +43,9 @@ class EpisodeTracker:
             self._keys.append(key)
             self._sums = np.pad(self._sums, ((0, 1), (0, 0)))
         zeros = torch.zeros_like(steps[0].reward)
-        rows = [
-            (
-                s.terminated,
-                s.truncated,
-                s.reward,
-                s.valid,
-                *(s.info.get(k, zeros) for k in self._keys),
-            )
-            for s in steps
-        ]
+        infos = [[step.info.get(key, zeros) for key in self._keys] for step in steps]
+        pairs = zip(steps, infos, strict=True)
+        rows = [(s.terminated, s.truncated, s.reward, s.valid, *info) for s, info in pairs]
         columns = [torch.stack(column).numpy(force=True) for column in zip(*rows, strict=True)]
         values, ended, start = np.array(columns[2:], np.float64), [], 0
         for time, env in np.argwhere(columns[0] | columns[1]).tolist():
@@ -109,10 +107,8 @@ def play(
             cut += len(endless)
     if cut:
         log.warning(
-            "%d episodes had not ended after %d steps, and count as they stood. Give them a time "
-            "limit with env.max_episode_steps, or raise eval.max_steps.",
-            cut,
-            max_steps,
+            f"{cut} episodes had not ended after {max_steps} steps, so their returns so far are "
+            "used. Give them a time limit with env.max_episode_steps, or raise eval.max_steps."
         )
     return [episode for of_env in played for episode in of_env]
 
@@ -136,3 +132,35 @@ def mean_total(played: Sequence[EpisodeResults], key: str) -> float | None:
     if not any(key in episode.totals for episode in played):
         return None
     return statistics.fmean(episode.totals.get(key, 0) for episode in played)
+
+
+_MOST_ENVS = 16
+
+
+class Evaluator:
+    """Plays a policy as the `eval` settings say, in environments apart from training's."""
+
+    _stated: Spaces  # the environments' own spaces; they are stepped in the policy's
+
+    def __init__(self, settings: ControlSettings) -> None:
+        self._settings = settings
+        self._envs: Envs | None = None
+
+    def play(self, policy: Policy, seed: int) -> list[EpisodeResults]:
+        settings, episodes = self._settings, self._settings.eval.episodes
+        assert settings.env is not None
+        if self._envs is None:
+            count = min(episodes, _MOST_ENVS)
+            self._envs = open_envs(settings.env, count, settings.control.vector, policy.device)
+            self._stated = self._envs.spaces
+        policy.fit_to(self._stated, label_of(settings.env.name))
+        self._envs.spaces = Spaces(policy.spaces.observation, policy.env_actions)
+        deterministic, limit = settings.eval.deterministic, settings.eval.max_steps
+        return play(policy, self._envs, episodes, seed, deterministic, [settings.cost_key], limit)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._envs:
+            self._envs.close()

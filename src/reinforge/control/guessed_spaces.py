@@ -7,9 +7,7 @@ from torch import Tensor
 from reinforge.control.spaces import Actions, ContinuousActions, DiscreteActions, Spaces
 from reinforge.core.errors import UserError
 
-RETRAIN = (
-    "The policy's spaces were guessed from its data. Train it again with --env, which states them."
-)
+RETRAIN = "The policy's spaces were guessed from its data. Train it again with --env."
 
 
 def is_compatible(guessed: Spaces, real: Spaces) -> bool:
@@ -26,12 +24,8 @@ def is_compatible(guessed: Spaces, real: Spaces) -> bool:
 def translated(action: Tensor, guessed: Actions, real: Actions) -> Tensor:
     """From the agent's units in one space to those in the other."""
     action = real.from_env(chosen := guessed.to_env(action))
-    if (
-        isinstance(real, DiscreteActions)
-        and (lacking := (action < 0) | (action >= real.size)).any()
-    ):
+    if isinstance(real, DiscreteActions) and (bad := (action < 0) | (action >= real.size)).any():
         raise UserError(
-            f"The policy chose action {chosen[lacking][0]}, and the environment takes {real}. "
-            f"{RETRAIN}"
+            f"The policy chose action {chosen[bad][0]}, and the environment takes {real}. {RETRAIN}"
         )
     return action

@@ -9,19 +9,15 @@ from pathlib import Path
 from torch import Generator
 
 from reinforge.config.settings.control import ControlSettings
-from reinforge.control.episodes import EpisodeResults, EpisodeTracker, mean_total, summary
-from reinforge.control.evaluator import Evaluator
-from reinforge.control.protocols import Agent, Envs, LearnedReward
-from reinforge.control.state import (
-    Stateful,
-    join_states,
-    load_states,
-    pack_json,
-    read_state,
-    substate,
-    unpack_json,
-    write_state,
+from reinforge.control import state
+from reinforge.control.episodes import (
+    EpisodeResults,
+    EpisodeTracker,
+    Evaluator,
+    mean_total,
+    summary,
 )
+from reinforge.control.protocols import Agent, Envs, LearnedReward
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.seeds import derive_seed
 from reinforge.runs.driver import Outcome
@@ -34,7 +30,7 @@ log = logging.getLogger("reinforge")
 
 
 class ControlJob:
-    """A `Job`. Offline it has no `envs`."""
+    """Implements the run driver's `Job`. In offline training it has no `envs`."""
 
     def __init__(
         self,
@@ -64,8 +60,8 @@ class ControlJob:
             if isinstance(value, float) and not math.isfinite(value):
                 clip = "" if settings.optim.max_grad_norm else ", or set optim.max_grad_norm"
                 raise ReinforgeError(
-                    f"Learning diverged by step {step * settings.stride}: {name} is {value}. No "
-                    f"checkpoint has been touched. Lower optim.lr{clip}."
+                    f"Learning diverged by step {step * settings.stride}: {name} is {value}. "
+                    f"Earlier checkpoints are intact. Lower optim.lr{clip}."
                 )
         self._rollouts, self.savable = step, True
         return Outcome(row | {"env_steps": self._env_steps} | learned, episodes=None)
@@ -106,20 +102,19 @@ class ControlJob:
 
     def save(self, folder: Path) -> None:
         self._agent.policy.save(folder)
-        state = join_states(self._stateful) | {
-            "counts": pack_json([self._rollouts, self._env_steps])
-        }
+        tensors = state.join_states(self._stateful)
+        tensors["counts"] = state.pack_json([self._rollouts, self._env_steps])
         if self._envs and self._has_begun:
-            state |= {f"envs.{name}": tensor for name, tensor in self._envs.state_dict().items()}
-        write_state(folder / STATE, state)
+            tensors |= {f"envs.{name}": x for name, x in self._envs.state_dict().items()}
+        state.write_state(folder / STATE, tensors)
 
     async def load(self, folder: Path) -> None:
-        self._agent.policy.load_state_dict(read_state(folder / "policy.safetensors"))
-        state = read_state(folder / STATE)
-        load_states(self._stateful, state)
-        self._rollouts, self._env_steps = unpack_json(state["counts"])
+        self._agent.policy.load_state_dict(state.read_state(folder / "policy.safetensors"))
+        tensors = state.read_state(folder / STATE)
+        state.load_states(self._stateful, tensors)
+        self._rollouts, self._env_steps = state.unpack_json(tensors["counts"])
         if self._envs and self._rollouts:
-            self._has_begun = self._envs.restore(substate("envs", state))
+            self._has_begun = self._envs.restore(state.substate("envs", tensors))
             if not self._has_begun:
                 log.info("The episodes under way cannot be restored, so new ones begin.")
                 self._tracker.abandon_episodes()
@@ -131,8 +126,8 @@ class ControlJob:
         self._agent.policy.save(folder)
 
     @property
-    def _stateful(self) -> dict[str, Stateful]:
-        always: dict[str, Stateful] = {"agent": self._agent, "tally": self._tracker}
+    def _stateful(self) -> dict[str, state.Stateful]:
+        always: dict[str, state.Stateful] = {"agent": self._agent, "tally": self._tracker}
         return always | ({"reward": self._reward} if self._reward else {})
 
 

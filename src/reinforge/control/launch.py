@@ -20,7 +20,7 @@ from reinforge.config.settings import PartSpec
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import ReplaySettings
 from reinforge.control.envs.factory import factory_of, open_envs
-from reinforge.control.evaluator import Evaluator
+from reinforge.control.episodes import Evaluator
 from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.job import STATE, ControlJob
 from reinforge.control.on_policy.agent import OnPolicyAgent
@@ -42,15 +42,8 @@ from reinforge.runs.run import Run
 from reinforge.runs.tracker_feed import feeds
 
 # What may change on resume. The data may move: its fingerprint must not change.
-FREE_ON_RESUME = (
-    "steps",
-    "checkpoint",
-    "eval",
-    "tracking",
-    "control.device",
-    "control.threads",
-    "data.source",
-)
+FREE_ON_RESUME = ("steps", "checkpoint", "eval", "tracking", "data.source")
+FREE_ON_RESUME += ("control.device", "control.threads")
 _WIDE = 1e4  # a range of actions that may be real, or may stand for none
 log = logging.getLogger("reinforge")
 
@@ -124,7 +117,7 @@ def _open_envs(
     if control.envs and envs.count != control.envs:
         raise UserError(
             f"{label_of(settings.env.name)} makes {envs.count} environments, and control.envs is "
-            f"{control.envs}. Add --set control.envs={envs.count}, or let it name `num_envs`."
+            f"{control.envs}. Add --set control.envs={envs.count}, or give it a num_envs argument."
         )
     return envs
 
@@ -144,12 +137,11 @@ def _warn_of_wide_bounds(spaces: Spaces) -> None:
         return
     stated = np.array([actions.low, actions.high])
     if (np.isfinite(stated) & np.isinf(actions.ends)).any():
-        log.info("The actions are %s. So large a bound counts as none.", actions)
+        log.info("The actions are %s. Bounds that large are treated as infinite.", actions)
     if (np.nan_to_num(np.diff(actions.ends, axis=0), posinf=0) >= _WIDE).any():
         log.warning(
-            "The actions are %s, and the policy explores all of that range. If the bounds only "
-            "mean 'unbounded', make them infinite, or narrow them to where good actions lie.",
-            actions,
+            f"The actions are {actions}, and the policy explores that whole range. If the bounds "
+            "only mean 'unbounded', make them infinite, or narrow them to where good actions lie."
         )
 
 

@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from reinforge.config.settings.control import NetworkSettings
 from reinforge.control.observations import ObservationSpace
 from reinforge.kernels.ensembles import narrow, wide
 
@@ -158,6 +160,11 @@ class MLP(nn.Module):
                 self.register_parameter(name, nn.Parameter(values))
             self._names.append((f"weight{i}", f"bias{i}", norm))
 
+    @classmethod
+    def of(cls, network: NetworkSettings, inputs: int, outputs: int, **options: Any) -> "MLP":
+        options = {"activation": network.activation, "layer_norm": network.layer_norm} | options
+        return cls(inputs, network.hidden, outputs, **options)
+
     @torch.no_grad()
     def make_orthogonal(self, output_gains: Sequence[float]) -> None:
         """Start again with orthogonal weights and no biases. Each member has an output gain."""
@@ -176,9 +183,8 @@ class MLP(nn.Module):
         for weight, bias, norm in self._names[:-1]:
             x = wide(x, named[weight], named[bias])
             if norm:
-                x = torch.addcmul(
-                    named[norm[1]], functional.layer_norm(x, x.shape[-1:]), named[norm[0]]
-                )
+                gain, shift = named[norm[0]], named[norm[1]]
+                x = torch.addcmul(shift, functional.layer_norm(x, x.shape[-1:]), gain)
             x = self._activation(x)
         weight, bias, _ = self._names[-1]
         return narrow(x, named[weight], named[bias])

@@ -1,4 +1,4 @@
-"""Inside, an observation is one flat row, whatever its structure. This packs it into one."""
+"""Packing an observation of any structure into the flat row that the networks read."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from reinforge.core.errors import UserError
 
 
 class ObservationError(UserError):
-    """An observation is not in its space. It is the environment's, unless a caller knows better."""
+    """An observation is not in its space. By default the message blames the environment."""
 
     def __init__(self, finding: str) -> None:
         super().__init__(finding)
@@ -54,11 +54,9 @@ class Field:
     def columns(self, values: Tensor) -> Tensor:
         if self.kind != "category":
             return values
-        ranges = enumerate(zip(self.starts, self.counts, strict=True))
-        hot = [
-            values[:, [i]] == torch.arange(a, a + n, device=values.device) for i, (a, n) in ranges
-        ]
-        return torch.cat(hot, 1)
+        ranges = zip(self.starts, self.counts, strict=True)
+        levels = [torch.arange(a, a + n, device=values.device) for a, n in ranges]
+        return torch.cat([values[:, [i]] == level for i, level in enumerate(levels)], 1)
 
     def checked_columns(self, batch: Any, meant: Tensor | None) -> Tensor:
         columns = self.columns(values := self.values(batch))

@@ -1,4 +1,4 @@
-"""The policy of every scheme, and its two files."""
+"""The policy of every agent, and its two files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,13 +37,7 @@ class Policy(nn.Module):
         self.normalizer = Normalizer(spaces.observation, network.normalize)
         self.encoder = Encoder(spaces.observation, network.image_features)
         self.head = _head_for(spaces.action, head)
-        self.mlp = MLP(
-            self.encoder.size,
-            network.hidden,
-            self.head.width,
-            activation=network.activation,
-            layer_norm=network.layer_norm,
-        )
+        self.mlp = MLP.of(network, self.encoder.size, self.head.width)
 
     @property
     def device(self) -> torch.device:
@@ -98,9 +92,8 @@ class Policy(nn.Module):
                 f"policy was trained for: {self.spaces.observation}."
             ) from error
         action = self(row.to(self.device))[0]
-        return (
-            action.numpy(force=True) if action.ndim or action.is_floating_point() else int(action)
-        )
+        is_array = action.ndim or action.is_floating_point()
+        return action.numpy(force=True) if is_array else int(action)
 
     def save(self, folder: Path) -> None:
         write_json(folder / "policy.json", TypeAdapter(PolicySpec).dump_python(self.policy_spec))
@@ -111,9 +104,8 @@ def read_policy_spec(folder: Path) -> PolicySpec:
     try:
         return TypeAdapter(PolicySpec).validate_python(read_json(folder / "policy.json"))
     except ValidationError as error:
-        raise UserError(
-            f"{folder / 'policy.json'} is damaged ({error.errors()[0]['msg']}). Restore it."
-        ) from None
+        reason = error.errors()[0]["msg"]
+        raise UserError(f"{folder / 'policy.json'} is damaged ({reason}). Restore it.") from None
 
 
 def read_policy(folder: Path) -> Policy:
@@ -141,7 +133,7 @@ def _head_for(actions: Actions, head: str) -> Head:
     if kind.is_squashed and isinstance(actions, ContinuousActions) and not actions.is_bounded:
         raise UserError(
             f"This recipe's policy ({head}) needs bounded actions, and the environment takes "
-            f"{actions}. A bound of {UNBOUNDED:g} or more counts as none. Give its Box the range "
-            "in which good actions lie, or choose ppo, which needs no bounds."
+            f"{actions}. A bound of {UNBOUNDED:g} or more counts as none. Narrow its Box to the "
+            "range in which good actions lie, or choose ppo, which needs no bounds."
         )
     return Factored(actions.counts) if isinstance(actions, FactoredActions) else kind(actions.size)

@@ -11,13 +11,10 @@ def progress_labels(settings: ControlSettings) -> ProgressLabels:
     def step(row: Row, rollouts: int) -> str:
         if row["reward"] is not None:  # in many rollouts, no episode ends
             latest.update(row)
-        outcome = (
-            _outcome(latest.get("reward"), latest.get("cost")) if settings.control.envs else ""
-        )
-        speed = f"{stride / row['seconds']:,.0f} steps/s"
-        return "  ".join(
-            filter(None, [f"step {row['step'] * stride}/{rollouts * stride}", outcome, speed])
-        )
+        parts = [f"step {row['step'] * stride}/{rollouts * stride}"]
+        if settings.control.envs:
+            parts.append(_outcome(latest.get("reward"), latest.get("cost")))
+        return "  ".join([*parts, f"{stride / row['seconds']:,.0f} steps/s"])
 
     def evaluation(row: Row) -> str:
         outcome = _outcome(row["mean_return"], row.get("mean_cost"))

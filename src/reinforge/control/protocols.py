@@ -9,7 +9,7 @@ from torch import Tensor
 from reinforge.config.parts import Part
 from reinforge.control.policy import Policy
 from reinforge.control.spaces import Spaces
-from reinforge.control.state import State
+from reinforge.control.state import State, Stateful
 from reinforge.runs.files import Row
 
 
@@ -47,12 +47,12 @@ class Envs(Protocol):
     def close(self) -> None: ...
 
 
-class Agent(Protocol):
-    """An update scheme. A rollout is `act` and `observe` at each step, and then one `learn`.
+class Agent(Stateful, Protocol):
+    """Acts and learns. A rollout is `act` and `observe` at each step, and then one `learn`.
 
     Offline there is only `learn`, which makes `control.rollout_steps` updates. `step` counts the
     steps so far, for schedules. An agent draws from the generator that it was given, and the job
-    seeds that for each rollout, so it has no state to save.
+    seeds that for each rollout. Its state leaves out the policy, which the job saves.
     """
 
     @property
@@ -69,19 +69,14 @@ class Agent(Protocol):
     def learn(self, step: int) -> Row:
         """The rollout's metrics. One that is not finite fails the run, and nothing is saved."""
 
-    def state_dict(self) -> State:
-        """All but the policy, which the job saves, and loads first."""
-
-    def load_state_dict(self, state: State) -> None: ...
-
     def inherit(self, state: State) -> None:
-        """Take what fits from another run's agent, of any scheme. The policy is already loaded."""
+        """Take what fits from another run's agent, of any kind. The policy is already loaded."""
 
     def abandon_episodes(self) -> None:
         """The episodes under way will not go on: a resume could not restore them."""
 
 
-class LearnedReward(Protocol):
+class LearnedReward(Stateful, Protocol):
     """Stands between the environments and the agent, which never sees the true reward."""
 
     @property
@@ -99,9 +94,5 @@ class LearnedReward(Protocol):
 
     def learn(self, step: int) -> Row:
         """After each rollout, and after the agent has learned from it."""
-
-    def state_dict(self) -> State: ...
-
-    def load_state_dict(self, state: State) -> None: ...
 
     def abandon_episodes(self) -> None: ...

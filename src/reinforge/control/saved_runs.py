@@ -22,7 +22,7 @@ def settings_of(run: PathLike, *layers: Tables) -> ControlSettings:
 
 
 def folder_of(run: PathLike, checkpoint: str | int = "last") -> Path:
-    """That of a checkpoint. A finished run's last policy outlives its checkpoints."""
+    """A checkpoint's folder. Where all have been deleted, "last" is the run's final model."""
     run = Run(Path(run).expanduser())
     run.require("control")
     if checkpoint == "last" and not run.checkpoints.steps() and run.model.is_dir():
@@ -31,9 +31,11 @@ def folder_of(run: PathLike, checkpoint: str | int = "last") -> Path:
 
 
 def load_policy(run: PathLike, checkpoint: str | int = "last") -> Policy:
-    """A run's policy, with its normalisation inside: `policy.predict(observation)` is the action.
+    """Load a trained policy. `policy.predict(observation)` gives the action for `env.step`.
 
-    `checkpoint` is "best", "last" or a number. `run` may also be a copy of the `model` folder.
+    :param run: The run, its folder, or a copy of its `model` folder.
+    :param checkpoint: Which policy to load: "last", "best" or a checkpoint's number.
+    :return: The policy. It normalises observations itself, and takes one at a time.
     """
     from reinforge.control.policy import read_policy
 

@@ -1,4 +1,4 @@
-"""What an agent sees and does, described from Gymnasium's spaces, and back again.
+"""Observation and action spaces, converted from Gymnasium's and back again.
 
 Inside, a discrete action is an index from 0, or a row of them if it has several factors. A
 continuous one is a flat row in which the bounds are -1 and 1.

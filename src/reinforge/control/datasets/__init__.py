@@ -2,7 +2,6 @@
 
 from reinforge.control.datasets.dataset import Dataset
 from reinforge.control.datasets.minari_sets import write_dataset
-from reinforge.control.datasets.sources import environment_of, read_dataset
-from reinforge.control.datasets.training_data import load_data
+from reinforge.control.datasets.sources import environment_of, load_data, read_dataset
 
 __all__ = ["Dataset", "environment_of", "load_data", "read_dataset", "write_dataset"]

@@ -20,8 +20,8 @@ def read_d4rl(path: Path) -> Dataset:
     stored = _read(path)
     steps = len(stored["rewards"])
     for name, tree in stored.items():
-        for count in {len(array) for array in arrays_in(tree)} - {steps}:
-            raise ValueError(f"it has {steps} rewards and {count} {name}")
+        if counts := {len(array) for array in arrays_in(tree)} - {steps}:
+            raise ValueError(f"it has {steps} rewards and {min(counts)} {name}")
     if not steps:
         raise ValueError("it has no steps")
     terminated = _flags(stored["terminals"], "terminals")
@@ -31,9 +31,8 @@ def read_d4rl(path: Path) -> Dataset:
     if (following := stored.get("next_observations")) is None:
         if "timeouts" not in stored:
             log.warning(
-                "%s has neither timeouts nor next_observations, so an episode that a time limit "
-                "cut is joined to the next one.",
-                path,
+                f"{path} has neither timeouts nor next_observations, so an episode that a time "
+                "limit cut is joined to the next one. Add either array to the file."
             )
         # What followed the last step before a time limit is lost, so the one before it is last.
         following = take(observations, np.arange(steps) + ~ended)

@@ -55,8 +55,8 @@ def _storage(data: Path) -> Any:
 def _episode(stored: Mapping[str, Any]) -> Dataset:
     steps, observations = len(stored["rewards"]), stored["observations"]
     for name, extra in (("observations", 1), ("actions", 0)):
-        for count in {len(array) for array in arrays_in(stored[name])} - {steps + extra}:
-            raise ValueError(f"episode {stored['id']} has {steps} rewards and {count} {name}")
+        if odd := {len(array) for array in arrays_in(stored[name])} - {steps + extra}:
+            raise ValueError(f"episode {stored['id']} has {steps} rewards and {min(odd)} {name}")
     log_probs = (stored.get("infos") or {}).get(LOG_PROBS)
     return Dataset.of_episode(
         observations,

@@ -1,4 +1,4 @@
-"""From whatever names a data set to its checked transitions."""
+"""Finding a data set by its name, and reading its checked transitions."""
 
 import json
 import logging
@@ -6,18 +6,21 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium
+import torch
 from gymnasium import Space
 
+from reinforge.config.settings.control import ControlDataSettings
 from reinforge.control.datasets import minari_sets
 from reinforge.control.datasets.d4rl_files import d4rl_spaces, read_d4rl
 from reinforge.control.datasets.dataset import Dataset
 from reinforge.control.datasets.validation import check_recorded_in, validated
-from reinforge.control.spaces import Spaces, describe_spaces
+from reinforge.control.protocols import Transitions
+from reinforge.control.spaces import Spaces, as_gymnasium, describe_spaces
 from reinforge.core.errors import UserError
 
 Source = str | os.PathLike[str]
@@ -43,16 +46,15 @@ def read_dataset(source: Source, observation_space: Space, action_space: Space) 
 
 
 def spaces_of(source: Source) -> Spaces:
-    """Those that it was recorded in, or for an HDF5 file a guess at them."""
+    """The spaces that a data set was recorded in. For an HDF5 file they are a guess."""
     path = _locate(source)
     with _explained(source):
         if not path.is_file():
             return describe_spaces(*minari_sets.spaces_in(path))
         guessed = replace(describe_spaces(*d4rl_spaces(path)), is_guessed=True)
     log.warning(
-        "%s does not state its spaces, so they are guessed from its values (%s). A policy takes no "
-        "action outside them. If the real ones differ, train with --env.",
-        *(source, guessed),
+        f"{source} does not state its spaces, so they are guessed from its values ({guessed}). A "
+        "policy takes no action outside them. If the real ones differ, train with --env."
     )
     return guessed
 
@@ -77,9 +79,8 @@ def environment_of(source: Source) -> str | None:
         )
     if not is_plain:
         log.warning(
-            "%s was recorded in %s, which is not installed, or had other arguments or wrappers "
-            "then. To evaluate in it, give it with --env.",
-            *(source, recorded["id"]),
+            f"{source} was recorded in {recorded['id']}, which is not installed, or had other "
+            "arguments or wrappers then. To evaluate in it, give it with --env."
         )
     return recorded["id"] if is_plain else None
 
@@ -118,3 +119,26 @@ def _locate(source: Source) -> Path:
         if (folder / "metadata.json").is_file():
             return folder
     raise UserError(f"{name} is not a Minari set: it has no data/metadata.json. Check the path.")
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    spaces: Spaces
+    transitions: Transitions  # in the order of their episodes, with every end marked
+    fingerprint: str
+
+
+def load_data(settings: ControlDataSettings, described: Spaces | None) -> TrainingData:
+    """Without an environment's spaces, those of the data set serve."""
+    described = described or spaces_of(settings.source)
+    dataset = read_dataset(settings.source, *as_gymnasium(described))
+    transitions = Transitions(
+        observation=described.observation.pack(dataset.observations),
+        action=described.action.from_env(torch.from_numpy(dataset.actions)),
+        reward=torch.from_numpy(dataset.rewards),
+        next_observation=described.observation.pack(dataset.next_observations),
+        terminated=torch.from_numpy(dataset.terminated),
+        truncated=torch.from_numpy(dataset.ended & ~dataset.terminated),
+        valid=torch.ones(len(dataset), dtype=torch.bool),
+    )
+    return TrainingData(described, transitions, dataset.fingerprint)

@@ -32,17 +32,13 @@ def check_recorded_in(source: str, what: str, recorded: Space, space: Space) -> 
     if isinstance(recorded, spaces.MultiBinary):
         agree = recorded.shape == space.shape
     elif isinstance(recorded, spaces.Box) and isinstance(space, spaces.Box):
-        agree = recorded.shape == space.shape and (
-            what == "observation"  # these bounds are often loose, and change between versions
-            or np.allclose(
-                real_bounds(recorded.low, recorded.high), real_bounds(space.low, space.high)
-            )
-        )
+        bounds = [real_bounds(box.low, box.high) for box in (recorded, space)]
+        # The bounds of observations are often loose, and change between versions.
+        agree = recorded.shape == space.shape and (what == "observation" or np.allclose(*bounds))
     else:
-        # The arrays inside these are checked one by one, and the integer types may differ.
-        agree = isinstance(space, spaces.Dict | spaces.Tuple) or _choices(recorded) == _choices(
-            space
-        )
+        # The arrays inside a nested space are checked one by one, and integer types may differ.
+        is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+        agree = is_nested or _choices(recorded) == _choices(space)
     if not agree:
         raise _mismatch(source, f"its {what} space is {recorded}", space)
 
@@ -95,7 +91,7 @@ class _Validator:
         if (faulty := ~(np.isfinite(values) & np.isfinite(typed))).any():
             raise UserError(
                 f"{self._source}: the {what} {self._first(faulty, values)}, which is not a finite "
-                "number. Mend it, or take that episode out."
+                "number. Correct that value, or remove the episode."
             )
         if typed.dtype.kind != "f":
             self._refuse(typed != values, values, what, space)

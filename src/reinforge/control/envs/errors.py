@@ -29,7 +29,7 @@ def check_observation(rows: Tensor, spaces: Spaces) -> None:
 
 
 def check_step(step: Transitions, spaces: Spaces) -> None:
-    """Sums show whether anything is amiss. Only then is it looked for."""
+    """Refuses values that are not finite. A sum finds out cheaply whether there are any."""
     columns = (step.next_observation, step.reward, *step.info.values())
     if math.isfinite(sum([column.sum().item() for column in columns])):
         return
@@ -41,12 +41,12 @@ def check_step(step: Transitions, spaces: Spaces) -> None:
     check_observation(step.next_observation, spaces)
     numbers = {"the reward": step.reward} | {f"info[{k!r}]": v for k, v in step.info.items()}
     for name, values in numbers.items():
-        for env in (~values.isfinite()).nonzero()[:, 0].tolist():
-            raise _not_finite(env, name, values[env].item())
+        if bad := (~values.isfinite()).nonzero()[:, 0].tolist():
+            raise _not_finite(bad[0], name, values[bad[0]].item())
 
 
 def _not_finite(env: int, what: str, value: float) -> UserError:
     return UserError(
-        f"In environment {env}, {what} is {'NaN' if math.isnan(value) else value}. Mend the "
-        "environment so that it gives finite numbers. No checkpoint has been touched."
+        f"In environment {env}, {what} is {'NaN' if math.isnan(value) else value}. Change the "
+        "environment so that it gives finite numbers. Earlier checkpoints are intact."
     )

@@ -31,7 +31,7 @@ def factory_of(spec: PartSpec) -> Part | None:
             return None
     elif isinstance(name, gymnasium.Env | gymnasium.vector.VectorEnv):
         raise UserError(
-            "env is an environment. Pass a function that makes one: several are needed."
+            "env is an environment, but several are needed. Pass a function that makes one."
         )
     return Part("env", name, find(name, {}, "env"), (), spec.options)
 
@@ -41,17 +41,13 @@ def make_env(spec: PartSpec, **arguments: Any) -> Any:
     env = _make(spec, 1, arguments)
     if _is_vector(env):
         env.close()
-        raise UserError(
-            f"{label_of(spec.name)} makes a vector environment. This needs a plain one."
-        )
+        name = label_of(spec.name)
+        raise UserError(f"{name} makes a vector environment, but this needs a plain one.")
     return env
 
 
 def open_envs(
-    spec: PartSpec,
-    count: int,
-    vector: Vector = "loop",
-    device: torch.device | str = "cpu",
+    spec: PartSpec, count: int, vector: Vector = "loop", device: torch.device | str = "cpu"
 ) -> Envs:
     """`count` environments, unless a factory makes a vector of its own size."""
     device = torch.device(device)
@@ -119,7 +115,7 @@ def _call_factory(spec: PartSpec, make: Callable[..., Any], arguments: dict[str,
         near = suggest(str(spec.name), gymnasium.registry)
         raise UserError(
             f"There is no environment {spec.name!r}. {near if near.startswith('Did') else error} "
-            "Another package's is written package:Id-v0, and your own file.py:factory."
+            "Write package:Id-v0 for another package's environment, or file.py:factory for yours."
         ) from error
     except Exception as error:
         raise UserError(

@@ -21,7 +21,7 @@ _LONGEST_LOG = 100_000  # steps of one episode
 
 @dataclass
 class _ActionLog:
-    """How to reach the present again: an environment's own state cannot be saved without pickle."""
+    """How to replay the current episode: an environment's state cannot be saved without pickle."""
 
     seed: int
     random: dict[str, Any] | None = None  # its generator before the reset, after the first episode
@@ -29,7 +29,7 @@ class _ActionLog:
 
 
 class SequentialEnvs:
-    """`Envs`."""
+    """Implements `Envs` as a loop, and can restore unfinished episodes on a resume."""
 
     observation: Tensor
 

@@ -19,7 +19,7 @@ log = logging.getLogger("reinforge")
 
 
 class VectorEnvs:
-    """`Envs`. One that gives tensors gets tensors, on their device, and nothing becomes an array.
+    """Implements `Envs`. An environment that returns tensors is given tensors, on their device.
 
     `seeded` makes the environment again with a seed, for those that take one only when made.
     """
@@ -103,14 +103,14 @@ class VectorEnvs:
         return step
 
     def _final_rows(self, info: Any, rows: Tensor, ended: Tensor, truncated: Tensor) -> Tensor:
-        """The rows with each ended episode's last observation in place of the next one's first."""
+        """The rows, with each ended episode's last observation in place of its reset's."""
         final = info.get("final_obs", info.get("final_observation"))
         if final is None:
             if not self._has_warned and truncated.any():
                 self._has_warned = True
                 log.warning(
                     "The environment resets in the same step and gives no info['final_obs']. At a "
-                    "time limit, the observation before the last stands in for it."
+                    "time limit, the previous observation is used in its place."
                 )
             return self.observation.where(ended[:, None], rows)
         if isinstance(final, np.ndarray) and final.dtype == object:
@@ -141,9 +141,8 @@ def _is_numeric(values: Any, count: int) -> bool:
 
 def _mode_of(env: Any) -> AutoresetMode:
     # Older Gymnasiums share one `metadata` between all vectors of a class, so it comes second.
-    mode = getattr(env, "autoreset_mode", None) or getattr(env, "metadata", {}).get(
-        "autoreset_mode"
-    )
+    metadata = getattr(env, "metadata", {})
+    mode = getattr(env, "autoreset_mode", None) or metadata.get("autoreset_mode")
     try:
         return AutoresetMode(mode)
     except ValueError:

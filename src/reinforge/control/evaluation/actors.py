@@ -17,6 +17,7 @@ from reinforge.core.errors import UserError
 
 Choose = Callable[[Arrays], np.ndarray]  # a batch of observations to actions, in their own units
 
+Choices = Iterator[tuple[np.ndarray, np.ndarray]]  # actions, and the probability of each
 _DRAWS = 4  # that stand for a continuous distribution in an expectation
 
 
@@ -26,9 +27,7 @@ class Actor(Protocol):
     def log_probs(self, observations: Arrays, actions: np.ndarray) -> np.ndarray | None:
         """None if its actions have no density."""
 
-    def choices(
-        self, observations: Arrays, generator: np.random.Generator
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def choices(self, observations: Arrays, generator: np.random.Generator) -> Choices:
         """Actions and their weights, for an expectation over what it would do."""
 
 
@@ -62,9 +61,7 @@ class Noiseless:
     def log_probs(self, observations: Arrays, actions: np.ndarray) -> None:
         return None
 
-    def choices(
-        self, observations: Arrays, generator: np.random.Generator
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def choices(self, observations: Arrays, generator: np.random.Generator) -> Choices:
         yield (actions := self.choose(observations)), np.ones(len(actions))
 
 
@@ -86,9 +83,7 @@ class EpsilonGreedy:
         with np.errstate(divide="ignore"):
             return np.log(is_greedy * (1 - self.noise) + self.noise / self.space.n)
 
-    def choices(
-        self, observations: Arrays, generator: np.random.Generator
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def choices(self, observations: Arrays, generator: np.random.Generator) -> Choices:
         greedy, count = self.choose(observations), int(self.space.n)
         yield greedy, np.full(len(greedy), 1.0 - self.noise)
         for action in self.space.start + np.arange(count if self.noise else 0):
@@ -113,9 +108,7 @@ class Gaussian:
         each = -(((actions - means) / deviation) ** 2) / 2 - np.log(scale)
         return each.reshape(len(actions), -1).sum(1)
 
-    def choices(
-        self, observations: Arrays, generator: np.random.Generator
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def choices(self, observations: Arrays, generator: np.random.Generator) -> Choices:
         means = self.choose(observations)
         for _ in range(_DRAWS):
             yield self._around(means, generator), np.full(len(means), 1 / _DRAWS)
@@ -144,9 +137,7 @@ class Uniform:
     def log_probs(self, observations: Arrays, actions: np.ndarray) -> np.ndarray:
         return np.full(len(actions), -np.log(self.space.high - self.space.low, dtype=float).sum())
 
-    def choices(
-        self, observations: Arrays, generator: np.random.Generator
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def choices(self, observations: Arrays, generator: np.random.Generator) -> Choices:
         for _ in range(_DRAWS):
             actions = self.act(observations, generator)
             yield actions, np.full(len(actions), 1 / _DRAWS)

@@ -11,7 +11,6 @@ import torch
 from reinforge.control.datasets.dataset import Arrays, arrays_in, take
 from reinforge.control.policy import Policy
 from reinforge.control.saved_runs import load_policy
-from reinforge.control.spaces import Spaces
 from reinforge.core.errors import UserError
 from reinforge.runs.run import Run
 
@@ -31,9 +30,6 @@ class Candidate:
     def choose(self, observations: Arrays) -> np.ndarray:
         return likeliest(self.policy, observations)
 
-    def fit_to(self, spaces: Spaces, place: str) -> None:
-        self.policy.fit_to(spaces, place, self.name)
-
 
 @torch.no_grad()
 def likeliest(policy: Policy, observations: Arrays) -> np.ndarray:
@@ -50,12 +46,9 @@ def candidates(names: Names, checkpoint: Checkpoints) -> tuple[list[Candidate], 
     asked = [checkpoint] if isinstance(checkpoint, str | int) else list(checkpoint)
     found = {}
     for run in (Run(Path(name).expanduser()) for name in given if name != RANDOM):
-        every = [step for one in asked for step in (_kept(run) if one == "all" else [one])]
+        kept: Sequence[str | int] = ("all" in asked and run.checkpoints.steps()) or ["last"]
+        every = [step for one in asked for step in (kept if one == "all" else [one])]
         for which in every:
             name = f"{run.path} at {which}" if len(every) > 1 else str(run.path)
             found[name] = Candidate(name, run, load_policy(run, which))
     return list(found.values()), RANDOM in given
-
-
-def _kept(run: Run) -> Sequence[str | int]:
-    return run.checkpoints.steps() or ["last"]

@@ -92,12 +92,22 @@ def estimate(
     checkpoint: Checkpoints = "last",
     horizon: int | None = None,
 ) -> Estimates:
-    """Estimate and rank policies without an environment, as `reinforge control estimate` does."""
+    """Estimate policies' returns from recorded episodes, as `reinforge control estimate` does.
+
+    :param policies: One or more run folders. The name "random" is the uniform policy.
+    :param data: The episodes, as a Minari data set's folder or id, or an HDF5 file.
+    :param discount: The discount per step. At 1, returns are comparable with those of `evaluate`.
+    :param noise: The noise with which the policies are taken to act, as for `record`.
+    :param checkpoint: "last", "best", "all", a checkpoint's number, or a list of these.
+    :param horizon: The most steps in an episode. The default is the data set's time limit.
+    :return: An object whose `policies` maps names to estimates, best first. Read its `warnings`.
+    """
     found, has_random = candidates(policies, checkpoint)
     surest = min(found, key=lambda candidate: candidate.policy.spaces.is_guessed, default=None)
     spaces = surest.policy.spaces if surest else spaces_of(data)
     for candidate in found:
-        candidate.fit_to(spaces, f"the environment of {(surest or candidate).name}")
+        place = f"the environment of {(surest or candidate).name}"
+        candidate.policy.fit_to(spaces, place, candidate.name)
     observed, acted = as_gymnasium(spaces)
     dataset = read_dataset(data, observed, acted)
     actors = {candidate.name: actor_for(candidate.choose, acted, noise) for candidate in found}
@@ -109,8 +119,8 @@ def estimate(
     estimates = estimate_actors(dataset, actors, discount, steps)
     if not (horizon or limit) and dataset.terminated[dataset.ended].all():
         estimates.warnings.append(
-            f"The set gives no time limit, so its longest episode, {steps} steps, stands for one. "
-            "That caps a policy that would last longer. Give --horizon."
+            f"The data set gives no time limit, so its longest episode ({steps} steps) is used. "
+            "That underrates a policy that would last longer. Give the real limit with --horizon."
         )
     return estimates
 
@@ -132,8 +142,8 @@ def estimate_actors(
     ranked_by = "weighted" if not features else "fitted_q" if thin else "doubly_robust"
     if lacking := [name for name, row in each.items() if getattr(row, ranked_by) is None]:
         raise UserError(
-            f"Nothing can be said of {lacking[0]}: the observations are too wide for fitted Q, and "
-            "no episode can be reweighted. Record with --noise, and give --noise here too."
+            f"{lacking[0]} cannot be estimated: the observations are too wide for fitted Q, and "
+            "importance sampling needs noise. Record with --noise, and give --noise here too."
         )
     order = sorted(each, key=lambda name: -getattr(each[name], ranked_by).value)
     warnings = []
@@ -146,13 +156,11 @@ def estimate_actors(
         warnings.append("Continuous actions without --noise have no density to reweight by.")
     elif thin:
         warnings.append(
-            f"For {', '.join(thin)}, the data are worth fewer than {_ENOUGH} episodes. Do not "
-            "trust the reweighted estimates, or their intervals."
+            f"For {', '.join(thin)}, the data are worth fewer than {_ENOUGH} episodes, so the "
+            "estimates that use importance sampling, and their intervals, are unreliable."
         )
     if ranked_by == "fitted_q":
-        warnings.append(
-            "Fitted Q's interval leaves out the error of its model, which can be large."
-        )
+        warnings.append("Fitted Q's interval leaves out its model's error, which can be large.")
     behaviour = t_interval([dataset.returns(discount)])
     return Estimates({n: each[n] for n in order}, ranked_by, behaviour, discount, horizon, warnings)
 

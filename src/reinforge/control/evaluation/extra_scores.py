@@ -8,13 +8,12 @@ from statistics import fmean
 
 from reinforge.config.settings.control import ControlSettings
 from reinforge.control.datasets.sources import metadata_of, read_dataset
-from reinforge.control.episodes import summary
+from reinforge.control.episodes import Evaluator, summary
 from reinforge.control.evaluation.actors import actor_for
 from reinforge.control.evaluation.candidates import likeliest
 from reinforge.control.evaluation.recorder import BEHAVIOURS, Behaviour
 from reinforge.control.evaluation.single_episode import record_video
 from reinforge.control.evaluation.variation import Point, Vary, grid_of, varied
-from reinforge.control.evaluator import Evaluator
 from reinforge.control.policy import Policy
 from reinforge.control.spaces import as_gymnasium
 from reinforge.core.errors import UserError
@@ -39,7 +38,7 @@ def extra_scores(
         try:
             row["behaviour"] = _behaviour(settings.data.source, policy)
         except UserError as error:  # the policy's own score stands without it
-            log.warning("The score is not set beside the data's. %s", error)
+            log.warning("The data set's own return cannot be shown for comparison. %s", error)
     return row
 
 
@@ -66,8 +65,8 @@ def _grid_scores(grid: list[Point], settings: ControlSettings, policy: Policy, s
 
 
 def _behaviour(source: str, policy: Policy) -> Row:
-    """A set's own return flatters what learns from it: the policy that made it would have done
-    better without its noise (arXiv:2102.00714). Only a set recorded here knows how much."""
+    """The data set's return, and that of its best policy without noise, which is the fairer
+    baseline (arXiv:2102.00714). Only a set that `record` wrote has the second."""
     if not (shares := [Behaviour(**row) for row in metadata_of(source).get(BEHAVIOURS, ())]):
         returns = read_dataset(source, *as_gymnasium(policy.spaces)).returns()
         return {"mean_return": float(returns.mean()), "best_without_noise": None}

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.control.observations import Field
 from reinforge.control.policy import Policy
 from reinforge.control.saved_runs import load_policy
 from reinforge.core.errors import ReinforgeError, UserError
@@ -24,15 +23,21 @@ _PROBES = 100  # observations on which the file must agree with the policy
 def export(
     run: str | os.PathLike[str], out: str | os.PathLike[str], *, checkpoint: str | int = "last"
 ) -> Path:
-    """Write an ONNX file, as `reinforge control export` does, once ONNX Runtime agrees with it.
+    """Write a policy as an ONNX file, as `reinforge control export` does, and return its path.
 
-    It has an input for each array of the observation, and the output `action`, all in batches.
+    The file has a batched input for each array of the observation, and the output `action`. It is
+    written only if ONNX Runtime gives the policy's actions on random observations.
+
+    :param run: The run, or its folder.
+    :param out: The file to write, whose name ends in .onnx.
+    :param checkpoint: Which policy to export: "last", "best" or a checkpoint's number.
     """
     require_extra("Export", "onnx")
     if (path := Path(out).expanduser()).suffix != ".onnx":
         raise UserError(f"{path}: give the file to write, with a name such as policy.onnx.")
     model = _Deployed(load_policy(run, checkpoint)).eval()
-    probes, names = _probes(model.policy), [_name(field) for field in model.fields]
+    probes = _probes(model.policy)
+    names = [".".join(map(str, ("observation", *field.path))) for field in model.fields]
     with torch.no_grad():
         expected = model(*probes).numpy()
     with _quiet():
@@ -66,14 +71,8 @@ class _Deployed(nn.Module):
 
     def forward(self, *arrays: Tensor) -> Tensor:
         pairs = zip(self.fields, arrays, strict=True)
-        columns = [
-            field.columns(array.reshape(array.shape[0], -1)).float() for field, array in pairs
-        ]
+        columns = [field.columns(x.reshape(x.shape[0], -1)).float() for field, x in pairs]
         return self.policy(torch.cat(columns, 1))
-
-
-def _name(field: Field) -> str:
-    return ".".join(map(str, ("observation", *field.path)))
 
 
 def _probes(policy: Policy) -> list[Tensor]:
@@ -82,9 +81,8 @@ def _probes(policy: Policy) -> list[Tensor]:
     rows = torch.randn(_PROBES, space.size, generator=generator)
     if policy.normalizer.enabled:
         rows = policy.normalizer.centre + rows / policy.normalizer.scale
-    for field, values in zip(
-        space.fields, rows.split([f.size for f in space.fields], 1), strict=True
-    ):
+    pieces = rows.split([field.size for field in space.fields], 1)
+    for field, values in zip(space.fields, pieces, strict=True):
         if field.kind == "image":
             values = torch.randint(256, values.shape, generator=generator, dtype=torch.uint8)
         elif field.kind == "category":

@@ -57,9 +57,19 @@ def record(
     videos: bool = False,
     set: Overrides = None,
 ) -> list[Behaviour]:
-    """Record a Minari set, as `reinforge control record` does.
+    """Save policies' episodes as a Minari data set, as `reinforge control record` does.
 
-    The episodes are divided evenly among every policy at every level of noise, in that order.
+    :param policies: One or more run folders. The name "random" is the uniform policy.
+    :param out: The data set's folder, which must be new or empty.
+    :param episodes: The total, which is divided evenly among the policies and levels of noise.
+    :param noise: One or more levels from 0 to 1. For discrete actions, it is the chance of a
+        random action. For continuous ones, it is the deviation as a share of half their range.
+    :param checkpoint: "last", "best", "all", a checkpoint's number, or a list of these.
+    :param env: The environment, given as for `train`. The default is the first run's.
+    :param seed: The seed from which every random choice derives.
+    :param videos: Whether to save a GIF of each episode too, in the folder's videos/.
+    :param set: Arguments of the environment, such as `{"env.g": 9.8}`.
+    :return: For each policy and level of noise, its `episodes`, `steps` and `mean_return`.
     """
     folder, levels = Path(out).expanduser(), np.ravel(noise).tolist()
     require_minari()
@@ -72,12 +82,10 @@ def record(
         spaces = live_env.observation_space, live_env.action_space
         described = describe_spaces(*spaces)
         for candidate in found:
-            candidate.fit_to(described, "the environment")
+            candidate.policy.fit_to(described, "the environment", candidate.name)
         plan: list[tuple[Candidate | None, float]] = [(c, n) for c in found for n in levels]
         plan += [(None, 0.0)] * has_random
-        actors = [
-            actor_for(c.choose if c else None, live_env.action_space, level) for c, level in plan
-        ]
+        actors = [actor_for(c.choose if c else None, spaces[1], level) for c, level in plan]
         if episodes < len(plan):
             raise UserError(f"--episodes {episodes} cannot cover {len(plan)} policies. Raise it.")
 
@@ -89,9 +97,8 @@ def record(
 
         shares = np.array_split(generator.integers(2**31, size=episodes), len(plan))
         parts = list(map(played, actors, shares))
-        noiseless = {
-            c.name: part for (c, level), part in zip(plan, parts, strict=True) if c and not level
-        }
+        by_plan = list(zip(plan, parts, strict=True))
+        noiseless = {c.name: part for (c, level), part in by_plan if c and not level}
         for candidate in (c for c in found if c.name not in noiseless):
             actor = actor_for(candidate.choose, live_env.action_space, 0.0)
             noiseless[candidate.name] = played(actor, shares[0][:_WITHOUT_NOISE])
@@ -105,15 +112,13 @@ def record(
             float(part.returns().mean()),
             float(noiseless[c.name].returns().mean()) if c else None,
         )
-        for (c, level), part in zip(plan, parts, strict=True)
+        for (c, level), part in by_plan
     ]
     about = {BEHAVIOURS: list(map(asdict, behaviours)), "max_episode_steps": limit}
     write_dataset(Dataset.joined(parts), folder, *spaces, registered, about)
     if videos:
-        takes = (
-            (actor, seed) for actor, seeds in zip(actors, shares, strict=True) for seed in seeds
-        )
-        for number, (actor, start) in enumerate(takes):
+        starts = [(a, start) for a, seeds in zip(actors, shares, strict=True) for start in seeds]
+        for number, (actor, start) in enumerate(starts):
             record_video(spec, actor, int(start), folder / "videos" / f"episode-{number}.gif")
     return behaviours
 
@@ -122,7 +127,7 @@ def _environment(found: Sequence[Candidate], env: Any, overrides: Overrides) -> 
     spec = settings_of(found[0].run).env if found and found[0].run.exists else None
     tables = {"env": {"name": spec.name, **spec.options}} if spec else {}
     for layer in flag_layers({"env": env}, overrides):
-        for key in layer.keys() - {"env"}:
+        if key := min(layer.keys() - {"env"}, default=None):
             raise UserError(f"--set {key}: only the environment can be set here, as in env.g=9.8.")
         tables = merge(tables, layer)
     if "name" not in tables.get("env", {}):

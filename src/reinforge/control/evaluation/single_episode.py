@@ -1,4 +1,4 @@
-"""One episode of a plain environment, kept step by step or filmed."""
+"""One episode of a plain environment, kept step by step or as a video."""
 
 import contextlib
 from collections.abc import Callable
@@ -37,21 +37,17 @@ def play_episode(
             if watch:
                 watch()
             actions.append(action := actor.act(seen[-1], generator).astype(env.action_space.dtype))
-            given = (
-                int(action[0]) if isinstance(env.action_space, Discrete) else np.array(action[0])
-            )
-            observation, reward, terminated, truncated, _ = env.step(given)
+            move = int(action[0]) if isinstance(env.action_space, Discrete) else np.array(action[0])
+            observation, reward, terminated, truncated, _ = env.step(move)
             seen.append(batch_of(observation))
             rewards.append(np.asarray(reward, float).item())
             if terminated or truncated:
                 break
     except Exception as error:
         raise_env_error(error)
-    taken = np.concatenate(actions)
+    taken, observations = np.concatenate(actions), concatenate(seen)
     log_probs = actor.log_probs(concatenate(seen[:-1]), taken)
-    return Dataset.of_episode(
-        concatenate(seen), taken, np.array(rewards), bool(terminated), log_probs
-    )
+    return Dataset.of_episode(observations, taken, np.array(rewards), bool(terminated), log_probs)
 
 
 def record_video(spec: PartSpec, actor: Actor, seed: int, path: Path) -> Dataset:

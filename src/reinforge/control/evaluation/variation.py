@@ -118,9 +118,8 @@ def _place(env: Any, name: str, arguments: Iterable[str] = ()) -> tuple[Any, str
         elif hasattr(owner, word):
             key, value = word, getattr(owner, word)
         else:
-            numeric = [
-                k for k, v in getattr(owner, "__dict__", {}).items() if isinstance(v, int | float)
-            ]
+            attributes = getattr(owner, "__dict__", {}).items()
+            numeric = [k for k, x in attributes if isinstance(x, int | float)]
             known = {*arguments, *numeric} if numeric else dir(owner)
             raise UserError(
                 f"--vary {name}: the environment has no argument or attribute {word!r}. "

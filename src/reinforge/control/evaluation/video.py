@@ -57,7 +57,7 @@ class VideoWriter:
             frame = np.array(self.env.render())
         except Exception as error:
             raise UserError(
-                f"The environment could not draw itself: {type(error).__name__}: {error}. Without "
+                f"The environment could not render: {type(error).__name__}: {error}. Without "
                 "a screen, MuJoCo needs MUJOCO_GL=egl or osmesa."
             ) from error
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (3, 4):

@@ -1,1 +1,1 @@
-"""The on-policy scheme: a rollout, its advantages, and some passes over a surrogate."""
+"""On-policy learning: a rollout, its advantages, and some passes over a surrogate."""

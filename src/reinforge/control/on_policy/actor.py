@@ -28,12 +28,9 @@ class RolloutActor:
     """Acts for one rollout, during which the policy stands still. Its noise is drawn at once."""
 
     def __init__(self, policy: Policy, steps: int, envs: int, generator: Generator) -> None:
-        arrays = {
-            name: values.detach()[0].numpy() for name, values in policy.mlp.named_parameters()
-        }
-        *self._hidden, (last, bias) = (
-            (arrays[f"weight{i}"], arrays[f"bias{i}"]) for i in range(len(arrays) // 2)
-        )
+        # Each layer registers its weight, and then its bias.
+        arrays = [values.detach()[0].numpy() for values in policy.mlp.parameters()]
+        *self._hidden, (last, bias) = zip(arrays[::2], arrays[1::2], strict=True)
         self._last, self._activate = last.T, _ACTIVATIONS[policy.policy_spec.network.activation]
         self._frame = None
         if (normalizer := policy.normalizer).enabled:

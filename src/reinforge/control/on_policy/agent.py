@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 2**22  # numbers in a pass without gradients, which bounds the m
 
 
 class _PreviousWeights(nn.Module):
-    """The weights and the price with which the last rollout was judged, for optimism."""
+    """The weights and the price that gave the last rollout's advantages, for optimism."""
 
     weights: Tensor
     price: Tensor
@@ -37,29 +37,19 @@ class _PreviousWeights(nn.Module):
 
 
 class OnPolicyAgent:
-    """An `Agent`."""
-
     def __init__(self, settings: ControlSettings, spaces: Spaces, generator: Generator) -> None:
         assert settings.objective is not None
         self._settings, self._objective, self._generator = settings, settings.objective, generator
         network, control, limit = settings.network, settings.control, settings.constraint
         self._surrogate = load_surrogate(settings.objective.surrogate)
-        self._constraint = (
-            Constraint(limit, control.envs, settings.eval.max_steps) if limit else None
-        )
+        self._constraint = limit and Constraint(limit, control.envs, settings.eval.max_steps)
         self.parts = [self._surrogate, *([self._constraint.part] if self._constraint else [])]
         head = "gaussian" if isinstance(spaces.action, ContinuousActions) else "categorical"
         self.policy = policy = Policy(spaces, network, head).to(generator.device)
         critics = 2 if limit else 1
         # Member 0 is the policy. A critic's value is its first output.
-        self._ensemble = ensemble = MLP(
-            policy.encoder.size,
-            network.hidden,
-            policy.head.width,
-            members=1 + critics,
-            activation=network.activation,
-            layer_norm=network.layer_norm,
-        )
+        inputs, outputs = policy.encoder.size, policy.head.width
+        self._ensemble = ensemble = MLP.of(network, inputs, outputs, members=1 + critics)
         ensemble.make_orthogonal([0.01] + [1.0] * critics)
         trained = nn.ModuleList([ensemble, policy.encoder, policy.head]).to(generator.device)
         self._optimizer = FlatAdam(trained.parameters(), settings.optim)
@@ -115,9 +105,8 @@ class OnPolicyAgent:
             advantage = _lagrangian(advantages, self._constraint.price)
             if self._previous:
                 advantage = advantage + self._optimism(rollout, inputs, logprob, advantage)
-        return Batch(
-            inputs[: len(logprob)], rollout.action, logprob, advantage, advantages + values
-        )
+        returns = advantages + values
+        return Batch(inputs[: len(logprob)], rollout.action, logprob, advantage, returns)
 
     def _estimates(
         self, rollout: Rollout, inputs: Tensor, acted: Tensor | None = None
@@ -189,9 +178,8 @@ class OnPolicyAgent:
             weights[1:shared] = towers[name][1:shared]
         if shared == self._ensemble.members:
             moments = substate("scale.moments", state).items()
-            self._scale.moments.load_state_dict(
-                {k: t[: shared - 1] if t.ndim else t for k, t in moments}
-            )
+            kept = {name: x[: shared - 1] if x.ndim else x for name, x in moments}
+            self._scale.moments.load_state_dict(kept)
 
     def abandon_episodes(self) -> None:
         self._scale.sums.zero_()

@@ -54,14 +54,14 @@ class SurrogateUpdater:
     def __init__(
         self,
         policy: Policy,
-        towers: FusedMLP,
+        fused: FusedMLP,
         optimizer: FlatAdam,
         surrogate: Part,
         settings: ControlSettings,
         step: int,
     ) -> None:
         assert settings.objective is not None
-        self._policy, self._fused, self._optimizer, self._step = policy, towers, optimizer, step
+        self._policy, self._fused, self._optimizer, self._step = policy, fused, optimizer, step
         self._surrogate = replace(surrogate, settings=surrogate.settings_at(step))
         self._lr = value_at(settings.optim.lr, step)
         self._value_weight = value_at(settings.objective.value_weight, step)
@@ -78,11 +78,10 @@ class SurrogateUpdater:
         logits, share = outputs[0], 1 / outputs.shape[2]
         head = action_log_prob(self._policy.head, logits, batch.action)
         result, to_logprob, to_entropy = self._gain(logits, head.logprob, batch)
-        to_own, *rest = head.backward(
-            to_logprob * -share, None if to_entropy is None else to_entropy * -share
-        )
+        to_entropy = None if to_entropy is None else to_entropy * -share
+        to_logits, *rest = head.backward(to_logprob * -share, to_entropy)
         gradient, error = torch.zeros_like(outputs), outputs[1:, 0] - batch.returns
-        gradient[0] = to_own
+        gradient[0] = to_logits
         torch.mul(error, 2 * self._value_weight * share, out=gradient[1:, 0])
         to_features = self._fused.backward(gradient, bool(self._encoder))
         if to_features is not None:
@@ -103,10 +102,8 @@ class SurrogateUpdater:
         values = {name: _joined(x) for name, x in self._history.items()}
         gain, squares = values.pop("gain"), values.pop("error").square().sum(0)
         values |= {"loss": self._value_weight * squares - gain, "value_loss": squares}
-        values |= {
-            "kl": log_ratio.expm1() - log_ratio,
-            "entropy": self._policy.head.entropy(outputs),
-        }
+        values["kl"] = log_ratio.expm1() - log_ratio
+        values["entropy"] = self._policy.head.entropy(outputs)
         return {name: x.float().mean().item() for name, x in values.items()} | {"lr": self._lr}
 
     def _gain(
@@ -129,11 +126,8 @@ class SurrogateUpdater:
             to_logprob, to_entropy = found[0], None if entropy is None else found[1]
         if entropy is None or to_entropy is None:
             return result, to_logprob, None
-        return (
-            replace(result, value=result.value + weight * entropy),
-            to_logprob,
-            to_entropy + weight,
-        )
+        with_bonus = replace(result, value=result.value + weight * entropy)
+        return with_bonus, to_logprob, to_entropy + weight
 
     def _call_surrogate(self, logprob: Tensor, entropy: Tensor | None, batch: Batch) -> Result:
         part, log_ratio = self._surrogate, bounded(logprob - batch.old_logprob)

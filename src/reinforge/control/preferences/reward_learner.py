@@ -49,20 +49,17 @@ def learned_reward(
     source = options.data or (settings.data and settings.data.source)
     if options.file and not source:
         raise UserError(
-            "preferences.file names episodes of a data set. Give that with "
-            "--set preferences.data=SET."
+            "preferences.file refers to a data set's episodes. Name it with --set preferences.data=SET."
         )
     if options.file and options.teacher:
         log.warning(
-            "The teacher %s adds to the file's comparisons. For the file's alone, add "
-            "--set preferences.teacher=none.",
-            label_of(options.teacher.name),
+            f"The teacher {label_of(options.teacher.name)} adds its comparisons to the file's. To "
+            "use only the file's, add --set preferences.teacher=none."
         )
     if settings.control.envs and not options.file and settings.steps <= options.every:
         log.warning(
-            "The first comparisons come after preferences.every = %d steps, so in this run the "
-            "reward stays random. Lower that, or raise --steps.",
-            options.every,
+            f"The first comparisons come after preferences.every = {options.every} steps, so in "
+            "this run the reward stays random. Lower that, or raise --steps."
         )
     if source and (options.file or not settings.control.envs):
         steps = load_data(ControlDataSettings(source=source), spaces).transitions
@@ -72,7 +69,7 @@ def learned_reward(
 
 
 class RewardLearner:
-    """A `LearnedReward`."""
+    """Implements `LearnedReward`."""
 
     def __init__(
         self, settings: PreferenceSettings, spaces: Spaces, features: int, generator: Generator
@@ -95,14 +92,11 @@ class RewardLearner:
         self._ensemble.normalizer.update(steps.observation)
         if settings.file:
             self._fit(read_comparisons(Path(settings.file), steps, settings.segment_steps))
-            if (
-                self.parts
-                and self._known
-                and self._known.present.shape[-1] != settings.segment_steps
-            ):
+            length = self._known.present.shape[-1] if self._known else settings.segment_steps
+            if self.parts and length != settings.segment_steps:
                 raise UserError(
-                    f"{settings.file} compares whole episodes, and the teacher segments. Drop the "
-                    "teacher with --set preferences.teacher=none."
+                    f"{settings.file} compares whole episodes, but the teacher compares "
+                    "segments. Remove the teacher with --set preferences.teacher=none."
                 )
         while is_all and self._is_asking:
             self._round(steps, step=0)
@@ -150,10 +144,8 @@ class RewardLearner:
     def _round(self, steps: Transitions, step: int) -> Row:
         settings = self._settings
         count = min(settings.per_round, settings.budget - self._shown)
-        length = settings.segment_steps
-        drawn = draw_pairs(
-            self._with_factors(steps), count * settings.candidates, length, self._generator
-        )
+        length, wanted = settings.segment_steps, count * settings.candidates
+        drawn = draw_pairs(self._with_factors(steps), wanted, length, self._generator)
         if drawn is None:
             raise UserError(
                 f"No episode has room for a segment of {length} steps before its time limit. "
@@ -172,7 +164,7 @@ class RewardLearner:
         if len(new := replace(pairs[chosen], answer=answer)[~answer.isnan()]):
             metrics["preference_loss"] = self._fit(new)
         elif not self._known:
-            log.warning("%s has passed on every pair, so the reward is still random.", *self.parts)
+            log.warning("%s gave NaN for every pair, so the reward is still random.", *self.parts)
         return metrics
 
     def _with_factors(self, steps: Transitions) -> Transitions:
@@ -195,7 +187,7 @@ class RewardLearner:
         if answer is None or answer.shape != (count,) or ((answer - 0.5).abs() > 0.5).any():
             raise UserError(
                 f"{teacher} gave {given!r:.80}. Give {count} numbers, one for each pair: 1 if the "
-                "first is better, 0 if the second is, 0.5 for a tie, or NaN to pass."
+                "first is better, 0 if the second is, 0.5 for a tie, or NaN to skip the pair."
             )
         return answer
 

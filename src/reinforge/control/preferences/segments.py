@@ -37,11 +37,10 @@ class Comparisons:
 
     @classmethod
     def of(cls, first: Segments, second: Segments, answer: Tensor) -> "Comparisons":
-        names = "observation", "action", "present"
-        observation, action, present = (
-            torch.stack([getattr(first, name), getattr(second, name)], 1) for name in names
-        )
-        return cls(observation, action, present, answer)
+        def paired(name: str) -> Tensor:
+            return torch.stack([getattr(first, name), getattr(second, name)], 1)
+
+        return cls(paired("observation"), paired("action"), paired("present"), answer)
 
     def __len__(self) -> int:
         return len(self.answer)
@@ -64,9 +63,8 @@ def cut(steps: Transitions, starts: Tensor, length: int) -> Segments:
         return values[rows] * present.reshape(*present.shape, *[1] * (values.ndim - 1))
 
     info = {key: taken(values) for key, values in steps.info.items()}
-    return Segments(
-        taken(steps.observation), taken(steps.action), present, taken(steps.reward), info
-    )
+    observation, action, reward = map(taken, (steps.observation, steps.action, steps.reward))
+    return Segments(observation, action, present, reward, info)
 
 
 def fair_starts(steps: Transitions, length: int) -> Tensor:

@@ -1,5 +1,5 @@
 """Teachers. Each gives, for every pair, 1 if the first is better, 0 if the second, 0.5 for a tie,
-or NaN to pass."""
+or NaN to skip the pair."""
 
 from typing import Annotated
 
@@ -26,7 +26,7 @@ def ranked_factors(
     margin: Annotated[float, Field(ge=0)] = 1.0,
 ) -> Tensor:
     """The first factor whose sums differ by more than `margin` deviations decides, and a pair that
-    none decides is passed (arXiv:2309.02632). A factor is a key of `info`; "-key" prefers less."""
+    none decides is skipped (arXiv:2309.02632). A factor is a key of `info`; "-key" prefers less."""
     answer = first.present.new_full((len(first.present),), torch.nan, dtype=torch.float32)
     for factor in factors:
         key = factor.removeprefix("-")

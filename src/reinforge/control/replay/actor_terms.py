@@ -1,4 +1,4 @@
-"""The policy's losses. The scheme takes the mean of what a term returns."""
+"""The policy's losses. The agent takes the mean of what a term returns."""
 
 from typing import Literal
 
@@ -30,7 +30,7 @@ def _valued(critic: Critic, action: Tensor, over: Over) -> Tensor:
 def soft_value_gain(
     policy: ActionDist, critic: Critic, temperature: Tensor, *, over: Over = "min"
 ) -> Tensor:
-    """temperature * log pi(b | s) - Q(s, b), through a draw b. `over` joins the critics."""
+    """temperature * log pi(b | s) - Q(s, b), with b sampled. `over` combines the critics."""
     action, log_prob = policy.drawn
     return temperature * log_prob - _valued(critic, action, over)
 
@@ -46,7 +46,7 @@ def value_gain(
 def action_distance(
     policy: ActionDist, action: Tensor, *, reduce: Literal["mean", "sum"] = "mean"
 ) -> Tensor:
-    """(pi(s) - a)^2. `reduce` joins the elements of the action."""
+    """(pi(s) - a)^2, reduced over the action's elements by `reduce`."""
     squares = (policy.mode - action).square()
     return squares.mean(-1) if reduce == "mean" else squares.sum(-1)
 

@@ -41,20 +41,17 @@ class ReplayAgent:
         data: Transitions | None,
         reward: LearnedReward | None,
     ) -> None:
-        assert settings.replay
-        self._settings, self._replay, self._generator = settings, settings.replay, generator
+        replay = settings.replay
+        assert replay
+        self._settings, self._replay, self._generator = settings, replay, generator
         self._method = load_method(self._replay, spaces)
         check_method(self._method, self._replay)
         check_sources(settings, self._replay, self._method)
         self.policy = Policy(spaces, settings.network, self._method.head).to(generator.device)
         self._networks = Networks(self.policy, self._method.named, self._replay, settings.optim)
-        self._updater = Updater(
-            self._method, self._networks, self._replay, settings.optim.lr, generator
-        )
+        self._updater = Updater(self._method, self._networks, replay, settings.optim.lr, generator)
         self._experience = Experience(settings, self._replay, spaces, generator, data, reward)
-        self._guide = self._replay.guide and load_guide(
-            settings, self._replay.guide, spaces, generator.device
-        )
+        self._guide = replay.guide and load_guide(settings, replay.guide, spaces, generator.device)
         self._seen = 0  # environment steps
         # A data set fixes the normaliser, so that what was learned from it keeps its meaning.
         self._tracks_observations = data is None and self.policy.normalizer.enabled
@@ -100,9 +97,8 @@ class ReplayAgent:
             row["guide_share"] = self._guide.share
             if self._guide.share and step >= self._settings.steps:
                 log.warning(
-                    "The guide has not withdrawn, so the policy has not practised the start of an "
-                    "episode. Resume with more --steps, or start again with a higher "
-                    "replay.guide.tolerance."
+                    "The guide still plays the start of each episode, so the policy has not learned "
+                    "that part. Resume with more --steps, or raise replay.guide.tolerance in a new run."
                 )
         return row
 
@@ -158,10 +154,7 @@ class ReplayAgent:
         return action
 
     def _uniform_action(self, count: int) -> Tensor:
-        actions, generator = self.policy.spaces.action, self._generator
+        actions, generator, device = self.policy.spaces.action, self._generator, self.policy.device
         if isinstance(actions, DiscreteActions):
-            return torch.randint(
-                actions.size, (count,), generator=generator, device=generator.device
-            )
-        empty = torch.empty(count, actions.size, device=generator.device)
-        return empty.uniform_(-1, 1, generator=generator)
+            return torch.randint(actions.size, (count,), generator=generator, device=device)
+        return torch.empty(count, actions.size, device=device).uniform_(-1, 1, generator=generator)

@@ -1,6 +1,6 @@
 """The value [n] of the observation s' at which a target's rewards end.
 
-The scheme adds the rewards and the discount, so every part treats endings and time limits alike.
+The agent adds the rewards and the discount, so every part treats endings and time limits alike.
 """
 
 from typing import Annotated
@@ -28,7 +28,7 @@ Size = Annotated[float, Field(ge=0)]
 
 
 def greedy_value(target_critic: Critic, every_action: Tensor | None) -> Tensor:
-    """max_a Q'(s', a), by the trailing critic."""
+    """max_a Q'(s', a), where Q' is the target network."""
     if every_action is None:
         raise UserError("greedy_value needs discrete actions. Choose another replay.bootstrap.")
     return target_critic(every_action).amin(0).amax(0)
@@ -67,7 +67,7 @@ def soft_value(
 
 
 def trailing_policy_value(target_critic: Critic, target_policy: ActionDist) -> Tensor:
-    """min_i Q'_i(s', a'), with a' drawn from the trailing policy."""
+    """min_i Q'_i(s', a'), with a' drawn from the target policy."""
     return target_critic(target_policy.sample()).amin(0)
 
 
@@ -84,7 +84,7 @@ def smoothed_value(
 ) -> Tensor:
     """min_i Q'_i(s', a') - penalty * |a' - the recorded next action|^2.
 
-    a' is the trailing policy's action plus clipped normal noise, kept within the bounds. Where an
+    a' is the target policy's action plus clipped normal noise, kept within the bounds. Where an
     episode was cut short there is no recorded action, and no penalty.
     """
     mode = target_policy.mode
@@ -96,5 +96,5 @@ def smoothed_value(
 
 
 def state_value(next_value: Tensor) -> Tensor:
-    """V(s'), which asks the critics about no action outside the data."""
+    """V(s'), so that the critics never have to value an action that is outside the data."""
     return next_value

@@ -1,4 +1,4 @@
-"""The critics' losses. The scheme takes the mean of what a term returns.
+"""The critics' losses. The agent takes the mean of what a term returns.
 
 They are summed over members, so that each learns as it would alone.
 """

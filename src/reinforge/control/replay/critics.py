@@ -1,4 +1,4 @@
-"""Networks that value observations and actions, and copies that trail a network."""
+"""Networks that value observations and actions, and their target networks."""
 
 import copy
 from typing import Protocol
@@ -26,14 +26,8 @@ class _ValueNetwork(nn.Module):
         network = policy.policy_spec.network
         self.normalizer = policy.normalizer
         self.encoder = Encoder(policy.spaces.observation, network.image_features)
-        self.mlp = MLP(
-            self.encoder.size + extra_inputs,
-            network.hidden,
-            1,
-            members=members,
-            activation=network.activation,
-            layer_norm=layer_norm,
-        )
+        inputs = self.encoder.size + extra_inputs
+        self.mlp = MLP.of(network, inputs, 1, members=members, layer_norm=layer_norm)
 
     def features(self, observation: Tensor) -> Tensor:
         return self.encoder(self.normalizer(observation))
@@ -86,7 +80,7 @@ class PolicyValues(nn.Module):
 
 
 class TargetNetwork:
-    """A target network. It shares the normaliser of the one that it trails."""
+    """A slowly updated copy of a network, which shares the original's normaliser."""
 
     def __init__(self, online: nn.Module, normalizer: nn.Module) -> None:
         self.network = copy.deepcopy(online, {id(normalizer): normalizer}).requires_grad_(False)

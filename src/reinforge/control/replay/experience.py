@@ -36,13 +36,9 @@ class Experience:
 
     def sample(self) -> Minibatch:
         n_step, discount = self._replay.n_step, self._control.discount
-        return Minibatch.joined(
-            [
-                buffer.read(rows, n_step, discount, self._generator.device, self._reward)
-                for buffer, rows in self._choose(self._control.minibatch)
-                if len(rows)
-            ]
-        )
+        chosen = [pair for pair in self._choose(self._control.minibatch) if len(pair[1])]
+        options = n_step, discount, self._generator.device, self._reward
+        return Minibatch.joined([buffer.read(rows, *options) for buffer, rows in chosen])
 
     def _choose(self, size: int) -> list[tuple[ReplayBuffer, Rows]]:
         online, data = self.buffer, self._data
@@ -58,10 +54,9 @@ class Experience:
         return [(data, data.steps[old]), (online, online.steps[new])]
 
     def _below(self, limit: int, count: int) -> Rows:
-        device = self._generator.device
-        return (
-            torch.randint(limit, (count,), generator=self._generator, device=device).cpu().numpy()
-        )
+        generator = self._generator
+        rows = torch.randint(limit, (count,), generator=generator, device=generator.device)
+        return rows.cpu().numpy()
 
 
 def _capacity(settings: ControlSettings, replay: ReplaySettings, spaces: Spaces) -> int:

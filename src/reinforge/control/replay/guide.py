@@ -1,4 +1,4 @@
-"""A guide policy that begins each episode, and withdraws as the learner keeps up its return."""
+"""A guide policy that begins each episode, for fewer steps as the learner improves."""
 
 import math
 import statistics
@@ -42,7 +42,7 @@ class Guide:
 
     @property
     def share(self) -> float:
-        """Of its horizon, in episodes that begin now."""
+        """The share of its horizon that the guide plays, in episodes that begin now."""
         return 1 - self._curriculum.stage / self._settings.stages
 
     def act(self, observation: Tensor, action: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Inputs:
 
     @cached_property
     def target_policy(self) -> ActionDist:
-        """The trailing policy, at the next observations."""
+        """The target policy, at the next observations."""
         return self._choice(self._networks.targets["policy"].network, self._batch.next_observation)
 
     @cached_property
@@ -79,7 +79,7 @@ class Inputs:
 
     @cached_property
     def target_critic(self) -> Critic:
-        """The trailing critics, at the next observations."""
+        """The target critics, at the next observations."""
         return self._networks.targets["q"].network(self._batch.next_observation)
 
     @cached_property
@@ -90,7 +90,7 @@ class Inputs:
 
     @cached_property
     def trailing_q(self) -> Tensor:
-        """The same, by the trailing critics."""
+        """The same, by the target critics."""
         return self._networks.targets["q"].network(self._batch.observation)(self._batch.action)
 
     @cached_property

@@ -44,20 +44,19 @@ class Method:
 
 
 def load_method(replay: ReplaySettings, spaces: Spaces) -> Method:
+    bootstrap = replay.bootstrap
     return Method(
         _fitting_head(replay.policy, spaces),
         SLOTS["replay.explore"].load(replay.explore),
-        SLOTS["replay.bootstrap"].load(replay.bootstrap, more=OFFERED)
-        if replay.bootstrap
-        else None,
+        SLOTS["replay.bootstrap"].load(bootstrap, more=OFFERED) if bootstrap else None,
         _terms("critic", replay.critic_terms),
         _terms("actor", replay.actor_terms),
     )
 
 
 def _fitting_head(names: list[str], spaces: Spaces) -> str:
-    """Where none fits, the first, which the policy then refuses with the reason."""
-    for name in (name for name in names if name not in HEADS):
+    """The first head that fits the actions. Failing that, the first, which `Policy` refuses."""
+    if (name := next((name for name in names if name not in HEADS), None)) is not None:
         raise UserError(f"replay.policy: there is no kind named {name!r}. {suggest(name, HEADS)}")
     actions = spaces.action
     is_discrete = isinstance(actions, DiscreteActions)
