@@ -8,7 +8,7 @@ The policies are written by hand, so that nothing has to be trained.
 import gymnasium
 import numpy as np
 
-from reinforge.control.datasets import Dataset
+from reinforge.control.datasets.dataset import Dataset
 from reinforge.control.evaluation.actors import Actor, Choose, actor_for
 from reinforge.control.evaluation.estimates import estimate_actors
 from reinforge.control.evaluation.single_episode import play_episode

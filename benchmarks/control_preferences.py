@@ -11,7 +11,7 @@ import sys
 import gymnasium
 from control_rig import final_return, trained
 
-from reinforge.control.preferences import Segments
+from reinforge.control.preferences.segments import Segments
 from reinforge.control.preferences.teachers import higher_return
 
 

@@ -21,7 +21,7 @@ from control_rig import final_return, trained
 
 from reinforge import Run
 from reinforge.control import load_policy, record, train
-from reinforge.control.datasets import read_dataset
+from reinforge.control.datasets.sources import read_dataset
 from reinforge.control.saved_runs import settings_of
 
 PENDULUM, SOLVED = "Pendulum-v1", -200

@@ -13,9 +13,8 @@ import pytest
 import ray
 
 import reinforge
-from reinforge.cluster.errors import LearnerLost
 from reinforge.cluster.session import connect
-from reinforge.cluster.worker import Worker
+from reinforge.cluster.worker import LearnerLost, Worker
 from reinforge.config.settings import ClusterSettings
 from reinforge.core.errors import Interrupted, ReinforgeError, UserError
 from reinforge.runs.interrupts import run_to_end

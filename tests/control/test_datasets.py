@@ -9,7 +9,9 @@ import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
-from reinforge.control.datasets import Dataset, environment_of, read_dataset, write_dataset
+from reinforge.control.datasets.dataset import Dataset
+from reinforge.control.datasets.minari_sets import write_dataset
+from reinforge.control.datasets.sources import environment_of, read_dataset
 from reinforge.core.errors import UserError
 
 SEEN, DONE = spaces.Box(-100, 100, (1,)), spaces.Box(-2, 2, (1,))

@@ -168,7 +168,8 @@ def test_each_fitting_surrogate_moves_towards_the_reward(name):
     envs = open_envs(PartSpec(name=control_envs.Toll), 8)
     agent = agent_for(envs.spaces, **QUICK, **{"objective.surrogate": name})
     learned(agent, collected(envs, 8, agent))
-    assert agent.policy.log_prob(envs.observation[:1], torch.tensor([1])).exp() > 0.55
+    outputs = agent.policy.outputs(envs.observation[:1])
+    assert agent.policy.head.log_prob(outputs, torch.tensor([1])).exp() > 0.55
 
 
 @pytest.mark.parametrize("env", ["Acrobot-v1", "Pendulum-v1"])
@@ -203,7 +204,10 @@ def test_the_first_update_on_a_later_rollout_sees_the_policy_that_acted():
     learned(agent, collected(envs, 8, agent))
     steps = collected(envs, 8, agent)
     assert max(step.action.abs().max() for step in steps) > 1  # beyond the bounds, as sampled
-    acted = torch.stack([agent.policy.log_prob(s.observation, s.action) for s in steps], 1)
+    acted = torch.stack(
+        [agent.policy.head.log_prob(agent.policy.outputs(s.observation), s.action) for s in steps],
+        1,
+    )
     learned(agent, steps)
     assert seen[4][0].tolist() == pytest.approx([1] * 64, abs=1e-5)
     assert seen[4][1].tolist() == pytest.approx(acted.flatten().tolist(), abs=1e-5)

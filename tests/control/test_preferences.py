@@ -10,12 +10,13 @@ from support.control_envs import Dials
 from reinforge import UserError, control
 from reinforge.config.settings.control import ControlDataSettings
 from reinforge.config.settings.control_preferences import PreferenceSettings
-from reinforge.control.datasets import Dataset, load_data, write_dataset
-from reinforge.control.preferences import Segments
+from reinforge.control.datasets.dataset import Dataset
+from reinforge.control.datasets.minari_sets import write_dataset
+from reinforge.control.datasets.sources import load_data
 from reinforge.control.preferences.comparison_file import read_comparisons
 from reinforge.control.preferences.recent import RecentSteps
 from reinforge.control.preferences.reward_learner import RewardLearner
-from reinforge.control.preferences.segments import cut, fair_starts
+from reinforge.control.preferences.segments import Segments, cut, fair_starts
 from reinforge.control.preferences.teachers import higher_return, ranked_factors
 from reinforge.control.protocols import Transitions
 

@@ -4,9 +4,9 @@ import pytest
 from sampling.test_graphs import running_ahead
 from sampling.test_sampler import PROMPTS, assert_drawn_from, sample
 from support import builders, model_checks, plain, tiny, triton_on_cpu
+from support.triton_on_cpu import triton_backend
 
 from reinforge.kernels.recurrent.recurrence import Recurrence
-from reinforge.models.attention.backend import triton_backend
 from reinforge.models.layers.experts_trial import TRITON
 from reinforge.models.layers.experts_weights import experts_in
 

@@ -18,9 +18,9 @@ from torch.utils._pytree import tree_leaves
 from reinforge.kernels import trial
 from reinforge.kernels.recurrent import backend
 from reinforge.learner.signals import logit_chunks
-from reinforge.models.attention.backend import triton_backend
 from reinforge.models.devices import Hardware
 from reinforge.models.loading import load
+from support.triton_on_cpu import triton_backend
 
 
 class Meter(TorchDispatchMode):

@@ -18,8 +18,15 @@ import numpy as np
 import pytest
 import torch
 
+from reinforge.models.attention import backend
+
 # The most bytes that one block of threads may have: a T4, an RTX 3090 or A10, and an H100.
 SHARED_MEMORY = {75: 64 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+def triton_backend():
+    """Both Triton attention kernels, untried. On a CPU they run within `interpreted()`."""
+    return backend.AttentionBackend(backend._tree, backend._decode, capturable=True)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from reinforge.models.loading.load import skeleton
 from reinforge.models.memory.plan import plan_memory
 from reinforge.models.memory.shape import measure_shape
 from reinforge.models.memory.workload import rollout_workload
-from reinforge.sampling.vllm import open_sampler
+from reinforge.sampling.vllm.factory import open_sampler
 
 
 async def opened(model, folder, vllm, *, timeout=10, colocated=False, adapter=None):

@@ -50,8 +50,9 @@ def export(
     from reinforge.models.devices import choose_hardware
     from reinforge.models.files.source import open_model
     from reinforge.models.heads import HEADS_FOLDER, read_heads
+    from reinforge.models.loading.adapters import merged
     from reinforge.models.loading.classifiers import save_reward_model
-    from reinforge.models.loading.load import load_model, merged
+    from reinforge.models.loading.load import load_model
     from reinforge.models.loading.save import save_model
     from reinforge.models.text.chat import Chat  # these import torch, which takes seconds
 

@@ -21,8 +21,6 @@ HEARTBEAT_GROUP = (
 
 @dataclass(frozen=True)
 class ActorLocation:
-    """Where a worker runs."""
-
     pid: int
     host: str
     address: str  # by which the other nodes reach it
@@ -49,9 +47,8 @@ class Actor:
 
     async def place(self) -> ActorLocation:
         gpus = tuple(map(str, ray.get_gpu_ids()))
-        return ActorLocation(
-            os.getpid(), socket.gethostname(), ray.util.get_node_ip_address(), gpus
-        )
+        address = ray.util.get_node_ip_address()
+        return ActorLocation(os.getpid(), socket.gethostname(), address, gpus)
 
     async def build(self, *steps: bytes) -> None:
         """The last step makes the object. Each is unpickled only once those before it have run."""

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from reinforge.cluster.errors import WorkerLost
 from reinforge.cluster.session import Cluster
+from reinforge.cluster.worker import WorkerLost
 from reinforge.cluster.worker_pool import PooledWorker, WorkerPool
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.executor import ExecutorLost, Opener
@@ -19,7 +19,7 @@ from reinforge.envs.tool_calling.toolbox import Setup
 
 @contextlib.contextmanager
 def remote_envs(cluster: Cluster, env_factory: EnvFactory) -> Iterator[None]:
-    """Meanwhile the harness's episodes run on `cluster.env_workers`, if there are any."""
+    """Meanwhile episodes run on `cluster.env_workers`, if there are any."""
     with contextlib.ExitStack() as stack:
         if cluster.settings.env_workers and env_factory.settings.has_turns:
             factory = functools.partial(HostedEpisodes, env_factory.settings)

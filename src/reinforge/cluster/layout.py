@@ -13,7 +13,7 @@ Role = Literal["learner", "sampler", "reward_worker", "env_worker"]
 Node = Mapping[str, float]  # its resources, by Ray's names
 
 _SLACK = 1e-6  # for sums of fractions
-_POOLS = 0.25  # of a node's cores, at most, are reserved by default for each kind of helper
+_POOLS = 0.25  # of a node's cores, at most, are reserved by default for each worker pool
 _FOR_STATE = 0.7  # of a GPU may hold weights and the optimiser; the rest is for activations
 _FOR_WEIGHTS = 0.5  # of a sampler's GPUs may hold weights; the rest is for keys and values
 
@@ -74,13 +74,11 @@ class Layout:
 
 def pool_layout(settings: ClusterSettings, nodes: Sequence[Node]) -> Layout:
     """The roles that do not depend on the model."""
-    rewards, envs = settings.reward_workers, settings.env_workers
-    return Layout(
-        {
-            "reward_worker": _share(rewards, settings.reward_worker, _cpus(nodes, _POOLS, rewards)),
-            "env_worker": _share(envs, settings.env_worker, _cpus(nodes, _POOLS, envs)),
-        }
-    )
+    shares: dict[Role, Allocation] = {}
+    for role in ("reward_worker", "env_worker"):
+        count = getattr(settings, f"{role}s")
+        shares[role] = _share(count, getattr(settings, role), _cpus(nodes, _POOLS, count))
+    return Layout(shares)
 
 
 def choose_layout(settings: ClusterSettings, nodes: Sequence[Node], size: MemorySizes) -> Layout:

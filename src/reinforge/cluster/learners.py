@@ -1,6 +1,7 @@
 """The learner as actors: the controller's proxy, and what each actor holds."""
 
 import functools
+import os
 import pickle
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -13,12 +14,11 @@ import numpy as np
 import ray
 from torch import Tensor
 
-from reinforge.cluster.errors import LearnerLost
 from reinforge.cluster.serialization import dumps
 from reinforge.cluster.session import Cluster
 from reinforge.cluster.watchdog import Watchdog
 from reinforge.cluster.weights import Buckets, in_buckets
-from reinforge.cluster.worker import Call, WorkerTimeout, results
+from reinforge.cluster.worker import Call, LearnerLost, WorkerTimeout, results
 from reinforge.core.protocols import POLICY, Loss, Signal, Weights
 from reinforge.core.records import Episode, Metrics
 from reinforge.learner.learner import LocalLearner
@@ -60,11 +60,8 @@ class RemoteLearner:
     def build(self, factory: Factory) -> None:
         """Give the actors a new learner, in place of any that they hold."""
         self._wait(self._send("build", factory))
-        pids = [worker.place.pid for worker in self.workers if worker.place]
-        self.shards = list(map(ShardInfo, pids, self.each(_parameters_held)))
-        self._version = 0
-        self.fast = self.each(_is_fast)[0]
-        self._buckets = in_buckets(self.each(_trained_bytes)[0])
+        self.shards, fast, sizes = zip(*self.each(_describe), strict=True)
+        self._version, self.fast, self._buckets = 0, fast[0], in_buckets(sizes[0])
 
     def each(self, work: Callable[[LocalLearner], T]) -> list[T]:
         """Run a function on every learner at once."""
@@ -154,7 +151,7 @@ class RemoteLearner:
 
 
 class _LearnerActor:
-    """One actor's learner. Arguments come as `pickling.dumps` made them."""
+    """One actor's learner. Arguments come as `serialization.dumps` made them."""
 
     def __init__(self) -> None:
         self._ranks: type[SingleRank] = SingleRank
@@ -198,18 +195,13 @@ def _update(loss: Loss, lr: float, learner: LocalLearner) -> tuple[Metrics, list
     return learner.update(loss, lr), list(loss.trace.values())
 
 
-def _parameters_held(learner: LocalLearner) -> int:
-    parameters = learner.model_set.networks[POLICY].model.parameters()
-    return sum(learner.ranks.part(parameter).numel() for parameter in parameters)
+def _describe(learner: LocalLearner) -> tuple[ShardInfo, bool, dict[str, int]]:
+    """Its shard, whether the policy is on the fast path, and each trained parameter's bytes."""
+    network, trained = learner.model_set.networks[POLICY], learner.model_set.all[POLICY].parameters
+    count = sum(learner.ranks.part(parameter).numel() for parameter in network.model.parameters())
+    sizes = {name: 4 * parameter.numel() for name, parameter in trained.items()}
+    return ShardInfo(os.getpid(), count), network.fast, sizes
 
 
 def _make_room(learner: LocalLearner) -> None:
     learner.model_set.networks[POLICY].hardware.release_cached_memory()
-
-
-def _is_fast(learner: LocalLearner) -> bool:
-    return learner.model_set.networks[POLICY].fast
-
-
-def _trained_bytes(learner: LocalLearner) -> dict[str, int]:
-    return {name: 4 * p.numel() for name, p in learner.model_set.all[POLICY].parameters.items()}

@@ -32,9 +32,8 @@ def running() -> Iterator[None]:
         in_group = functools.partial(services.ConsolePopen, process_group=keeper.pid)
         try:
             with on_loopback(), mock.patch.object(services, "ConsolePopen", in_group):
-                ray.init(
-                    "local", num_cpus=_cores(), include_dashboard=False, logging_level=logging.ERROR
-                )
+                cpus, level = _usable_cores(), logging.ERROR
+                ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=level)
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
@@ -56,8 +55,7 @@ def on_loopback() -> Iterator[None]:
         yield
 
 
-def _cores() -> int:
-    """Those that this process may use."""
+def _usable_cores() -> int:
     process = psutil.Process()
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
     found = ray._private.utils.get_num_cpus(override_docker_cpu_warning=True)

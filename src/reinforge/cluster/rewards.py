@@ -12,8 +12,8 @@ from typing import Any
 
 import ray
 
-from reinforge.cluster.errors import WorkerLost
 from reinforge.cluster.session import Cluster
+from reinforge.cluster.worker import WorkerLost
 from reinforge.cluster.worker_pool import WorkerPool
 from reinforge.config.settings import GradingSettings
 from reinforge.core.scores import Score
@@ -33,7 +33,7 @@ def remote_rewards(cluster: Cluster, rewards: Grader) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if share.count and workers.pack_functions(ray.cloudpickle.dumps):
             each = workers.settings.workers or max(int(share.cpus), 1)
-            factory = functools.partial(_Processes, workers.settings, each)
+            factory = functools.partial(_RewardActor, workers.settings, each)
             pool = stack.enter_context(WorkerPool(cluster, "reward_worker", factory))
             threads = Pool(share.count * each, functools.partial(_OnActors, pool))
             stack.enter_context(workers.using(threads))
@@ -44,9 +44,7 @@ def remote_rewards(cluster: Cluster, rewards: Grader) -> Iterator[None]:
         yield
 
 
-class _Processes:
-    """What an actor holds."""
-
+class _RewardActor:
     def __init__(self, settings: GradingSettings, size: int) -> None:
         self._pool = Pool(size, functools.partial(WorkerProcess, settings))
 

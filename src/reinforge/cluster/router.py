@@ -21,9 +21,8 @@ class Router(Generic[T]):
 
     def __init__(self, together: int) -> None:
         self._together = together
-        self._assignments: dict[int, dict[int, _Assignment[T]]] = defaultdict(
-            dict
-        )  # by length, then checksum
+        # By the length of a context, and then by its checksum.
+        self._assignments: dict[int, dict[int, _Assignment[T]]] = defaultdict(dict)
 
     def choose(self, ids: Sequence[int], loads: Mapping[T, int]) -> T:
         """`loads` has each sampler that can serve, and how many requests it has."""
@@ -43,7 +42,7 @@ class Router(Generic[T]):
         return assigned
 
     def forget(self) -> None:
-        """The caches have been emptied."""
+        """Call this when the samplers have emptied their caches."""
         self._assignments.clear()
 
     def _longest_known(

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reinforge.cluster.actor import RemoteError
-from reinforge.cluster.errors import LearnerLost, WorkerLost
 from reinforge.cluster.router import Router
 from reinforge.cluster.sampler_service import Begin, Cancel, Interrupt, Order, Outcome
-from reinforge.cluster.worker import Worker, WorkerTimeout
+from reinforge.cluster.worker import LearnerLost, Worker, WorkerLost, WorkerTimeout
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import ReinforgeError, SamplerLost
 from reinforge.core.protocols import Reply, Request, Weights
@@ -38,7 +37,7 @@ class _Pending:
 
 @dataclass(eq=False)
 class _Replica:
-    worker: Worker  # which holds a `Service`
+    worker: Worker  # which holds a `SamplerService`
     version: int = 0
     pending: dict[int, _Pending] = field(default_factory=dict)
     orders: list[Order] = field(default_factory=list)

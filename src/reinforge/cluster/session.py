@@ -123,11 +123,8 @@ class Cluster:
         if (bundle := self.layout.bundle_of(role, index)) is not None:
             strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
         if bundle is not None and role == "sampler":
-            sharing = [
-                w
-                for w in self.workers("learner")
-                if self.layout.bundle_of("learner", w.index) == bundle
-            ]
+            sharing = self.workers("learner")
+            sharing = [w for w in sharing if self.layout.bundle_of("learner", w.index) == bundle]
             gpus = sorted({gpu for w in sharing if w.place for gpu in w.place.gpus})
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         actor = _ACTOR.options(
@@ -156,10 +153,8 @@ def connect(settings: ClusterSettings, is_restart: bool = False) -> Iterator[Clu
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             with _keeping_handlers():
-                address = settings.address
-                stack.enter_context(
-                    _joined(address, settings.timeout) if address else _local().running()
-                )
+                address, seconds = settings.address, settings.timeout
+                stack.enter_context(_joined(address, seconds) if address else _local().running())
         cluster = Cluster(settings, is_restart)
         stack.callback(cluster.stop, "learner", "sampler", "reward_worker", "env_worker")
         yield cluster

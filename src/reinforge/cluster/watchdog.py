@@ -6,8 +6,7 @@ from typing import Any
 
 import ray
 
-from reinforge.cluster.errors import LearnerLost
-from reinforge.cluster.worker import POLL, Call, Worker, results
+from reinforge.cluster.worker import POLL, Call, LearnerLost, Worker, results
 from reinforge.core.heartbeat import Heartbeat
 
 _PROGRESS = 4 << 20  # bytes; Ray's own messages and logs move fewer
@@ -16,7 +15,7 @@ _BUSY_PATIENCE = 3  # the factor for one that computes: it may be in a very long
 
 
 class Watchdog:
-    """For one call to all learners. Any one's progress counts, as the others may wait for it."""
+    """Watches one call to all learners. Any one's progress counts, as others may wait for it."""
 
     def __init__(self, workers: Sequence[Worker], patience: float) -> None:
         self._workers, self._patience = workers, patience

@@ -10,9 +10,8 @@ from typing import Any
 import ray
 
 from reinforge.cluster.actor import ActorLocation, RemoteError
-from reinforge.cluster.errors import LearnerLost, WorkerLost
 from reinforge.cluster.layout import Role
-from reinforge.core.errors import ReinforgeError
+from reinforge.core.errors import ReinforgeError, StateLost
 
 POLL = 1.0  # seconds between a watchdog's checks
 _CLOSING = 10  # seconds for a worker to tidy up before it is killed
@@ -69,9 +68,7 @@ class Worker:
         if failure.kind is None:
             error = ReinforgeError(f"The {self} failed:\n{failure.trace.rstrip()}")
         elif failure.kind is ray.exceptions.ObjectLostError:
-            error = LearnerLost(
-                f"The weights were lost with their node before the {self} read them."
-            )
+            error = LearnerLost(f"The weights' node was lost before the {self} read them.")
         else:
             error = failure.kind(failure.message)
         error.__cause__ = RemoteTraceback(f"in the {self}\n{failure.trace}")
@@ -166,7 +163,7 @@ def _raise_any_death(workers: Sequence[Worker]) -> None:
 
 
 class WorkerTimeout(ReinforgeError):
-    """A bounded wait ran out."""
+    """A worker did not answer in time."""
 
 
 def _late(calls: Sequence[Call], timeout: float | None, doing: str) -> WorkerTimeout:
@@ -175,3 +172,11 @@ def _late(calls: Sequence[Call], timeout: float | None, doing: str) -> WorkerTim
         f"The {who} did not {doing} within {timeout:g} s. If that can take longer, raise "
         "cluster.timeout."
     )
+
+
+class WorkerLost(ReinforgeError):
+    """A worker's process or node is gone. Its work may be given to another."""
+
+
+class LearnerLost(StateLost):
+    """A learner is gone, and its shard with it. The run goes back to its last checkpoint."""

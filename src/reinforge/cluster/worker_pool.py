@@ -12,10 +12,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from reinforge.cluster.errors import WorkerLost
 from reinforge.cluster.layout import Role
 from reinforge.cluster.session import Cluster, Factory
-from reinforge.cluster.worker import Call, Worker, WorkerTimeout
+from reinforge.cluster.worker import Call, Worker, WorkerLost, WorkerTimeout
 
 T = TypeVar("T")
 _BEAT = 1.0  # seconds between signs of life
@@ -38,7 +37,7 @@ class WorkerPool:
         self._failures: list[Exception] = []  # one for each that could not be replaced
         self._lock, self._changed = threading.Lock(), asyncio.Condition()
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="reinforge-crew", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="reinforge-pool", daemon=True)
 
     def __enter__(self) -> Self:
         count = self._cluster.layout.shares[self._role].count
@@ -53,7 +52,7 @@ class WorkerPool:
         self._cluster.stop(self._role)
 
     def ready(self) -> Future[None]:
-        """Done once a member is alive. It fails when none is left and none can be started."""
+        """Done once a worker is alive. It fails when none is left and none can be started."""
         return self._submit(self._ready())
 
     @contextlib.contextmanager
@@ -68,7 +67,7 @@ class WorkerPool:
                 replica.load -= 1
 
     def call(self, replica: PooledWorker, method: str, *args: Any) -> Future[Any]:
-        """It fails with `WorkerLost` if the member goes, and then no result of it is ever seen."""
+        """It fails with `WorkerLost` if the worker dies, and then no result of it is ever seen."""
         return self._submit(self._call(replica, method, args))
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -122,7 +121,7 @@ class WorkerPool:
                 self._changed.notify_all()
 
     async def _watch(self, replica: PooledWorker) -> str:
-        """Returns, with the cause, when the member is lost."""
+        """Returns, with the cause, when the worker is lost."""
         worker = replica.worker
         while not replica.gone.is_set():
             seconds = self._cluster.settings.timeout

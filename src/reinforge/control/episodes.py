@@ -128,7 +128,7 @@ def summary(played: Sequence[EpisodeResults], cost: str) -> Row:
 
 
 def mean_total(played: Sequence[EpisodeResults], key: str) -> float | None:
-    """Of a key of `info`, if it was ever reported."""
+    """The mean over episodes of the sum of `info[key]`, if that was ever reported."""
     if not any(key in episode.totals for episode in played):
         return None
     return statistics.fmean(episode.totals.get(key, 0) for episode in played)

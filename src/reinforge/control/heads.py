@@ -211,7 +211,7 @@ def noise_like(like: Tensor, generator: Generator | None) -> Tensor:
 
 
 def normal_log_density(noise: Tensor, log_std: Tensor) -> Tensor:
-    """Of independent normals, `noise` deviations from their means."""
+    """The log-density of independent normals at `noise` deviations from their means."""
     return (-0.5 * noise.square() - (log_std + _LOG_ROOT_TAU)).sum(-1)
 
 

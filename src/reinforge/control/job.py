@@ -82,9 +82,8 @@ class ControlJob:
             agent.observe(seen, step + envs.count)
         under_way = self._tracker.lengths.sum()
         ended = self._tracker.add(steps)
-        self._env_steps += int(self._tracker.lengths.sum() - under_way) + sum(
-            e.length for e in ended
-        )
+        self._env_steps += int(self._tracker.lengths.sum() - under_way)
+        self._env_steps += sum(episode.length for episode in ended)
         return _means(ended, settings.cost_key)
 
     async def evaluate(self) -> Outcome:

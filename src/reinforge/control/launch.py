@@ -21,13 +21,12 @@ from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import ReplaySettings
 from reinforge.control.envs.factory import factory_of, open_envs
 from reinforge.control.episodes import Evaluator
-from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.job import STATE, ControlJob
 from reinforge.control.on_policy.agent import OnPolicyAgent
 from reinforge.control.policy import read_policy, read_policy_spec
 from reinforge.control.progress import progress_labels
 from reinforge.control.protocols import Agent, Envs, LearnedReward, Transitions
-from reinforge.control.spaces import ContinuousActions, FactoredActions, Spaces
+from reinforge.control.spaces import RETRAIN, ContinuousActions, FactoredActions, Spaces
 from reinforge.control.state import read_state, substate
 from reinforge.control.torch_setup import cpu_settings, device_of
 from reinforge.core.errors import UserError
@@ -56,8 +55,7 @@ def launch(settings: ControlSettings, run: Run, on_step: Callable[[Row], object]
         if envs:
             spaces = envs.spaces = _in_earlier_units(envs.spaces, settings, run)
         if settings.data:
-            from reinforge.control.datasets import load_data
-            from reinforge.control.datasets.sources import spaces_of
+            from reinforge.control.datasets.sources import load_data, spaces_of
 
             if not envs:
                 spaces = _in_earlier_units(spaces_of(settings.data.source), settings, run)
@@ -97,7 +95,7 @@ def _with_env(settings: ControlSettings) -> ControlSettings:
     """A data set may name its environment."""
     if settings.env or not settings.data:
         return settings
-    from reinforge.control.datasets import environment_of
+    from reinforge.control.datasets.sources import environment_of
 
     if name := environment_of(settings.data.source):
         return settings.model_copy(update={"env": PartSpec(name=name)})
@@ -157,7 +155,7 @@ def _build_agent(
     with torch.random.fork_rng([]):  # the first weights are drawn on the CPU
         torch.default_generator.manual_seed(derive_seed(settings.seed, "weights"))
         if settings.preferences:
-            from reinforge.control.preferences import learned_reward
+            from reinforge.control.preferences.reward_learner import learned_reward
 
             reward = learned_reward(settings, spaces, generator)
         if settings.objective:

@@ -104,7 +104,7 @@ class ObservationSpace:
         return torch.cat([f.checked_columns(batch, meant).to(self.dtype) for f in self.fields], 1)
 
     def stack(self, observations: list[Any]) -> Tensor:
-        """The same, from single observations."""
+        """Rows [n, size] from a list of single observations."""
         try:
             if self._plain_type:
                 rows: np.ndarray = np.array(observations, self._plain_type)

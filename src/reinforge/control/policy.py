@@ -9,11 +9,19 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Generator, Tensor, nn
 
 from reinforge.config.settings.control import NetworkSettings
-from reinforge.control.guessed_spaces import RETRAIN, is_compatible, translated
 from reinforge.control.heads import HEADS, Factored, Head
 from reinforge.control.networks import MLP, Encoder, Normalizer
 from reinforge.control.observations import ObservationError
-from reinforge.control.spaces import UNBOUNDED, Actions, ContinuousActions, FactoredActions, Spaces
+from reinforge.control.spaces import (
+    RETRAIN,
+    UNBOUNDED,
+    Actions,
+    ContinuousActions,
+    FactoredActions,
+    Spaces,
+    is_compatible,
+    translated,
+)
 from reinforge.control.state import read_state, write_state
 from reinforge.core.errors import UserError
 from reinforge.runs.files import read_json, write_json
@@ -64,7 +72,7 @@ class Policy(nn.Module):
     def act(
         self, observation: Tensor, deterministic: bool = True, generator: Generator | None = None
     ) -> Tensor:
-        """In the agent's units, which `Envs.step` takes."""
+        """Actions in the agent's units, as `Envs.step` takes them."""
         outputs = self.outputs(observation)
         action = self.head.mode(outputs) if deterministic else self.head.sample(outputs, generator)
         return self._for_env(action)
@@ -72,10 +80,6 @@ class Policy(nn.Module):
     def _for_env(self, action: Tensor) -> Tensor:
         learned, played = self.spaces.action, self.env_actions
         return action if played is learned else translated(action, learned, played)
-
-    def log_prob(self, observation: Tensor, action: Tensor) -> Tensor:
-        """Of actions in the agent's units. Only where `head.is_stochastic`."""
-        return self.head.log_prob(self.outputs(observation), action)
 
     def forward(self, observation: Tensor) -> Tensor:
         """The likeliest action, in the environment's units."""
@@ -109,7 +113,7 @@ def read_policy_spec(folder: Path) -> PolicySpec:
 
 
 def read_policy(folder: Path) -> Policy:
-    """From a run's `model` folder, or a checkpoint's."""
+    """`folder` is a run's `model` folder, or a checkpoint's."""
     plan = read_policy_spec(folder)
     with torch.random.fork_rng([]):
         policy = Policy(plan.spaces, plan.network, plan.head)

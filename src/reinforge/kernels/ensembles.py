@@ -82,7 +82,7 @@ def _turned(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 class _Narrow(torch.autograd.Function):
-    """The same, with a gradient that is laid out as `x` is."""
+    """`_turned`, with a gradient that is laid out as `x` is."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

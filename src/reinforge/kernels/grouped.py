@@ -2,7 +2,7 @@
 
 PyTorch's `grouped_mm` has a kernel only for bfloat16 on compute capabilities 9 and 10. Elsewhere it
 reads the runs' ends on the host, which a CUDA graph cannot hold, and it takes neither 4-bit weights
-nor float32 ones under autocast. So CUDA has Triton kernels, and their plain twin is a loop.
+nor float32 ones under autocast. So CUDA has Triton kernels, and the plain kernel is a loop.
 
 Both are behind operators of PyTorch's, so fake tensors and dispatch modes see on any device the
 operations that a GPU runs.

@@ -49,7 +49,7 @@ def is_intel() -> bool:
 
 
 def prefers_onednn() -> bool:
-    """For many rows."""
+    """Whether oneDNN is faster than the BLAS on many rows."""
     return onednn_instructions() == "AVX512" and not is_intel()
 
 

@@ -1,4 +1,4 @@
-"""A tuned kernel serves only after it has given its plain twin's results on this device."""
+"""A tuned kernel is used only once it has given the plain kernel's results on this device."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ log = logging.getLogger("reinforge")
 # The largest error of a tensor, relative to its norm, that rounding can explain.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
-# For each kernel that this process has tried: why it does not serve, or None if it does.
+# For each kernel that this process has tried: why it is not used, or None if it is.
 outcomes: dict[str, str | None] = {}
 
 Results = Callable[[], Sequence[Tensor]]
@@ -26,11 +26,7 @@ def passes_trial(name: str, tuned: Results, plain: Results, dtype: torch.dtype) 
             raise
         reason = f"it failed ({type(error).__name__}: {str(error).strip():.300})"
     if reason and outcomes.get(name) != reason:
-        log.warning(
-            "The tuned kernel for %s is not used, because %s. The plain one serves, more slowly.",
-            name,
-            reason,
-        )
+        log.warning(f"A slower kernel for {name} is used, not the tuned one, because {reason}.")
     outcomes[name] = outcomes.get(name) or reason
     return reason is None
 

@@ -34,11 +34,11 @@ _Report = tuple[float, Mapping[str, tuple[float, float]]]  # a loss; each metric
 
 
 class LocalLearner:
-    """Trains a network, and holds the roster's models and heads beside it.
+    """Trains a network, and holds the auxiliary models and heads beside it.
 
     `loaded` has the networks of the models that have a `name`. Each trained model and head has its
-    own optimiser, so a critic's gradient never scales the policy's down. With `peers`, the
-    networks are those that they loaded.
+    own optimiser, so a critic's gradient never scales the policy's down. With `ranks`, the
+    networks must be those that it loaded.
     """
 
     def __init__(
@@ -51,17 +51,15 @@ class LocalLearner:
         ranks: SingleRank | None = None,
     ) -> None:
         self.ranks = ranks = ranks or SingleRank()
-        self.model_set = model_set = ModelSet(
-            network, aux_spec or AuxModelSpec(), loaded or {}, ranks
-        )
-        self.heads = model_set.heads
-        trained = [x for label, x in model_set.networks.items() if model_set.all[label].trained]
+        self.model_set = models = ModelSet(network, aux_spec or AuxModelSpec(), loaded or {}, ranks)
+        self.heads = models.heads
+        trained = [x for label, x in models.networks.items() if models.all[label].trained]
         self._fallback = MemoryFallback(trained, micro_batch_tokens)
         self._scale = LossScale() if network.hardware.dtype == torch.float16 else None
-        self._head_models = {label: head.model for label, head in model_set.aux_spec.heads.items()}
+        self._head_models = {label: head.model for label, head in models.aux_spec.heads.items()}
         self._optimizers = {
             label: Optimizer(entry.parameters, optim, ranks)
-            for label, entry in model_set.all.items()
+            for label, entry in models.all.items()
             if entry.trained
         }
         self._version = 0
@@ -122,11 +120,8 @@ class LocalLearner:
                 optimizer.save(folder / _optimizer_file(label))
         if self.ranks.is_first:
             scale = self._scale and dataclasses.asdict(self._scale)
-            state = {
-                "version": self._version,
-                "loss_scale": scale,
-                "memory": self._fallback.state(),
-            }
+            memory = self._fallback.state()
+            state = {"version": self._version, "loss_scale": scale, "memory": memory}
             (folder / "learner.json").write_text(json.dumps(state))
 
     def export(self, folder: Path) -> None:
@@ -173,7 +168,7 @@ class LocalLearner:
             if not (loss_is_finite and (scale := scale.lowered())):
                 log.warning(
                     "A gradient is not finite at any loss scale, so it is not applied. If that "
-                    "goes on, the model overflows in float16: set model.precision=float32."
+                    "repeats, the model overflows in float16: set model.precision=float32."
                 )
                 return reports, norms
             self._discard_gradients()
@@ -202,11 +197,9 @@ class LocalLearner:
     def _backward(
         self, loss: Loss, table: RequestTable, rows: list[int], budget: Budget, scale: float
     ) -> _Report:
-        requests, signal_runner = table.requests(rows), self._signal_runner
+        requests, runner = table.requests(rows), self._signal_runner
         if fit_together(_turns(requests), budget):
-            value, metrics = loss(
-                rows, table.by_episode(rows, signal_runner(requests, loss.signals))
-            )
+            value, metrics = loss(rows, table.by_episode(rows, runner(requests, loss.signals)))
             if value.requires_grad:
                 (scale * value).backward()
             self.ranks.backward()
@@ -214,15 +207,13 @@ class LocalLearner:
         # A unit above the budget: find the loss's derivative by each signal, then hold it fixed.
         held = {
             req: signal.clone().requires_grad_(signal.is_floating_point())
-            for req, signal in signal_runner.measure(requests, loss.signals).items()
+            for req, signal in runner.measure(requests, loss.signals).items()
         }
         value, metrics = loss(rows, table.by_episode(rows, held))
         if value.requires_grad:
             (scale * value).backward()
-        for batch in signal_runner.micro_batches(
-            [req for req in requests if held[req].grad is not None]
-        ):
-            found = {k: v for k, v in signal_runner(batch, loss.signals).items() if v.requires_grad}
+        for batch in runner.micro_batches([req for req in requests if held[req].grad is not None]):
+            found = {k: v for k, v in runner(batch, loss.signals).items() if v.requires_grad}
             torch.autograd.backward(list(found.values()), [held[req].grad for req in found])
             self.ranks.backward()
         return value.item(), metrics

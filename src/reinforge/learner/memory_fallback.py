@@ -36,9 +36,7 @@ class MemoryFallback:
             # Only now has the error let go of the frames that hold the activations.
             gc.collect()
             self._hardware.release_cached_memory()
-            log.warning(
-                "Out of memory in the update. It starts again, and goes on, with %s.", change
-            )
+            log.warning("Out of memory in the update. Trying again, from now on with %s.", change)
 
     def state(self) -> dict[str, Any]:
         tokens = self.micro_batch_tokens

@@ -11,6 +11,7 @@ from reinforge.core.records import Segment
 from reinforge.models.tree import shared_length, sort_key
 
 T = TypeVar("T")
+TurnsOf = Callable[[T], Iterable[Segment]]
 
 
 class Budget(NamedTuple):
@@ -53,9 +54,7 @@ def fit_together(turns: Sequence[Segment], budget: Budget) -> bool:
     return len(turns) == 1 or _TokenCount(map(inputs_of, turns)).fits(budget)
 
 
-def pack(
-    items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]], budget: Budget
-) -> list[list[T]]:
+def pack(items: Sequence[T], turns_of: TurnsOf[T], budget: Budget) -> list[list[T]]:
     """Micro-batches of whole items, with those that share prefixes side by side.
 
     An item above the budget gets a micro-batch to itself. Items with one prompt are parted only
@@ -75,9 +74,7 @@ def pack(
     return [[items[index] for index in batch] for batch in _filled(pieces, sequences, budget)]
 
 
-def divide(
-    items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]], count: int
-) -> list[list[T]]:
+def divide(items: Sequence[T], turns_of: TurnsOf[T], count: int) -> list[list[T]]:
     """So many shares of whole items, with about the same number of distinct tokens.
 
     Items with one prompt stay together, unless they would be more than one and a half shares.

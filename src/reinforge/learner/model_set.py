@@ -27,9 +27,13 @@ class ModelEntry:
     trained: bool
     following: MovingAverageSettings = MovingAverageSettings()  # noqa: RUF009 (it is frozen)
 
+    def __post_init__(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.requires_grad_(self.trained)
+
 
 class ModelSet:
-    """`loaded` holds a network for each of the roster's models that has a `name`."""
+    """`loaded` holds a network for each auxiliary model that has a `name`."""
 
     def __init__(
         self,
@@ -44,24 +48,23 @@ class ModelSet:
         for label, model in aux_spec.models.items():
             if model.name:
                 network = loaded[label]
-                parameters = trainable(
-                    network.model if model.trained else network.model.requires_grad_(False)
-                )
+                if not model.trained:
+                    network.model.requires_grad_(False)
+                weights = trainable(network.model)
             else:
                 original = model.follows or POLICY
-                network, parameters = _copied(
-                    self.networks[original], self.all[original].parameters
-                )
+                network, weights = _copied(self.networks[original], self.all[original].parameters)
             self.networks[label] = network
-            self._add(label, parameters, model.trained, model)
+            self.all[label] = ModelEntry(weights, model.trained, model)
         ranks.register(self.networks)
         for label, settings in aux_spec.heads.items():
             self.heads[label] = head = self._new_head(label, settings)
-            self._add(label, dict(head.named_parameters()), not settings.follows, settings)
+            weights = dict(head.named_parameters())
+            self.all[label] = ModelEntry(weights, not settings.follows, settings)
 
     @torch.no_grad()
     def move(self, label: str, leader: str, share: float = 1.0) -> None:
-        """Take one member's weights a share of the way to another's."""
+        """Move one model's or head's weights a share of the way to another's."""
         for name, parameter in self.all[label].parameters.items():
             parameter.lerp_(self.all[leader].parameters[name], share)  # exact at a share of 1
 
@@ -98,17 +101,6 @@ class ModelSet:
             if self.all[label].parameters and model.saved:
                 files[label] = trained_file(label) if model.trained else f"{label}.safetensors"
         return files
-
-    def _add(
-        self,
-        label: str,
-        parameters: dict[str, nn.Parameter],
-        trained: bool,
-        rule: MovingAverageSettings,
-    ) -> None:
-        for parameter in parameters.values():
-            parameter.requires_grad_(trained)
-        self.all[label] = ModelEntry(parameters, trained, rule)
 
     def _new_head(self, label: str, settings: HeadSettings) -> Head:
         if settings.follows:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class SingleRank:
-    """The learners of a run, as one of them sees them. `sharding.Shards` is the case of several.
+    """The learners of a run, as one of them sees them. `ShardedRanks` is the case of several.
 
     All get the same calls in the same order. Only the first one's answers are whole.
     """
@@ -29,7 +29,7 @@ class SingleRank:
     def load(
         self, source: ModelSource, hardware: Hardware, seed: int, longest: int, frozen: bool = False
     ) -> Network:
-        """A network that can be copied. It can run once it has been adopted."""
+        """A network that can be copied. It can run once it has been registered."""
         return load_network(source, hardware, seed, longest, trains=not frozen)
 
     def register(self, networks: Mapping[str, Network]) -> None:

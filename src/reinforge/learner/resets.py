@@ -9,11 +9,12 @@ from reinforge.config.parts import Result
 
 __all__ = ["periodically", "when_stalled"]
 
+
 Count = Annotated[int, Field(gt=0)]
 
 
 def periodically(step: int, *, every: Count = 100) -> bool:
-    """After every `every` steps."""
+    """Resets the reference and the optimiser once in `every` steps."""
     return step % every == 0
 
 
@@ -25,9 +26,9 @@ def when_stalled(
     patience: Count = 3,
     window: Count = 20,
 ) -> Result:
-    """When `patience` evaluations in a row bring no new best since the last reset. arXiv:2505.24864
+    """Resets when `patience` evaluations in a row bring no new best score (arXiv:2505.24864).
 
-    Without held-out tasks, the mean training reward of each `window` steps stands in for one.
+    Without held-out tasks, the mean training reward of each `window` steps is the score.
     """
     state = state or {"heard": 0, "recent": [], "scores": []}
     recent, scores = state["recent"], state["scores"] + held_out[state["heard"] :]

@@ -77,9 +77,8 @@ def read_heads(folder: Path) -> dict[str, Head]:
         with safe_open(file, "pt") as saved, torch.random.fork_rng():
             heads = {k: Head(**v) for k, v in json.loads(saved.metadata()["sizes"]).items()}
             for label, head in heads.items():
-                head.load_state_dict(
-                    {k: saved.get_tensor(f"{label}.{k}") for k in head.state_dict()}
-                )
+                weights = {k: saved.get_tensor(f"{label}.{k}") for k in head.state_dict()}
+                head.load_state_dict(weights)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{file} is damaged ({error}). Restore it.") from None
     return heads

@@ -1,7 +1,7 @@
 """From logits to tokens, on the logits' own device. The host reads many steps' results at once."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.records import Sampling
 
+NOT_FINITE = "The model's outputs are not finite. If this follows an update, lower optim.lr."
 _BLOCK = 256
 
 
@@ -39,9 +40,8 @@ class TokenSampler:
         """
         logprobs, factors = self._distribution(logits)
         probs = logprobs.exp()
-        tokens = (
-            logprobs.argmax(-1) if self._sampling.temperature == 0 else _invert(probs, uniforms)
-        )
+        is_greedy = self._sampling.temperature == 0
+        tokens = logprobs.argmax(-1) if is_greedy else _invert(probs, uniforms)
         self._record(tokens, logprobs, probs, factors)
         return tokens
 
@@ -56,15 +56,11 @@ class TokenSampler:
         count, steps = records[0].numel(), records.shape[2]
         supports: Sequence[np.ndarray | None] = [None] * count
         if self._supports:
-            records, supports = _with_supports(
-                records, torch.stack(self._supports, 1).flatten(0, 1)
-            )
+            bits = torch.stack(self._supports, 1).flatten(0, 1)
+            records, supports = _with_supports(records, bits)
         tokens, logprobs, entropies, factors = records.cpu().flatten(1).numpy()
         if not np.isfinite(entropies).all():
-            raise ReinforgeError(
-                "The model's outputs are not finite, so it cannot be sampled from. If this follows "
-                "an update, lower optim.lr."
-            )
+            raise ReinforgeError(NOT_FINITE)
         temperatures = factors.astype(np.float64) * (self._sampling.temperature or 1.0)
         columns = tokens.astype(np.int64), logprobs, entropies, temperatures
         drawn = list(map(SampledToken, *(column.tolist() for column in columns), supports))
@@ -100,13 +96,10 @@ def draw(logits: Tensor, sampling: Sampling, uniforms: Sequence[float]) -> list[
     return [drawn for (drawn,) in draws.read()]
 
 
-def uniforms_on(
-    device: torch.device, values: Sequence[float] | Sequence[Sequence[float]]
-) -> Tensor:
+def uniforms_on(device: torch.device, values: Sequence[Any]) -> Tensor:
     """Where `draw` takes them. MPS has no float64, so there the CDF is inverted on the host."""
-    return torch.tensor(
-        values, dtype=torch.float64, device="cpu" if device.type == "mps" else device
-    )
+    place = "cpu" if device.type == "mps" else device
+    return torch.tensor(values, dtype=torch.float64, device=place)
 
 
 def _support(logits: Tensor, sampling: Sampling) -> Tensor:

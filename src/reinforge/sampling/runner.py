@@ -175,9 +175,8 @@ class ModelRunner:
     def routes(self, path: np.ndarray) -> np.ndarray:
         """[tokens, routers, experts per token]"""
         slots, routers = self._network.tensor(path), range(self._network.routers)
-        return (
-            torch.stack([self._cache.read(("route", n), slots) for n in routers], 1).cpu().numpy()
-        )
+        routes = [self._cache.read(("route", router), slots) for router in routers]
+        return torch.stack(routes, 1).cpu().numpy()
 
     def copy_states(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         assert self._states

@@ -25,7 +25,7 @@ from reinforge.sampling.next_token import SampledToken, TokenSampler, uniforms_o
 from reinforge.sampling.replies import finish_of, reply_of
 from reinforge.sampling.scheduler import Row, Scheduler
 
-_LOOP_TURNS = 8  # given to other coroutines between rounds: enough for a reply to beget a request
+_LOOP_TURNS = 8  # given to other coroutines between rounds: enough to send a next turn's request
 _TOKENS_PER_READ = 8  # on a device, which idles while the host reads its results
 log = logging.getLogger("reinforge")
 
@@ -125,18 +125,15 @@ class LocalSampler:
             self._copies_weights = False
         else:
             least = min(max(lengths, default=0), tokens)
-            self._capacity = Capacity(
-                max(tokens * 3 // 4, least), max(states * 3 // 4, LEAST_STATES)
-            )
+            states = max(states * 3 // 4, LEAST_STATES)
+            self._capacity = Capacity(max(tokens * 3 // 4, least), states)
             if self._capacity.tokens == tokens:
                 scheduler.max_rows = max(min(scheduler.max_rows, len(lengths)) // 2, 1)
         if before == (self._capacity, self._copies_weights, scheduler.max_rows):
             return False
         log.warning(
-            "Sampling ran out of memory, and goes on with a cache of %d tokens and up to %d rows. "
-            "To plan for that from the start, lower learner.memory_gb.",
-            self._capacity.tokens,
-            scheduler.max_rows,
+            f"Sampling ran out of memory, so it continues with a cache of {self._capacity.tokens} "
+            f"tokens and up to {scheduler.max_rows} rows. To avoid this, lower learner.memory_gb."
         )
         return True
 
@@ -185,16 +182,12 @@ class LocalSampler:
             key = options.temperature, options.top_k, options.top_p, options.temperature_rule
             groups.setdefault(key, []).append(row)
         rows, sizes = [row for g in groups.values() for row in g], list(map(len, groups.values()))
-        draws = [
-            TokenSampler(group[0].request.sampling, bool(self.masker)) for group in groups.values()
-        ]
+        draws = [TokenSampler(g[0].request.sampling, bool(self.masker)) for g in groups.values()]
         uniforms = uniforms_on(self._network.hardware.device, [row.uniforms(steps) for row in rows])
         logits = decoder.logits(rows, ahead=steps - 1)
         for step in range(steps):
-            parts = map(
-                TokenSampler.draw, draws, logits.split(sizes), uniforms[:, step].split(sizes)
-            )
-            tokens = torch.cat(list(parts))
+            pieces = logits.split(sizes), uniforms[:, step].split(sizes)
+            tokens = torch.cat(list(map(TokenSampler.draw, draws, *pieces)))
             if step + 1 < steps:
                 logits = decoder.advance(tokens)
         results = [drawn for group in draws for drawn in group.read()]

@@ -38,11 +38,10 @@ class Row:
         return 0 if self.given else self.request.sampling.max_tokens - len(self.drawn) - 1
 
     def uniforms(self, count: int) -> list[float]:
-        """Those of its next tokens. Each token has its own, however the reply is scheduled."""
+        """A random number for each next token, the same however the reply is scheduled."""
         start = len(self.drawn)
-        self._uniforms += [
-            self._random.random() for _ in range(start + count - len(self._uniforms))
-        ]
+        missing = start + count - len(self._uniforms)
+        self._uniforms += [self._random.random() for _ in range(missing)]
         return self._uniforms[start : start + count]
 
 
@@ -70,12 +69,11 @@ class Scheduler:
             elif self.running:
                 break
             else:
-                self.waiting.popleft().future.set_exception(
-                    ReinforgeError(
-                        f"A sequence of {len(row.context) + row.room + 1} tokens does not fit the "
-                        f"sampler's cache of {capacity}. Raise rollout.cache_gb."
-                    )
+                error = ReinforgeError(
+                    f"A sequence of {len(row.context) + row.room + 1} tokens does not fit the "
+                    f"sampler's cache of {capacity}. Raise rollout.cache_gb."
                 )
+                self.waiting.popleft().future.set_exception(error)
 
     def make_room(self, decoder: Decoder, most: int) -> int:
         """How many tokens each running row draws in the next round, once the cache can hold them.

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from scipy import integrate, stats
 
 from reinforge.analysis.statistics import Estimate
-from reinforge.control.datasets import Dataset
+from reinforge.control.datasets.dataset import Dataset
 from reinforge.control.evaluation.actors import actor_for
 from reinforge.control.evaluation.estimates import (
     ESTIMATORS,

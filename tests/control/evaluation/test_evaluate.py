@@ -11,7 +11,7 @@ from PIL import Image
 from support import control_envs
 
 from reinforge import UserError, control
-from reinforge.control.datasets import environment_of, read_dataset
+from reinforge.control.datasets.sources import environment_of, read_dataset
 from reinforge.control.evaluation.variation import grid_of
 
 QUICK = {"control.envs": 1, "control.rollout_steps": 16, "control.epochs": 1, "eval.episodes": 0}

@@ -7,7 +7,8 @@ import torch
 from gymnasium import spaces
 
 from reinforge.control import load_policy, train
-from reinforge.control.datasets import Dataset, write_dataset
+from reinforge.control.datasets.dataset import Dataset
+from reinforge.control.datasets.minari_sets import write_dataset
 from reinforge.control.state import read_state
 from reinforge.core.errors import UserError
 

@@ -22,12 +22,11 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import builders, tiny
 
-from reinforge.cluster.errors import LearnerLost
 from reinforge.cluster.layout import MemorySizes, choose_layout
 from reinforge.cluster.learners import RemoteLearner
 from reinforge.cluster.session import connect
 from reinforge.cluster.watchdog import Watchdog
-from reinforge.cluster.worker import results
+from reinforge.cluster.worker import LearnerLost, results
 from reinforge.config.settings import ClusterSettings
 from reinforge.config.user_modules import pack
 from reinforge.core import images

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 from support import plain_attention
-from support.triton_on_cpu import SHARED_MEMORY, compiled_for, interpreted
+from support.triton_on_cpu import SHARED_MEMORY, compiled_for, interpreted, triton_backend
 from torch.utils.checkpoint import checkpoint
 
-from reinforge.models.attention.backend import triton_backend
 from reinforge.models.attention.interface import DecodeBatch
 from reinforge.models.tree import Branch, build_tree
 

@@ -3,13 +3,12 @@ import sys
 import pytest
 import torch
 from support import plain_attention
-from support.triton_on_cpu import interpreted
+from support.triton_on_cpu import interpreted, triton_backend
 
 from reinforge.models.attention.backend import (
     AttentionBackend,
     choose_backend,
     tried_backend,
-    triton_backend,
 )
 from reinforge.models.attention.interface import LayerShape
 from reinforge.models.devices import Hardware

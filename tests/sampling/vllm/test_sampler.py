@@ -27,8 +27,9 @@ from reinforge.core.records import Batch, Finish, Group, Sampling
 from reinforge.models.devices import Hardware
 from reinforge.models.files.source import open_model
 from reinforge.models.networks.network import trainable
-from reinforge.sampling.vllm import VllmSampler, command, process, weights
+from reinforge.sampling.vllm import command, process, weights
 from reinforge.sampling.vllm.engine import Engine
+from reinforge.sampling.vllm.sampler import VllmSampler
 from reinforge.sampling.vllm.server import Server
 from reinforge.strategies.logs.summary import group_metrics
 from reinforge.strategies.logs.tokens import token_rows

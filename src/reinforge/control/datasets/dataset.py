@@ -74,7 +74,7 @@ class Dataset:
 
     @property
     def episode_numbers(self) -> np.ndarray:
-        """Of each step."""
+        """The number of each step's episode."""
         return np.cumsum(self.ended) - self.ended
 
     def __len__(self) -> int:

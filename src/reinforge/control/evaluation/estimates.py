@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from reinforge.analysis.statistics import Estimate, t_interval
-from reinforge.control.datasets import Dataset, read_dataset
-from reinforge.control.datasets.dataset import arrays_in
-from reinforge.control.datasets.sources import metadata_of, spaces_of
+from reinforge.control.datasets.dataset import Dataset, arrays_in
+from reinforge.control.datasets.sources import metadata_of, read_dataset, spaces_of
 from reinforge.control.evaluation.actors import Actor, actor_for
 from reinforge.control.evaluation.candidates import RANDOM, Checkpoints, Names, candidates
 from reinforge.control.evaluation.fitted_q import WIDEST, Features, fit_q

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 from pathlib import Path
 from statistics import fmean
 
@@ -17,17 +16,13 @@ from reinforge.control.evaluation.variation import Point, Vary, grid_of, varied
 from reinforge.control.policy import Policy
 from reinforge.control.spaces import as_gymnasium
 from reinforge.core.errors import UserError
-from reinforge.runs.files import Row
+from reinforge.runs.files import PathLike, Row
 
 log = logging.getLogger("reinforge")
 
 
 def extra_scores(
-    settings: ControlSettings,
-    policy: Policy,
-    seed: int,
-    vary: Vary | None,
-    video: str | os.PathLike[str] | None,
+    settings: ControlSettings, policy: Policy, seed: int, vary: Vary | None, video: PathLike | None
 ) -> Row:
     row: Row = {}
     if video is not None:
@@ -70,8 +65,7 @@ def _behaviour(source: str, policy: Policy) -> Row:
     if not (shares := [Behaviour(**row) for row in metadata_of(source).get(BEHAVIOURS, ())]):
         returns = read_dataset(source, *as_gymnasium(policy.spaces)).returns()
         return {"mean_return": float(returns.mean()), "best_without_noise": None}
-    noiseless = [
-        b.mean_return_without_noise for b in shares if b.mean_return_without_noise is not None
-    ]
+    noiseless = {b.mean_return_without_noise for b in shares}
+    best = max((value for value in noiseless if value is not None), default=None)
     mean = fmean([b.mean_return for b in shares], [b.episodes for b in shares])
-    return {"mean_return": mean, "best_without_noise": max(noiseless, default=None)}
+    return {"mean_return": mean, "best_without_noise": best}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reinforge.analysis.statistics import LEVEL, Estimate
-from reinforge.control.datasets import Dataset
+from reinforge.control.datasets.dataset import Dataset
 
 _RESAMPLES, _AT_ONCE = 1000, 100
 
@@ -36,7 +36,7 @@ class ImportanceWeights:
         return self._bootstrapped(each, np.zeros_like(self.logs)) if is_defined else None
 
     def weighted(self) -> Estimate | None:
-        """The same, with each step's weights divided by their sum: biased, but far steadier."""
+        """Importance sampling with each step's weights normalised: biased, but far steadier."""
         if not self.effective_episodes:
             return None
         return self._bootstrapped(np.zeros(len(self.logs)), self._discounted(self.dataset.rewards))

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,13 +15,12 @@ from reinforge.control.policy import Policy
 from reinforge.control.saved_runs import load_policy
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.extras import require_extra
+from reinforge.runs.files import PathLike
 
 _PROBES = 100  # observations on which the file must agree with the policy
 
 
-def export(
-    run: str | os.PathLike[str], out: str | os.PathLike[str], *, checkpoint: str | int = "last"
-) -> Path:
+def export(run: PathLike, out: PathLike, *, checkpoint: str | int = "last") -> Path:
     """Write a policy as an ONNX file, as `reinforge control export` does, and return its path.
 
     The file has a batched input for each array of the observation, and the output `action`. It is

@@ -12,8 +12,8 @@ import numpy as np
 from reinforge.config.resolve import Overrides, flag_layers, validate
 from reinforge.config.settings import PartSpec
 from reinforge.config.tables import merge
-from reinforge.control.datasets import Dataset, write_dataset
-from reinforge.control.datasets.minari_sets import check_free, require_minari
+from reinforge.control.datasets.dataset import Dataset
+from reinforge.control.datasets.minari_sets import check_free, require_minari, write_dataset
 from reinforge.control.datasets.validation import validated
 from reinforge.control.envs.factory import factory_of, make_env
 from reinforge.control.evaluation.actors import Actor, actor_for
@@ -90,10 +90,8 @@ def record(
             raise UserError(f"--episodes {episodes} cannot cover {len(plan)} policies. Raise it.")
 
         def played(actor: Actor, seeds: np.ndarray) -> Dataset:
-            dataset = Dataset.joined(
-                [play_episode(live_env, actor, seed) for seed in seeds.tolist()]
-            )
-            return validated(dataset, "The recording", *spaces)
+            parts = [play_episode(live_env, actor, seed) for seed in seeds.tolist()]
+            return validated(Dataset.joined(parts), "The recording", *spaces)
 
         shares = np.array_split(generator.integers(2**31, size=episodes), len(plan))
         parts = list(map(played, actors, shares))

@@ -57,9 +57,8 @@ class OnPolicyAgent:
         for single, stacked in zip(policy.mlp.parameters(), ensemble.parameters(), strict=True):
             single.data = stacked.data[:1]
         self._scale = ReturnScale(critics, control.envs, control.discount).to(generator.device)
-        self._previous = (
-            _PreviousWeights(self._optimizer.flat) if limit and limit.optimism else None
-        )
+        is_optimistic = limit and limit.optimism
+        self._previous = _PreviousWeights(self._optimizer.flat) if is_optimistic else None
         self._steps: list[Transitions] = []
         self._is_small = is_small(policy, control.envs)
         self._actor: RolloutActor | None = None

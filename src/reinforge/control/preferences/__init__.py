@@ -1,6 +1,1 @@
-"""A reward learned from comparisons of segments, which stands in for the environment's."""
-
-from reinforge.control.preferences.reward_learner import learned_reward
-from reinforge.control.preferences.segments import Segments
-
-__all__ = ["Segments", "learned_reward"]
+"""A reward learned from comparisons of segments, which replaces the environment's."""

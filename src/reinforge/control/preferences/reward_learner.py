@@ -17,7 +17,7 @@ from reinforge.config.settings.control import (
 )
 from reinforge.config.settings.control_preferences import PreferenceSettings
 from reinforge.config.slots import SLOTS
-from reinforge.control.datasets import load_data
+from reinforge.control.datasets.sources import load_data
 from reinforge.control.optimizer import FlatAdam
 from reinforge.control.preferences.comparison_file import read_comparisons
 from reinforge.control.preferences.ensemble import RewardEnsemble
@@ -49,7 +49,7 @@ def learned_reward(
     source = options.data or (settings.data and settings.data.source)
     if options.file and not source:
         raise UserError(
-            "preferences.file refers to a data set's episodes. Name it with --set preferences.data=SET."
+            "preferences.file names episodes of a data set. Add --set preferences.data=SET."
         )
     if options.file and options.teacher:
         log.warning(

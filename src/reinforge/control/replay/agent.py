@@ -97,8 +97,9 @@ class ReplayAgent:
             row["guide_share"] = self._guide.share
             if self._guide.share and step >= self._settings.steps:
                 log.warning(
-                    "The guide still plays the start of each episode, so the policy has not learned "
-                    "that part. Resume with more --steps, or raise replay.guide.tolerance in a new run."
+                    "The guide still plays the start of each episode, so the policy has not "
+                    "practised it. Resume with more --steps, or start again with a higher "
+                    "replay.guide.tolerance."
                 )
         return row
 
@@ -134,9 +135,8 @@ class ReplayAgent:
     def _explore(self, observation: Tensor, step: int) -> Tensor:
         def lookup(name: str) -> object:
             if name == "policy":
-                return ActionDist(
-                    self.policy.head, self.policy.outputs(observation), self._generator
-                )
+                outputs = self.policy.outputs(observation)
+                return ActionDist(self.policy.head, outputs, self._generator)
             if name == "uniform_action":
                 return self._uniform_action(len(observation))
             return observation if name == "observation" else self._generator
@@ -154,7 +154,8 @@ class ReplayAgent:
         return action
 
     def _uniform_action(self, count: int) -> Tensor:
-        actions, generator, device = self.policy.spaces.action, self._generator, self.policy.device
+        actions, generator = self.policy.spaces.action, self._generator
+        device = generator.device
         if isinstance(actions, DiscreteActions):
             return torch.randint(actions.size, (count,), generator=generator, device=device)
         return torch.empty(count, actions.size, device=device).uniform_(-1, 1, generator=generator)

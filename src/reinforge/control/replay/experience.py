@@ -25,9 +25,7 @@ class Experience:
     ) -> None:
         self._control, self._replay, self._generator = settings.control, replay, generator
         self._reward = reward.reward if reward else None
-        self.buffer = ReplayBuffer(
-            spaces, _capacity(settings, replay, spaces), settings.control.envs
-        )
+        self.buffer = ReplayBuffer(spaces, _capacity(settings, replay, spaces), self._control.envs)
         self._data = None if data is None else ReplayBuffer.of_episodes(spaces, data)
 
     @property

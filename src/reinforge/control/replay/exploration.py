@@ -12,8 +12,11 @@ from reinforge.control.replay.inputs import ActionDist
 __all__ = ["epsilon_greedy", "noisy_action", "sampled_action"]
 
 
+Probability = Annotated[float, Field(ge=0, le=1)]
+
+
 def sampled_action(policy: ActionDist) -> Tensor:
-    """A draw from the policy."""
+    """An action sampled from the policy."""
     return policy.sample()
 
 
@@ -26,11 +29,7 @@ def noisy_action(
 
 
 def epsilon_greedy(
-    policy: ActionDist,
-    uniform_action: Tensor,
-    generator: Generator,
-    *,
-    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.05,
+    policy: ActionDist, uniform_action: Tensor, generator: Generator, *, epsilon: Probability = 0.05
 ) -> Tensor:
     """A uniform action with probability `epsilon`, and otherwise the likeliest."""
     mode = policy.mode

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from reinforge.config.settings.control import ControlSettings
 from reinforge.config.settings.control_replay import GuideSettings
-from reinforge.control.guessed_spaces import RETRAIN
 from reinforge.control.policy import Policy, read_policy
 from reinforge.control.protocols import Transitions
 from reinforge.control.saved_runs import load_policy
-from reinforge.control.spaces import Spaces
+from reinforge.control.spaces import RETRAIN, Spaces
 from reinforge.control.state import State, pack_json, substate, unpack_json
 from reinforge.core.errors import UserError
 

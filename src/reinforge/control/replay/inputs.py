@@ -53,7 +53,7 @@ class Inputs:
         return getattr(self._batch if name in _RECORDED else self, name)
 
     def forget_critics(self) -> None:
-        """They have been updated."""
+        """Call this after the critics' update, so that their outputs are computed again."""
         for name in ("critic", "q", "value"):
             vars(self).pop(name, None)
 
@@ -90,7 +90,7 @@ class Inputs:
 
     @cached_property
     def trailing_q(self) -> Tensor:
-        """The same, by the target critics."""
+        """[members, n]: the target critics' values of the actions taken."""
         return self._networks.targets["q"].network(self._batch.observation)(self._batch.action)
 
     @cached_property

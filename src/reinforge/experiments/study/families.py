@@ -89,7 +89,7 @@ class ControlFamily(RunFamily):
         return resolve_control(layers, defaults)
 
     def metrics(self, settings: ControlSettings) -> list[str]:
-        from reinforge.control.datasets import environment_of  # imports torch
+        from reinforge.control.datasets.sources import environment_of  # imports torch
 
         has_env = settings.env or (settings.data and environment_of(settings.data.source))
         if not (has_env and settings.eval.episodes):
@@ -99,7 +99,7 @@ class ControlFamily(RunFamily):
         return ["mean_return", "min_return", "mean_length", "mean_cost"]
 
     def fingerprint(self, settings: ControlSettings) -> str:
-        from reinforge.control.datasets import load_data
+        from reinforge.control.datasets.sources import load_data
         from reinforge.control.envs.factory import open_envs
 
         key = repr((settings.env, settings.data))

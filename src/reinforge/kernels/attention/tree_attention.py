@@ -116,14 +116,12 @@ class _Attention(torch.autograd.Function):
         # prompt, and with a program for each key head the rest of the GPU would wait for those.
         by_head = [x.new_empty(*x.shape[:2], q.shape[1] // x.shape[1], x.shape[2]) for x in (k, v)]
         ctx.launch(_key_gradients, q, k, v, grad, normalisers, means, *by_head)
-        grad_k, grad_v = (
-            x.sum(2, dtype=x.dtype) if x.shape[2] > 1 else x[:, :, 0] for x in by_head
-        )
+        sums = [x.sum(2, dtype=x.dtype) if x.shape[2] > 1 else x[:, :, 0] for x in by_head]
         grad_sinks = None
         if sinks is not None:
             shares = torch.exp2(sinks[:, None] * LOG2_E.value - normalisers[:, : len(q)])
             grad_sinks = -(shares * means[:, : len(q)]).sum(1)
-        return grad_q, grad_k, grad_v, grad_sinks, None
+        return grad_q, *sums, grad_sinks, None
 
 
 @triton.jit

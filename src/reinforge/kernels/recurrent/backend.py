@@ -23,7 +23,7 @@ warnings.filterwarnings("ignore", "Triton is not supported on current platform",
 def choose_recurrence(
     device: torch.device, dtype: torch.dtype, shapes: Sequence[RecurrenceShape]
 ) -> Recurrence:
-    """Each tuned kernel that agrees with its plain twin on all of `shapes`, and else the twin."""
+    """Each tuned kernel that agrees with the plain one on all of `shapes`; else the plain."""
     plain = Recurrence()
     step, scan = _candidates(device, dtype, shapes)
 

@@ -75,7 +75,7 @@ def _sharded(network: Network, mesh: DeviceMesh) -> Any:
             module, mesh=mesh, reshard_after_forward=module is not root, ignored_params=whole
         )
         unit.set_reshard_after_backward(module is not root, recurse=False)
-        unit.set_reduce_scatter_unused_params(True, recurse=False)  # such as an idle expert's
+        unit.set_reduce_scatter_unused_params(True, recurse=False)  # such as an unused expert's
         # A sum, and not a mean: the loss's weights are those of the whole batch.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
@@ -89,7 +89,7 @@ def _without_views(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
 
 
 def _layers(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
-    """Those that share no parameter with another part."""
+    """The layers that share no parameter with another part."""
     for child in module.children():
         if not isinstance(child, GradientCheckpointingLayer):
             yield from _layers(child, uses)

@@ -15,7 +15,7 @@ _PATIENCE = timedelta(hours=4)
 
 
 def listen(host: str) -> distributed.TCPStore:
-    """The first learner's meeting point. Given no socket, it would listen on every address."""
+    """The store that the others join. Given no socket, it would listen on every address."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     server = socket.create_server((host, 0), family=family)
     return distributed.TCPStore(
@@ -41,7 +41,6 @@ def join(rank: int, hosts: Sequence[str], port: int, on_gpus: bool) -> None:
         world_size=len(hosts),
         timeout=_PATIENCE,
     )
-    for device in (
-        ("cpu", "cuda") if on_gpus else ("cpu",)
-    ):  # connect now, while the wait is bounded
+    # Connect now, while the wait is bounded.
+    for device in ("cpu", "cuda") if on_gpus else ("cpu",):
         distributed.all_reduce(torch.zeros(1, device=device))

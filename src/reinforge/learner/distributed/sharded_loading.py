@@ -41,19 +41,14 @@ class _Metadata:
     def completes(self, model: nn.Module) -> bool:
         """Not where loading unties weights, or an adapter keeps tensors outside its state."""
         built, tables = _Metadata.of(model), ("_parameters", "_buffers")
-        loose = [
-            v for module in model.modules() for k, v in vars(module).items() if k not in tables
-        ]
+        loose = [v for part in model.modules() for k, v in vars(part).items() if k not in tables]
         lacks = any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves(loose))
-        return (
-            built.shapes == self.shapes
-            and built.buffers.keys() == self.buffers.keys()
-            and not lacks
-        )
+        is_alike = built.shapes == self.shapes and built.buffers.keys() == self.buffers.keys()
+        return is_alike and not lacks
 
 
 def load_whole(source: ModelSource, hardware: Hardware, seed: int, trains: bool = True) -> Any:
-    """On the CPU, but for a 4-bit base, which is made on its device."""
+    """Load on the CPU, unless the base has 4 bits, which are made on its device."""
     cpu = replace(hardware, device=torch.device("cpu"))
     return load_model(source, hardware if quantized(source, trains) else cpu, seed, trains)
 

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class ShardedRanks(SingleRank):
-    """The learners have met already (`meeting.join`). Each holds all of the heads, which are small.
+    """It is made after `rendezvous.join`. Each learner holds all of the heads, which are small.
 
     Only a trunk's passes need all learners at once, and they differ in which they need and how
     many. So before each, all say which trunks they want next, and any that does not want one fills
@@ -53,19 +53,16 @@ class ShardedRanks(SingleRank):
             raise UserError(f"A model cannot be sharded on {kind}. Set cluster.learners=1.")
         if kind == "cuda":
             torch.cuda.set_device(hardware.device.index or 0)
-        self._mesh = DeviceMesh.from_group(
-            cast("distributed.ProcessGroup", distributed.group.WORLD), kind
-        )
-        self._longest = longest
+        world = cast("distributed.ProcessGroup", distributed.group.WORLD)
+        self._mesh, self._longest = DeviceMesh.from_group(world, kind), longest
         wrapper = load_scattered(source, hardware, seed, frozen, self._mesh)
         network = network_of(wrapper, source, hardware)
         self._origins[network] = source, seed
         return network
 
     def register(self, networks: Mapping[str, Network]) -> None:
-        self._trunks = {
-            k: ShardedNetwork(net, self._mesh, self._longest) for k, net in networks.items()
-        }
+        for label, network in networks.items():
+            self._trunks[label] = ShardedNetwork(network, self._mesh, self._longest)
 
     def share(self, items: Sequence[T], turns_of: Callable[[T], Iterable[Segment]]) -> Sequence[T]:
         return divide(items, turns_of, self._count)[self._rank]

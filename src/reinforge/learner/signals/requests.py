@@ -1,4 +1,4 @@
-"""From signals on episodes to turns in front of models, and from their values back to episodes."""
+"""Which model reads which turn for each signal, and the values that result, by episode."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -78,9 +78,8 @@ class RequestTable:
             if model is None or shown is None:
                 return []
             columns.append([ModelTurn(model, turn) for turn in self._turns(shown, signal.at)])
-        return [
-            SignalRequest(name, first, tuple(rest)) for first, *rest in zip(*columns, strict=True)
-        ]
+        turns = zip(*columns, strict=True)
+        return [SignalRequest(name, first, tuple(rest)) for first, *rest in turns]
 
     def _turns(self, episode: Episode, at: Moment) -> Sequence[Segment]:
         if at == "before":

@@ -17,6 +17,7 @@ from reinforge.learner.signals.multi_model import compare
 from reinforge.learner.signals.requests import ModelTurn, SignalRequest, Values
 
 K = TypeVar("K", bound=Hashable)
+_States = dict[ModelTurn, Tensor]
 _STATES = "<states>"
 
 
@@ -38,7 +39,7 @@ class SignalRunner:
 
     @torch.no_grad()
     def measure(self, requests: Sequence[SignalRequest], signals: Mapping[str, Signal]) -> Values:
-        """Any number of asks, without gradients."""
+        """Any number of requests, without gradients."""
         values: Values = {}
         for batch in self.micro_batches(requests):
             values |= self(batch, signals)
@@ -64,33 +65,25 @@ class SignalRunner:
             turns = list(dict.fromkeys(req.place.turn for req in group))
             needs = dict(sources[req] for req in group)
             passes[model] = ForwardPass(self._models.networks[model], turns, needs, model == POLICY)
-        outputs = self._ranks.forward({model: group.trunk for model, group in passes.items()})
-        scored = {model: group.values(outputs.pop(model)) for model, group in passes.items()}
+        outputs = self._ranks.forward({model: run.trunk for model, run in passes.items()})
+        scored = {model: run.values(outputs.pop(model)) for model, run in passes.items()}
         return {req: scored[req.place.model][req.place.turn][sources[req][0]] for req in requests}
 
-    def _beside(self, requests: Sequence[SignalRequest]) -> dict[ModelTurn, Tensor]:
+    def _beside(self, requests: Sequence[SignalRequest]) -> _States:
         places = dict.fromkeys(place for req in requests for place in req.beside)
-        if not places:
-            return {}
-        values = self.measure(
-            [SignalRequest(_STATES, place) for place in places], {_STATES: Signal()}
-        )
+        hidden = [SignalRequest(_STATES, place) for place in places]
+        values = self.measure(hidden, {_STATES: Signal()})
         return {req.place: value for req, value in values.items()}
 
     def _derive(
-        self,
-        signal: Signal,
-        requests: list[SignalRequest],
-        states: Tensor,
-        beside: Mapping[ModelTurn, Tensor],
+        self, signal: Signal, requests: list[SignalRequest], states: Tensor, beside: _States
     ) -> Tensor:
-        model_set = self._models
         if signal.head:
-            detach = model_set.aux_spec.heads[signal.head].detach
-            return model_set.heads[signal.head](states.detach() if detach else states)
+            detach = self._models.aux_spec.heads[signal.head].detach
+            return self._models.heads[signal.head](states.detach() if detach else states)
         columns = zip(*(req.beside for req in requests), strict=True)
         others = [torch.cat([beside[place] for place in column]) for column in columns]
-        networks = [model_set.networks[model] for model in _models(requests[0])]
+        networks = [self._models.networks[model] for model in _models(requests[0])]
         return compare(signal, [req.place.turn for req in requests], networks, [states, *others])
 
 

@@ -15,7 +15,7 @@ from reinforge.kernels.trial import passes_trial
 from reinforge.models.attention.decoding import DecodingAttention
 from reinforge.models.attention.interface import Attend, DecodeBatch, LayerShape, Rule
 from reinforge.models.attention.tiles import TreeAttention
-from reinforge.models.attention.trials import decode_results, tree_results
+from reinforge.models.attention.trials import DecodeKernel, TreeKernel, decode_results, tree_results
 from reinforge.models.devices import Hardware
 from reinforge.models.tree import Branch
 
@@ -26,8 +26,8 @@ log = logging.getLogger("reinforge")
 class AttentionBackend:
     """Each makes one `Attend` for a pass, which all layers then call with the whole cache."""
 
-    tree: Callable[[Sequence[Branch], torch.device], Attend] = TreeAttention
-    decode: Callable[[DecodeBatch], Attend] = DecodingAttention
+    tree: TreeKernel = TreeAttention
+    decode: DecodeKernel = DecodingAttention
     capturable: bool = False  # `decode` never reads a tensor on the host, so a graph can hold it
 
 
@@ -51,19 +51,12 @@ def tried_backend(
     hardware: Hardware, layers: Sequence[LayerShape], tries_tree: bool = True
 ) -> AttentionBackend:
     """Tries each Triton kernel on every kind of layer."""
-    backend = AttentionBackend()
+    backend, plain = AttentionBackend(), TreeAttention
     if _passes("decoding attention", decode_results, _decode, backend.decode, hardware, layers):
         backend = replace(backend, decode=_decode, capturable=True)
-    if tries_tree and _passes(
-        "tree attention", tree_results, _tree, backend.tree, hardware, layers
-    ):
+    if tries_tree and _passes("tree attention", tree_results, _tree, plain, hardware, layers):
         backend = replace(backend, tree=_tree)
     return backend
-
-
-def triton_backend() -> AttentionBackend:
-    """Both Triton kernels, untried. On a CPU they run in Triton's interpreter."""
-    return AttentionBackend(_tree, _decode, capturable=True)
 
 
 def decode_in_c(batch: DecodeBatch) -> Attend:

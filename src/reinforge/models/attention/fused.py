@@ -36,9 +36,8 @@ class FusedTreeAttention:
         self._slots = torch.from_numpy(slots).to(device)
         self._ranks = np.argsort(order).repeat([branch.new for branch in branches])
         self._positions = positions(branches)
-        self._ahead = np.concatenate(
-            [np.zeros(b.new, dtype=np.int64) if b.ahead is None else b.ahead for b in branches]
-        )
+        ahead = [np.zeros(b.new, dtype=np.int64) if b.ahead is None else b.ahead for b in branches]
+        self._ahead = np.concatenate(ahead)
         self._masks: dict[tuple[int | None, bool], TreeMask] = {}
 
     def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:

@@ -12,14 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reinforge.models.attention.interface import (
-    Rule,
-    additive,
-    attend,
-    is_fused,
-    scores_of,
-    with_sinks,
-)
+from reinforge.models.attention import interface
+from reinforge.models.attention.interface import Rule, additive, scores_of, with_sinks
 from reinforge.models.tree import Branch, shared_length
 
 _KEPT_MASK_ENTRIES = 2**23  # below this in all, masks are built once for all layers
@@ -110,9 +104,8 @@ def _tile(pieces: list[_Piece], start: int, device: torch.device) -> Tile:
     positions = np.concatenate([piece.positions for piece in pieces])[:, None]
     last_positions = np.concatenate([piece.last_positions for piece in pieces])[:, None]
     arrays = keys, key_positions, positions, last_positions, branch, on_path
-    return Tile(
-        slice(start, start + len(branch)), *(torch.from_numpy(a).to(device) for a in arrays)
-    )
+    tensors = (torch.from_numpy(array).to(device) for array in arrays)
+    return Tile(slice(start, start + len(branch)), *tensors)
 
 
 def _heads_first(x: Tensor) -> Tensor:
@@ -153,8 +146,8 @@ class _Tiled(torch.autograd.Function):
         out, normalisers = q.new_empty(*q.shape[:2], v.shape[2]), []
         for tile, mask in tree.tiles(rule, q.dtype):
             tile_q, tile_k, tile_v = operands_of(tile, q, k, v)
-            if is_fused(q, v, rule):
-                result, normaliser = attend(tile_q, tile_k, tile_v, mask, rule)
+            if interface.is_fused(q, v, rule):
+                result, normaliser = interface.attend(tile_q, tile_k, tile_v, mask, rule)
                 if sinks is not None:
                     result = with_sinks(result, normaliser, sinks[:, None])
                     # The kernel's backward pass is then right, as if a sink were one more key.

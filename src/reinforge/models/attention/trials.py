@@ -1,4 +1,4 @@
-"""Small random problems on which a tuned kernel must give its plain twin's results."""
+"""Small random problems on which a tuned kernel must give the plain kernel's results."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,15 +12,14 @@ from reinforge.models.attention.interface import Attend, DecodeBatch, LayerShape
 from reinforge.models.devices import Hardware
 from reinforge.models.tree import Branch
 
+TreeKernel = Callable[[Sequence[Branch], torch.device], Attend]
+DecodeKernel = Callable[[DecodeBatch], Attend]
 _WINDOW = 150  # a layer's is cut to this, so that it ends within the problem
 _NO_LAYER: Any = None
 
 
 def tree_results(
-    kernel: Callable[[Sequence[Branch], torch.device], Attend],
-    shape: LayerShape,
-    hardware: Hardware,
-    dtype: torch.dtype,
+    kernel: TreeKernel, shape: LayerShape, hardware: Hardware, dtype: torch.dtype
 ) -> list[Tensor]:
     """The output and all gradients, computed in `dtype`, on a tree with a fork and an image."""
     ahead = np.zeros(270, dtype=np.int64)
@@ -40,10 +39,7 @@ def tree_results(
 
 @torch.no_grad()
 def decode_results(
-    kernel: Callable[[DecodeBatch], Attend],
-    shape: LayerShape,
-    hardware: Hardware,
-    dtype: torch.dtype,
+    kernel: DecodeKernel, shape: LayerShape, hardware: Hardware, dtype: torch.dtype
 ) -> list[Tensor]:
     """The output for a group of three, a lone row and a row of padding, in a scattered cache."""
     lengths, shared = [281, 560, 315, 40, 1], [280, 280, 280, 0, 0]

@@ -38,7 +38,7 @@ class ImageProcessor:
             default = AutoProcessor.from_pretrained(self._name, **self._loading)
             known = {*default.to_dict(), *default.image_processor.to_dict()}
             known |= default.image_processor.valid_kwargs.__annotations__.keys()
-        for key in self._options.keys() - known:
+        if key := min(self._options.keys() - known, default=None):
             raise UserError(f"Unknown setting model.processor.{key}. {suggest(key, known)}")
         if not self._options:
             return default
@@ -71,11 +71,11 @@ class ImageProcessor:
         return "".join(p if isinstance(p, str) else self.expansion(p)[0] for p in pieces)
 
     def with_image_ids(self, ids: Sequence[int], keys: Sequence[int]) -> list[int]:
-        """The ids of an expanded text, with a stand-in in each of its images' places."""
+        """The ids of an expanded text, with a virtual id at each of its images' tokens."""
         rows = [image_id(key, row) for key in keys for row in range(self.expansion(key)[1])]
         if Counter(ids)[self.token_id] != len(rows):
             raise UserError(
-                f"the text has a {self.placeholder} that is no image's. Take it out of the text."
+                f"the text has a {self.placeholder} with no image behind it. Remove it."
             )
         left = iter(rows)
         return [next(left) if token == self.token_id else token for token in ids]

@@ -85,7 +85,7 @@ class ActivationCache:
         return record
 
     def rows_of(self, ids: np.ndarray, branches: Sequence[Branch]) -> np.ndarray | None:
-        """Those of a tree's tokens, if all of it is in the cache."""
+        """The rows of a tree's tokens, if all of them are in the cache."""
         if self._stamp != self._weights():
             return None
         rows: list[int] = []
@@ -118,7 +118,7 @@ class ActivationCache:
 
 
 def groups_by_token(body: nn.Module, forward: Callable[[], object], tokens: int) -> list[Layers]:
-    """Those that a pass runs once, on all its tokens in order: not a mixture's experts."""
+    """The groups of layers that a pass runs once on all its tokens, unlike routed experts."""
     groups = [group for group in projection_groups(body) if all(map(uses_cpu_kernel, group))]
     inputs = defaultdict[nn.Module, list[Tensor]](list)
     with torch.no_grad(), ExitStack() as hooks:
@@ -131,8 +131,7 @@ def groups_by_token(body: nn.Module, forward: Callable[[], object], tokens: int)
         once = all(len(inputs[layer]) == 1 for layer in group)
         # Copying a wide output costs more than computing it from a narrow input.
         narrow = any(16 * layer.in_features <= layer.out_features for layer in group)
-        return (
-            once and not narrow and all(x is seen[0] and x.shape[:-1] == (1, tokens) for x in seen)
-        )
+        is_whole = all(x is seen[0] and x.shape[:-1] == (1, tokens) for x in seen)
+        return once and not narrow and is_whole
 
     return list(filter(suits, groups))

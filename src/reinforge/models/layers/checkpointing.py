@@ -19,10 +19,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 def checkpoint_layers(model: nn.Module, offload: bool = False) -> None:
     """With `offload`, the inputs wait in the host's memory. A later call may change that."""
     for layer in _layers(model):
-        forward = layer.forward
-        layer.forward = _Recomputed(
-            forward.forward if isinstance(forward, _Recomputed) else forward, offload
-        )
+        plain = layer.forward.forward if isinstance(layer.forward, _Recomputed) else layer.forward
+        layer.forward = _Recomputed(plain, offload)
 
 
 def is_checkpointed(model: nn.Module, *, offloaded: bool = False) -> bool:
@@ -46,16 +44,15 @@ class _Recomputed:
         # The second run comes after the caller's `with` blocks have ended, or in another thread.
         context = contextvars.copy_context()
 
-        def run(hidden: Any) -> Any:
-            return context.copy().run(self.forward, hidden, *rest, **options)
+        # The layers share all but the hidden states, so offloading the rest would free nothing.
+        hidden, rest = args[:1], args[1:]
 
-        if not args:  # the hidden states are among the options
-            return checkpoint(
-                lambda: context.copy().run(self.forward, **options), use_reentrant=False
-            )
-        rest = args[1:]  # these are shared by the layers, so moving them would free nothing
-        with saved_tensors_hooks(_to_host, _from_host) if self.offload else nullcontext():
-            return checkpoint(run, args[0], use_reentrant=False)
+        def run(*states: Any) -> Any:
+            return context.copy().run(self.forward, *states, *rest, **options)
+
+        offloads = self.offload and bool(hidden)  # else they are among the options
+        with saved_tensors_hooks(_to_host, _from_host) if offloads else nullcontext():
+            return checkpoint(run, *hidden, use_reentrant=False)
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:

@@ -23,9 +23,8 @@ class Lora(NamedTuple):
     @staticmethod
     def of(a: Tensor, b: Tensor, scale: float, count: int) -> "Lora":
         """From PEFT's layout: [experts x rank, inputs] and [outputs, rank x experts]."""
-        return Lora(
-            a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1), scale
-        )
+        b = b.unflatten(1, (-1, count)).permute(2, 0, 1)
+        return Lora(a.unflatten(0, (count, -1)), b, scale)
 
 
 def grouped_forward(

@@ -14,15 +14,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from reinforge.kernels.four_bit import quantize
 from reinforge.kernels.trial import passes_trial
 from reinforge.models.devices import Hardware
+from reinforge.models.layers import experts_weights
 from reinforge.models.layers.experts import Lora, factored_forward, grouped_forward
-from reinforge.models.layers.experts_weights import (
-    expand_experts,
-    experts_in,
-    is_quantized,
-    projections,
-    register_four_bit,
-    stack_of,
-)
+from reinforge.models.layers.experts_weights import experts_in, is_quantized, projections, stack_of
 
 LOOP, TRITON = "reinforge_loop", "reinforge_triton"  # names in transformers' experts interface
 ALL_EXPERTS_FUNCTIONS.register(LOOP, partial(grouped_forward, triton=False))
@@ -80,12 +74,13 @@ def agrees(experts: Any, form: str, ranks: Mapping[str, int], hardware: Hardware
             lora[name] = Lora.of(a, b, rank**-0.5, _COUNT)
         if is_quantized(experts):
             for name in projections(small):
-                register_four_bit(small, name, quantize(stack_of(small, name), "nf4"))  # type: ignore[arg-type]
+                rounded = quantize(stack_of(small, name), "nf4")  # type: ignore[arg-type]
+                experts_weights.register_four_bit(small, name, rounded)
         found = []
         for tokens in _TOKENS:
             x, shares = random(tokens, _WIDTH, dtype=hardware.dtype), random(tokens, 2)
             index = torch.rand(tokens, _COUNT - 1, generator=generator).topk(2).indices + 1
-            routed = x, index.to(hardware.device), shares  # the first expert is idle
+            routed = x, index.to(hardware.device), shares  # the first expert gets no token
             with hardware.autocast():
                 if tuned:
                     y = ALL_EXPERTS_FUNCTIONS[form](small, *routed, lora=lora)
@@ -116,7 +111,7 @@ def _small(experts: Any, random: Callable[..., Tensor]) -> Any:
 
 def _eager(small: Any, lora: Mapping[str, Lora], routed: tuple[Tensor, ...]) -> Tensor:
     """The class's own loop over experts, with W + BA as its weights."""
-    expand_experts(small)
+    experts_weights.expand_experts(small)
     whole = copy.copy(small)
     whole._parameters = small._parameters.copy()
     for name, (a, b, scale) in lora.items():

@@ -12,6 +12,8 @@ from reinforge.models.attention.backend import LayerShape
 from reinforge.models.attention.interface import Attend
 from reinforge.models.layers.projections import Layers, Projection
 
+Projections = Mapping[Layers, Projection]
+LayerShapes = Mapping[nn.Module, LayerShape]
 # By exact name: a relative may differ only at positions beyond any trial's.
 _BODIES = {"LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", "Qwen3MoeModel"}
 
@@ -32,7 +34,7 @@ def _gate(x: Tensor) -> Tensor:
 
 
 class Operators(NamedTuple):
-    """Those between a layer's matrix products."""
+    """The elementwise operations between a layer's matrix products."""
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -45,11 +47,7 @@ IN_C = Operators(decoding_cpu.rms_norm, decoding_cpu.rotate, decoding_cpu.gate)
 
 class FusedLayer:
     def __init__(
-        self,
-        layer: Any,
-        shape: LayerShape,
-        projections: Mapping[Layers, Projection],
-        operators: Operators,
+        self, layer: Any, shape: LayerShape, projections: Projections, operators: Operators
     ) -> None:
         self._attention = attention = layer.self_attn
         self._shape, self._mlp, self._operators = shape, layer.mlp, operators
@@ -92,11 +90,7 @@ def rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 class FusedTrunk:
     def __init__(
-        self,
-        body: Any,
-        shapes: Mapping[nn.Module, LayerShape],
-        projections: Mapping[Layers, Projection],
-        operators: Operators,
+        self, body: Any, shapes: LayerShapes, projections: Projections, operators: Operators
     ) -> None:
         self._body = body
         self.layers = [
@@ -104,7 +98,7 @@ class FusedTrunk:
         ]
 
     @staticmethod
-    def fits(body: Any, projections: Mapping[Layers, Projection]) -> bool:
+    def fits(body: Any, projections: Projections) -> bool:
         """Not under an adapter that changes a layer or a norm in another way than LoRA does."""
         if type(body).__name__ not in _BODIES:
             return False

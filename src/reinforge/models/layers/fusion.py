@@ -42,9 +42,8 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         (grad,), (gate, up) = grads, ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad, gate).mul_(up), nn.functional.silu(gate).mul_(
-            grad
-        )
+        gate_grad = torch.ops.aten.silu_backward(grad, gate).mul_(up)
+        return gate_grad, nn.functional.silu(gate).mul_(grad)
 
 
 def _norm(self: Any, x: Tensor) -> Tensor:

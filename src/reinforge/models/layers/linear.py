@@ -186,18 +186,13 @@ def output_of(layers: Hashable, compute: Callable[[], Tensor]) -> Tensor:
 
 
 @contextmanager
-def using(faster: Derived) -> Iterator[None]:
-    token = _derived.set(faster)
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _derived.reset(token)
+        variable.reset(token)
 
 
-@contextmanager
-def outputs_through(outputs: Outputs | None) -> Iterator[None]:
-    token = _outputs.set(outputs)
-    try:
-        yield
-    finally:
-        _outputs.reset(token)
+using = partial(_setting, _derived)  # takes a `Derived`
+outputs_through = partial(_setting, _outputs)  # takes an `Outputs`, or None

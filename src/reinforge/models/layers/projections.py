@@ -58,8 +58,7 @@ class Projection:
         self._bases = bases = [_base(layer) for layer in layers]
         self.sizes = [base.out_features for base in bases]
         self._factors = self._joined_factors()
-        self._packed: Packed | None = None
-        self._in_c: Callable[[Tensor], Tensor] | None = None
+        self._kernel: Callable[[Tensor], Tensor] | None = None  # holds a copy of the weights
         self._weight: Tensor | None = None
         self._input: Tensor | None = None
         self._outputs: dict[nn.Module, Tensor] = {}
@@ -76,10 +75,8 @@ class Projection:
                 return
             if self._factors:  # in 16 bits this would round small updates away
                 joined = torch.addmm(joined, self._factors[1].t(), self._factors[0].t())
-            if in_c:
-                self._in_c = partial(decoding_cpu.product, weight=joined, bias=self._bias)
-            else:
-                self._packed = Packed(joined, self._bias)
+            unpacked = partial(decoding_cpu.product, weight=joined, bias=self._bias)
+            self._kernel = unpacked if in_c else Packed(joined, self._bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The layers' outputs side by side."""
@@ -98,10 +95,9 @@ class Projection:
         return output.contiguous()
 
     def _multiply(self, x: Tensor) -> Tensor:
-        if self._in_c:
-            return self._in_c(x)
-        if self._packed and Packed.suits(x.numel() // x.shape[-1]):
-            return self._packed(x)
+        kernel = self._kernel
+        if kernel and (not isinstance(kernel, Packed) or Packed.suits(x.numel() // x.shape[-1])):
+            return kernel(x)
         x = x.to(self._dtype)
         if self._weight is not None:
             output = nn.functional.linear(x, self._weight, self._bias)

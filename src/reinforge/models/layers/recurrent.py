@@ -7,7 +7,7 @@ leaves the mixing of tokens to the caller's `Recur`. Without one, the layer's ow
 import logging
 import types
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import torch
@@ -24,22 +24,23 @@ logging.getLogger(hub_kernels.__name__).addFilter(
 )
 
 
+class ScanInputs(NamedTuple):
+    """The tensors of each token, as `kernels.recurrent.recurrence` defines them."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    log_decay: Tensor
+    beta: Tensor | None = None
+
+
 class Recur(Protocol):
     """Knows which token precedes each one, and the states that the first ones start from."""
 
     def convolve(self, conv: nn.Conv1d, x: Tensor) -> Tensor:
         """A causal convolution of each channel of [tokens, channels]."""
 
-    def scan(
-        self,
-        layer: nn.Module,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        log_decay: Tensor,
-        beta: Tensor | None,
-    ) -> Tensor:
-        """The recurrence of `kernels.recurrence`."""
+    def scan(self, layer: nn.Module, inputs: ScanInputs) -> Tensor: ...
 
 
 def _short_convolution(layer: Any, x: Tensor, recur: Recur) -> Tensor:
@@ -69,7 +70,7 @@ def _gated_delta_net(
     log_decay = -layer.A_log.float().exp() * functional.softplus(rate.float() + layer.dt_bias)
     v = v.unflatten(1, (-1, layer.head_v_dim))
     q, k = (q * layer.head_k_dim**-0.5).to(v.dtype), k.to(v.dtype)
-    output = recur.scan(layer, q, k, v, log_decay, strength.sigmoid())
+    output = recur.scan(layer, ScanInputs(q, k, v, log_decay, strength.sigmoid()))
     gated = layer.norm(*(y.reshape(-1, layer.head_v_dim) for y in (output, gate)))
     return layer.out_proj(gated.reshape(1, len(output), -1))
 
@@ -84,7 +85,7 @@ def _mamba2(layer: Any, x: Tensor, recur: Recur) -> Tensor:
     v = v.unflatten(1, (layer.num_heads, -1))
     step = functional.softplus(step.float() + layer.dt_bias).clamp(*layer.time_step_limit)
     log_decay = -layer.A_log.float().exp() * step
-    output = recur.scan(layer, q, k, (v * step[..., None]).to(v.dtype), log_decay, None)
+    output = recur.scan(layer, ScanInputs(q, k, (v * step[..., None]).to(v.dtype), log_decay))
     output = torch.addcmul(output.float(), v, layer.D[:, None].float()).flatten(1)
     return layer.out_proj(layer.norm(output[None], gate[None]).to(x.dtype))
 

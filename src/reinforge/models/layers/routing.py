@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -84,7 +84,7 @@ def install_routing(body: Any) -> int:
     layer: Any
     router: Any
     for layer in (m for m in body.modules() if isinstance(m, GradientCheckpointingLayer)):
-        layer.routers = tuple(m for m in layer.modules() if _is_router(m))
+        layer.routers = tuple(m for m in layer.modules() if type(m).__name__.endswith("Router"))
         layer.forward = types.MethodType(_layer_forward, layer)
         for router in layer.routers:
             router.number, router.expert_count, router.route = count, experts, None
@@ -96,10 +96,6 @@ def install_routing(body: Any) -> int:
             "model. Unset it."
         )
     return count
-
-
-def _is_router(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Router")
 
 
 def replaying(

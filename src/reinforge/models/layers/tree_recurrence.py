@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.kernels.recurrent.recurrence import Recurrence
+from reinforge.models.layers.recurrent import ScanInputs
 from reinforge.models.tree import Branch
 
 NO_PARENT = -1
@@ -67,20 +68,11 @@ class TreeRecurrence:
             total = total + conv.bias
         return total.to(x.dtype).index_select(0, places)
 
-    def scan(
-        self,
-        layer: nn.Module,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        log_decay: Tensor,
-        beta: Tensor | None,
-    ) -> Tensor:
+    def scan(self, layer: nn.Module, inputs: ScanInputs) -> Tensor:
+        _, k, v, _, beta = inputs
         lengths = [self._lengths[level].tolist() for level in self._levels]
         sizes = list(map(sum, lengths))
-        qs, ks, vs, decays = (
-            x.index_select(0, self._order).split(sizes) for x in (q, k, v, log_decay)
-        )
+        qs, ks, vs, decays = (x.index_select(0, self._order).split(sizes) for x in inputs[:4])
         betas = None if beta is None else beta.index_select(0, self._order).split(sizes)
         states = self._initial(layer, (v.shape[1], k.shape[2], v.shape[2]))
         outputs, finals = [], list[Tensor]()

@@ -14,12 +14,8 @@ from reinforge.config.settings.model import LORA_VARIANTS, Adapter, can_reach_ex
 from reinforge.core.errors import UserError, suggest
 from reinforge.models.files.download import fetching
 from reinforge.models.files.source import ModelSource
-from reinforge.models.layers.experts_weights import (
-    expand_experts,
-    experts_in,
-    is_quantized,
-    projections,
-)
+from reinforge.models.layers import experts_weights
+from reinforge.models.layers.experts_weights import experts_in, is_quantized, projections
 from reinforge.models.loading.quantization import quantized
 
 _VIRTUAL = "it puts virtual tokens before the prompt, which sampling and scoring by ids do not see"
@@ -48,13 +44,8 @@ _IN_STACK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": 
 _ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 # PEFT refuses LoRA on their `out_proj`, whose weight a fused kernel may read directly.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
-_LORA_INITS = (
-    True,
-    "gaussian",
-    "orthogonal",
-    "pissa",
-    "olora",
-)  # the rest read data, or are random
+# The other initialisations read data, or are random.
+_LORA_INITS = (True, "gaussian", "orthogonal", "pissa", "olora")
 
 
 def with_adapter(model: Any, source: ModelSource, weights: bool = True) -> Any:
@@ -110,7 +101,7 @@ def merged(model: Any) -> Any:
 
     base = model.get_base_model()
     is_rounded = any(map(is_quantized, experts_in(base)))
-    expand_experts(base)
+    experts_weights.expand_experts(base)
     if getattr(base, "hf_quantizer", None):
         is_rounded = True
         base.dequantize()
@@ -173,7 +164,7 @@ def _options(settings: Adapter) -> dict[str, Any]:
     if settings.experts and not can_reach_experts(settings.model_dump()):
         raise UserError(
             "model.adapter.experts: only lora and rslora reach a mixture's experts, with their "
-            "usual start and no bias. Unset it, or choose one of those."
+            "default initialisation and no bias. Unset it, or choose one of those."
         )
     for name, value in settings.model_dump(exclude={"name", "experts"}, exclude_none=True).items():
         key = f"model.adapter.{name}"
@@ -244,8 +235,8 @@ def _targets(model: Any, source: ModelSource, settings: Adapter) -> dict[str, An
         for ending in settings.targets or ():
             if reached[ending] and not settings.experts and not named([ending]):
                 raise UserError(
-                    f"model.adapter.targets: {ending!r} is a weight of the experts, which only "
-                    "lora and rslora reach, with model.adapter.experts=true. Choose so, or drop it."
+                    f"model.adapter.targets: {ending!r} is a weight of the experts. Remove it, or "
+                    "use lora or rslora with model.adapter.experts=true."
                 )
         if unknown := [e for e in settings.targets or () if not (named([e]) or reached[e])]:
             hint = suggest(unknown[0], {n.rpartition(".")[2] for n in _default(model, layers, "")})
@@ -316,11 +307,9 @@ def _check_trained(config: Any, source: ModelSource) -> None:
         raise UserError(f"{source.adapter} is a {config.peft_type.value.lower()} adapter, {advice}")
     for name, value in ({"use_dora": False, "use_rslora": False} | _options(settings)).items():
         if name not in _TARGETS and getattr(config, name, value) != value:
-            name, stored = (
-                {"r": "rank", "lora_alpha": "alpha"}.get(name, name),
-                getattr(config, name),
-            )
-            raise UserError(f"{source.adapter} is an adapter with {name} = {stored}, {advice}")
+            ours = {"r": "rank", "lora_alpha": "alpha"}.get(name, name)
+            stored = getattr(config, name)
+            raise UserError(f"{source.adapter} is an adapter with {ours} = {stored}, {advice}")
 
 
 def _check_bits(source: ModelSource, is_lora: bool, init: Any) -> None:

@@ -27,9 +27,8 @@ def padding_id(tokenizer: Any) -> int | None:
 
 def refuse_unless_classifier(source: ModelSource) -> None:
     kind, fits = source.config.model_type, not (source.vision or source.config.is_encoder_decoder)
-    if not (fits and kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES) or not hasattr(
-        _skeleton(source), "score"
-    ):
+    fits = fits and kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    if not (fits and hasattr(_skeleton(source), "score")):
         raise UserError(
             f"{source.settings.name} cannot become a reward model: transformers has no classifier "
             f"that reads the last token of a {kind} model. Choose a causal text model."
@@ -48,9 +47,8 @@ def save_reward_model(
     classifier, model = _skeleton(source), merged(model) if source.has_adapter else model
     setattr(classifier.config, LAYOUT, "chat" if chat.is_templated("") else "closed")
     setattr(classifier, classifier.base_model_prefix, model.base_model)
-    classifier.score.weight = torch.nn.Parameter(
-        head.matrix[:1].detach().to(model.dtype, copy=True)
-    )
+    weight = head.matrix[:1].detach().to(model.dtype, copy=True)
+    classifier.score.weight = torch.nn.Parameter(weight)
     average_into(classifier, ((name, _load(name)) for name in average_with))
     classifier.save_pretrained(folder)
     padded = copy.deepcopy(source.tokenizer)
@@ -64,9 +62,8 @@ def average_into(model: Any, others: Iterable[tuple[str, Any]]) -> None:
     ours = dict(model.named_parameters())
     for count, (name, other) in enumerate(others, 2):
         theirs = dict(other.named_parameters())
-        if odd := {(k, p.shape) for k, p in ours.items()} ^ {
-            (k, p.shape) for k, p in theirs.items()
-        }:
+        shapes = [{(k, p.shape) for k, p in named.items()} for named in (ours, theirs)]
+        if odd := shapes[0] ^ shapes[1]:
             raise UserError(
                 f"{name} cannot be averaged with the first model: they differ in {min(odd)[0]}. "
                 "Average runs that began from one model."

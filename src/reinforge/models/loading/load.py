@@ -23,30 +23,13 @@ from reinforge.models.layers.experts_weights import experts_in, quantizing_exper
 from reinforge.models.layers.fusion import fuse
 from reinforge.models.layers.linear import has_cpu_kernels, install_kernels
 from reinforge.models.layers.routing import install_routing
-from reinforge.models.loading.adapters import merged, with_adapter
-from reinforge.models.loading.quantization import (
-    finish_loading,
-    loading_options,
-    quantized,
-    refuse_unused_bits,
-)
+from reinforge.models.loading import quantization
+from reinforge.models.loading.adapters import with_adapter
 from reinforge.models.networks.network import Network, trainable
 from reinforge.models.networks.probe import choose_path
 from reinforge.models.networks.seq2seq import Seq2SeqNetwork
 from reinforge.models.networks.vision import VisionNetwork, vision_parameters
 from reinforge.runs.allocator import keep_freed_memory
-
-__all__ = [
-    "WEIGHTS_FILE",
-    "inner",
-    "load_model",
-    "load_network",
-    "load_published",
-    "load_trained",
-    "merged",
-    "network_of",
-    "skeleton",
-]
 
 WEIGHTS_FILE = "model.safetensors"  # in a checkpoint: the trained parameters, by their own names
 
@@ -95,10 +78,10 @@ def load_model(source: ModelSource, hardware: Hardware, seed: int, trains: bool 
     gives the parameters that a checkpoint holds.
     """
     transformers.utils.logging.disable_progress_bar()  # a worker has not opened the model itself
-    kind = quantized(source, trains).experts
-    rounding = (
-        quantizing_experts(kind) if kind and experts_in(_meta_model(source)) else nullcontext()
-    )
+    kind = quantization.quantized(source, trains).experts
+    has_experts = kind and experts_in(_meta_model(source))
+    rounding = quantizing_experts(kind) if kind and has_experts else nullcontext()
+    options = source.base_options | quantization.loading_options(source, hardware)
     with fetching(source.base), rounding, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="You passed `quantization_config`")
         model, report = source.auto_class.from_pretrained(
@@ -107,14 +90,14 @@ def load_model(source: ModelSource, hardware: Hardware, seed: int, trains: bool 
             device_map={"": hardware.device},
             use_safetensors=True,
             output_loading_info=True,
-            **source.base_options | loading_options(source, hardware) | _attention(source),
+            **options | _attention(source),
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{source.base} lacks weights that a language model needs, such as "
             f"{missing[0]}. Choose a model that was saved with its output layer."
         )
-    finish_loading(model, source, hardware)
+    quantization.finish_loading(model, source, hardware)
     with torch.random.fork_rng():
         torch.manual_seed(derive_seed(seed, "adapter"))
         model = _with_trained_parts(model, source)
@@ -168,7 +151,7 @@ def _meta_model(source: ModelSource) -> Any:
             trust_remote_code=source.settings.trust_remote_code,
             **_attention(source),
         )
-    refuse_unused_bits(model, source)
+    quantization.refuse_unused_bits(model, source)
     return model
 
 

@@ -33,16 +33,11 @@ class Quantized:
     linear: bool = False  # all but the output layer, by bitsandbytes
     experts: Format | None = None
 
-    @staticmethod
-    def at(bits: int | None) -> "Quantized":
-        """As `model.bits` holds a checkpoint that is not quantised."""
-        return Quantized(True, "nf4") if bits else Quantized()
-
     def __bool__(self) -> bool:
         return self.linear or self.experts is not None
 
     def parameters(self, model: Any) -> list[nn.Parameter]:
-        """Of a skeleton."""
+        """The parameters of a skeleton that would be held in 4 bits."""
         head = model.get_output_embeddings()
         found: list[Any] = [
             module.weight

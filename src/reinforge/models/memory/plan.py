@@ -1,6 +1,7 @@
 """The memory plan: what a run will hold, and the settings that make it fit."""
 
 import bisect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,6 @@ from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware, host_memory
 from reinforge.models.layers.linear import has_cpu_kernels
 from reinforge.models.memory.shape import Shape
-from reinforge.models.memory.update_time import update_seconds
 from reinforge.models.memory.workload import Workload
 
 GB = 10**9
@@ -21,6 +21,12 @@ _USABLE = 0.9  # of the device; the rest is for fragmentation and other programs
 _OPTIONAL_ON_CPU = 0.5  # of the memory that a run does not need, the part that may make it faster
 _OFFLOADED = 0.25  # of the host's memory; pinned blocks are rounded up, to as much as twice that
 _FEWEST_STATES = 4
+# Round figures, whose ratios choose between ways to update. They are never measured, since a
+# resumed run must get the same plan.
+_CPU_FLOPS, _GPU_FLOPS = 2e11, 8e13
+_HOST_BYTES_PER_SECOND = 1.2e10  # PCIe 3 with 16 lanes
+_LAYER_SECONDS = 1e-3  # to start the work of one pass over one layer
+_WEIGHT_TOKENS = 64  # reading the weights once costs as much as multiplying so many tokens by them
 _RUNTIME = int(0.6 * GB)  # the libraries, or the device's context
 
 
@@ -90,9 +96,8 @@ class MemoryPlan:
         activations += 3 * states // shape.layer_count if self.activation_checkpointing else states
         logits = 4 * shape.vocabulary_count * tokens
         # Embeddings and output layer, the running layer and the next; and their gradients.
-        whole = 2 * (
-            4 * shape.vocabulary_count * shape.width_count + shape.weights // shape.layer_count
-        )
+        outer = 4 * shape.vocabulary_count * shape.width_count
+        whole = 2 * (outer + shape.weights // shape.layer_count)
         return {
             "gradients": 4 * shape.trained_count // self.shards + shape.largest_trained,
             "gathered weights": int(2 * whole * self.passes) * (self.shards > 1),
@@ -137,9 +142,8 @@ class MemoryPlan:
         if self.trains:
             lines.append(line("while updating", self.update))
             choices.append(f"{self.micro_batch_tokens} tokens per micro-batch")
-            choices.append(
-                f"activation checkpointing {'on' if self.activation_checkpointing else 'off'}"
-            )
+            switch = "on" if self.activation_checkpointing else "off"
+            choices.append(f"activation checkpointing {switch}")
             if self.optimizer_bits == 8:
                 choices.append("the optimiser's state in 8 bits")
             if self.activation_offloading:
@@ -195,7 +199,7 @@ def plan_memory(
     if not learner.micro_batch_tokens:
         enough = min(max(_enough_tokens(work, hardware), longest), batch_tokens)
         fitting = [_widened(option, enough, allowed) for option in fitting]
-    plan = min(fitting, key=lambda option: _seconds(option, work, hardware))
+    plan = min(fitting, key=lambda option: _update_seconds(option, work, hardware))
     if not work.samples:
         return plan
     if (derived := replace(plan, derived_weights=True)).sampling_peak <= usable:
@@ -222,7 +226,7 @@ def plan_memory(
 def _ways_to_update(
     plan: MemoryPlan, learner: LearnerSettings, hardware: Hardware
 ) -> list[MemoryPlan]:
-    """Those that the settings allow, from the one that holds most to the one that holds least."""
+    """The plans that the settings allow, from the one that needs most memory to the least."""
     recomputing = replace(plan, activation_checkpointing=True)
     offloading = replace(recomputing, activation_offloading=True)
     if learner.activation_offloading:
@@ -240,7 +244,7 @@ def _ways_to_update(
 
 
 def _needs_8_bits(leanest: MemoryPlan, usable: int) -> bool:
-    """They change the result, so they are chosen only where they make the difference."""
+    """8-bit moments change the result, so they are chosen only if that makes the run fit."""
     smaller = replace(leanest, optimizer_bits=8)
     return any(smaller.peak <= bound < leanest.peak for bound in (usable, leanest.limit))
 
@@ -270,15 +274,21 @@ def _widened(plan: MemoryPlan, enough: int, allowed: int) -> MemoryPlan:
     return replace(plan, micro_batch_tokens=sizes[fitting - 1]) if fitting else plan
 
 
-def _seconds(plan: MemoryPlan, batch: Workload, hardware: Hardware) -> float:
-    return update_seconds(
-        plan.shape,
-        batch,
-        hardware,
-        plan.micro_batch_tokens,
-        recomputes=plan.activation_checkpointing,
-        offloads=plan.activation_offloading,
-    )
+def _update_seconds(plan: MemoryPlan, batch: Workload, hardware: Hardware) -> float:
+    """An estimate of the trunk's time in an update. The output layer's is the same in any plan."""
+    shape, budget = plan.shape, plan.micro_batch_tokens
+    together = max((budget - batch.prompt_tokens) // max(batch.reply_tokens, 1), 1)
+    parts = math.ceil(batch.replies / together)  # of a group; each computes the prompt again
+    group = parts * batch.prompt_tokens + batch.replies * batch.reply_tokens
+    tokens = batch.prompts * group
+    micro_batches = batch.prompts * parts / max(budget // max(group, 1), 1)
+    # Forward, backward to the inputs, and backward to whichever weights are trained.
+    passes = 2 + min(shape.trained_count / shape.product_count, 1) + plan.activation_checkpointing
+    per_token = 2 * shape.product_count / (_CPU_FLOPS if hardware.is_cpu else _GPU_FLOPS)
+    per_micro_batch = shape.layer_count * _LAYER_SECONDS + _WEIGHT_TOKENS * per_token
+    moved = 2 * tokens * shape.layer_count * shape.layer_input * plan.activation_offloading
+    computing = passes * (tokens * per_token + micro_batches * per_micro_batch)
+    return computing + moved / _HOST_BYTES_PER_SECOND
 
 
 def _with_cache(plan: MemoryPlan, tokens: int, states: int, usable: int) -> MemoryPlan:

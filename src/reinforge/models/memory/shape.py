@@ -36,13 +36,12 @@ class Shape:
     unsharded: int = 0  # of the weights, what each of several learners holds whole: a 4-bit base
 
 
-def measure_shape(model: Any, hardware: Hardware, bits: Quantized | int | None) -> Shape:
-    """`model` is a skeleton, without weights. `bits` is `model.bits`, or says what is rounded."""
+def measure_shape(model: Any, hardware: Hardware, quantized: Quantized | None) -> Shape:
+    """`model` is a skeleton, without weights. `quantized` says what is held in 4 bits."""
     low = hardware.dtype.itemsize
     head = model.get_output_embeddings().weight
     linear = {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear)}
-    held = bits if isinstance(bits, Quantized) else Quantized.at(bits)
-    rounded = set(map(id, held.parameters(model)))
+    rounded = set(map(id, quantized.parameters(model) if quantized else ()))
     stacks = {id(getattr(m, name)) for m in experts_in(model) for name in projections(m)}
     weights = derived = cast = 0
     for parameter in model.parameters():

@@ -25,7 +25,7 @@ class Workload:
 def rollout_workload(
     settings: Settings, prompt_tokens: int, episode_tokens: int | None = None
 ) -> Workload:
-    """Of training on rollouts. `episode_tokens` is the limit of an episode with many turns."""
+    """`episode_tokens` is the limit of an episode with many turns."""
     rollout = settings.rollout
     longest = episode_tokens or prompt_tokens + rollout.max_tokens
     reply = longest - prompt_tokens

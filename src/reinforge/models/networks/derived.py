@@ -34,7 +34,7 @@ class Deriver:
         network, hardware = self._network, self._network.hardware
         if not hardware.tuned or self._passed.get("joined projections") is False:
             return {}
-        groups = [g for part in network.language_parts() for g in projection_groups(_held(part))]
+        groups = projection_groups(nn.ModuleList(network.language_parts()))
         in_c = network.attention.decode is decode_in_c  # so they could be built
         projections = {group: Projection(group, hardware, copies, in_c) for group in groups}
         if not self._passes("joined projections", *self._projection_trial(projections.values())):
@@ -94,8 +94,3 @@ class Deriver:
         hardware = self._network.hardware
         noise = torch.randn(_TRIAL_TOKENS, width, generator=torch.Generator().manual_seed(0))
         return noise.to(hardware.device, hardware.dtype)
-
-
-def _held(module: nn.Module) -> nn.Module:
-    """So that a part which is itself a linear layer is found."""
-    return nn.ModuleList([module])

@@ -22,6 +22,8 @@ from reinforge.models.layers.recurrent import Recur
 from reinforge.models.layers.tree_recurrence import TreeRecurrence, segments_of
 from reinforge.models.tree import Branch, build_tree
 
+PlainOutputs = tuple[Tensor, Tensor, Any]  # hidden states, logits, and any cache
+Sequences = Sequence[np.ndarray]
 Routes = Sequence[np.ndarray | None]  # for each sequence, the experts that sampling chose
 
 
@@ -55,7 +57,7 @@ class Network:
         self.routers = 0  # whose choices sampling records, and the update follows
         self._config = model.config.get_text_config()
         # It would read the ids on the host, to warn of padding that is meant.
-        model.base_model.warn_if_padding_and_no_attention_mask = _say_nothing
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         # The probe finds the rest.
         self.fast = False  # whether `trunk` may be used; else only `plain`
         self.batches = True  # whether a sequence's outputs are the same beside longer ones
@@ -72,18 +74,15 @@ class Network:
         return [self.model]
 
     def outputs(
-        self,
-        sequences: Sequence[np.ndarray],
-        with_stats: bool = False,
-        routes: Routes | None = None,
+        self, sequences: Sequences, with_stats: bool = False, routes: Routes | None = None
     ) -> Outputs:
         """The states at every token of the sequences. `with_stats` asks for attention too."""
         if self.fast:
             return self._shared(sequences, with_stats, routes)
         if with_stats:
             raise UserError(
-                "The objective reads attention, which this model does not give on the plain path. "
-                "Choose another recipe or model."
+                "The objective reads attention weights, which this model cannot give, since it "
+                "runs on transformers' own attention. Choose another recipe or model."
             )
         width = max(map(len, sequences))
         # A token never sees later ones, so padding on the right needs no mask.
@@ -113,7 +112,7 @@ class Network:
         return self.text_trunk(self.tensor(ids), self.tensor(positions), context)
 
     def text_trunk(self, ids: Tensor, positions: Tensor, context: ForwardContext) -> Tensor:
-        """The same for tokens that are on the device. It reads none of them on the host."""
+        """`trunk` for tokens that are on the device. It reads none of them on the host."""
         if fused := linear.derived(self.body):
             with self.hardware.autocast():
                 return fused(ids, positions[None], context.attend)
@@ -142,19 +141,13 @@ class Network:
             logits = logits * scale
         if divisor := self._setting("logits_scaling"):
             logits = logits / divisor
-        if cap := self._setting(
-            "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"
-        ):
+        caps = "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"
+        if cap := self._setting(*caps):
             logits = torch.tanh(logits / cap) * cap
         return logits
 
-    def plain(
-        self, ids: np.ndarray, all_logits: bool = False, **options: Any
-    ) -> tuple[Tensor, Tensor, Any]:
-        """The model's own forward on [rows, tokens]: hidden states, logits, and any cache.
-
-        The logits are only the last token's, unless all are asked for.
-        """
+    def plain(self, ids: np.ndarray, all_logits: bool = False, **options: Any) -> PlainOutputs:
+        """The model's own forward on [rows, tokens]. By default only the last token has logits."""
         seen: list[Tensor] = []
 
         def watch(_: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
@@ -166,7 +159,7 @@ class Network:
         return seen[-1], logits, cache
 
     def probe_sequences(self) -> list[np.ndarray]:
-        """Those on which the fast path must equal `plain`: a fork, and a stranger."""
+        """Sequences on which the fast path must equal `plain`: two that fork, and one apart."""
         ids = np.random.default_rng(0).integers(self.vocabulary, size=14)
         return [ids[:7], np.concatenate([ids[:3], ids[7:11]]), ids[11:]]
 
@@ -178,13 +171,10 @@ class Network:
         if self.fast and budget and not self._config.is_encoder_decoder:
             sequences = Network.probe_sequences(self)
             count = len(build_tree(sequences).ids)
-            groups = groups_by_token(self.body, lambda: self.outputs(sequences), count)
-            if groups:
+            if groups := groups_by_token(self.body, lambda: self.outputs(sequences), count):
                 self.activation_cache = ActivationCache(self.model, groups, tokens, budget)
 
-    def _shared(
-        self, sequences: Sequence[np.ndarray], with_stats: bool, routes: Routes | None
-    ) -> Outputs:
+    def _shared(self, sequences: Sequences, with_stats: bool, routes: Routes | None) -> Outputs:
         (ids, branches, paths), device = build_tree(sequences), self.hardware.device
         kernels = self.recurrence
         context = ForwardContext(
@@ -221,10 +211,6 @@ class Network:
         if logits.shape[-1] > self.vocabulary:
             logits = logits[..., : self.vocabulary]
         return logits.float()
-
-
-def _say_nothing(*_: object) -> None:
-    pass
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -1,6 +1,8 @@
 """Puts a model on the fast path if that gives the model's own results, and says so if not."""
 
 import logging
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -39,14 +41,11 @@ def choose_path(network: Network, longest: int) -> None:
         _choose_kernels(network, recurrent)
         return
     if network.routers:
-        raise UserError(
-            f"model.routing_replay needs the fast path, which is closed because {reason}. Unset it."
-        )
+        raise UserError(f"model.routing_replay cannot be used here, because {reason}. Unset it.")
     network.body.set_attn_implementation(implementation)
     log.warning(
-        "This model runs on the plain path, which shares no prefixes, because %s. "
-        "The results are the same, and it is slower.",
-        reason,
+        f"This model runs on the plain path, which is transformers' own code, because {reason}. "
+        "The results are the same, but it is slower, since replies do not share their prompt."
     )
 
 
@@ -61,14 +60,10 @@ def _plain_results(network: Network) -> tuple[Tensor, list[list[Tensor]]]:
             results.append(network.plain(ids[None], all_logits=True))
         choices.append(routers.made)
     hidden, logits, _ = results[0]
-    network.head_is_known = bool(
-        (network.head(hidden[0]) - logits[0]).norm() <= _rounding(network) * logits.norm()
-    )
+    error = (network.head(hidden[0]) - logits[0]).norm()
+    rounding = max(torch.finfo(network.hardware.dtype).eps, 1e-5)
+    network.head_is_known = bool(error <= rounding * logits.norm())
     return torch.cat([logits[0] for _, logits, _ in results]), choices
-
-
-def _rounding(network: Network) -> float:
-    return max(torch.finfo(network.hardware.dtype).eps, 1e-5)
 
 
 def _beyond_the_probe(network: Network, recurrent: list[nn.Module], longest: int) -> str | None:
@@ -78,9 +73,8 @@ def _beyond_the_probe(network: Network, recurrent: list[nn.Module], longest: int
     if rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]:
         network.batches = False
         return "its position embeddings change with the length of the sequence"
-    kinds = [
-        k for k in getattr(config, "layer_types", None) or () if k not in _ATTENTION | _BY_TOKEN
-    ]
+    layer_types = getattr(config, "layer_types", None) or ()
+    kinds = [kind for kind in layer_types if kind not in _ATTENTION | _BY_TOKEN]
     if kinds and (len(kinds) != len(recurrent) or set(kinds) - _RECURRENT):
         return f"it has layers of the kind {min(kinds)}, in a form that is not known"
     known = {module for layer in recurrent for module in layer.modules()}
@@ -92,7 +86,7 @@ def _beyond_the_probe(network: Network, recurrent: list[nn.Module], longest: int
 class _LayerRecorder(TreeAttention):
     """Notes each attention layer's shape, and which layers read the keys of another."""
 
-    def __init__(self, network: Network, branches: list[Branch], device: torch.device) -> None:
+    def __init__(self, network: Network, branches: Sequence[Branch], device: torch.device) -> None:
         super().__init__(branches, device)
         self._network = network
         self._values: dict[nn.Module, Tensor] = {}  # held, so that no address is used twice
@@ -124,9 +118,7 @@ def _mismatch(network: Network, expected: Tensor, choices: list[list[Tensor]]) -
             return reason
         network.body.set_attn_implementation(network.attention_name)
         network.fast = True
-        network.attention = AttentionBackend(
-            lambda b, device: _LayerRecorder(network, list(b), device)
-        )
+        network.attention = AttentionBackend(partial(_LayerRecorder, network))
         with FixedChoices(_in_tree(choices, sequences)):
             hidden, _, _, paths = network.outputs(sequences)
         found = network.head(hidden[network.tensor(np.concatenate(paths))]).log_softmax(-1)
@@ -144,7 +136,7 @@ def _mismatch(network: Network, expected: Tensor, choices: list[list[Tensor]]) -
 
 
 def tolerance(network: Network) -> float:
-    """Of the mean error in log-probabilities that rounding explains, relative to their spread."""
+    """The mean error in log-probabilities that rounding explains, relative to their spread."""
     is_quantised = getattr(network.model.config, "quantization_config", None)
     return 1e-4 if network.hardware.dtype == torch.float32 and not is_quantised else 5e-2
 

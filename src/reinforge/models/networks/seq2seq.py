@@ -22,7 +22,7 @@ from reinforge.core.virtual_tokens import DECODER, for_encoder
 from reinforge.models.attention.interface import MASKED
 from reinforge.models.attention.statistics import SOURCES
 from reinforge.models.devices import Hardware
-from reinforge.models.networks.network import Network, Outputs, Routes
+from reinforge.models.networks.network import Network, Outputs, PlainOutputs, Routes, Sequences
 
 NAME = "reinforge_seq2seq"
 Ids = tuple[int, ...]
@@ -42,9 +42,8 @@ class Encoded:
     def of(states: Sequence[Tensor]) -> "Encoded":
         padded = nn.utils.rnn.pad_sequence(list(states), batch_first=True)
         lengths = torch.tensor([len(x) for x in states], device=padded.device)
-        return Encoded(
-            padded, torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
-        )
+        positions = torch.arange(padded.shape[1], device=padded.device)
+        return Encoded(padded, positions < lengths[:, None])
 
 
 class Seq2SeqNetwork(Network):
@@ -95,14 +94,11 @@ class Seq2SeqNetwork(Network):
         bias = getattr(self.model, "final_logits_bias", None)
         return super().head(hidden) if bias is None else super().head(hidden) + self._known(bias)
 
-    def plain(
-        self, ids: np.ndarray, all_logits: bool = False, **options: Any
-    ) -> tuple[Tensor, Tensor, Any]:
+    def plain(self, ids: np.ndarray, all_logits: bool = False, **options: Any) -> PlainOutputs:
         """One row, with no cache. The encoder's tokens get the outputs of the decoder's first."""
         source, target = self.split(ids[0])
-        hidden, logits, _ = super().plain(
-            np.array([source]), all_logits, decoder_input_ids=self.tensor(target)[None]
-        )
+        decoder = self.tensor(target)[None]
+        hidden, logits, _ = super().plain(np.array([source]), all_logits, decoder_input_ids=decoder)
         path = self.tensor(_path(ids.shape[1], len(target)))
         return hidden[:, path], logits[:, path] if all_logits else logits, None
 
@@ -112,9 +108,7 @@ class Seq2SeqNetwork(Network):
         replies = (first, ids[9:13]), (first, ids[13:15]), (second, ids[15:])
         return [np.array([*prompt, *reply]) for prompt, reply in replies]
 
-    def _shared(
-        self, sequences: Sequence[np.ndarray], with_stats: bool, routes: Routes | None
-    ) -> Outputs:
+    def _shared(self, sequences: Sequences, with_stats: bool, routes: Routes | None) -> Outputs:
         pairs = [self.split(sequence) for sequence in sequences]
         rows = {pair: row for row, pair in enumerate(sorted(set(pairs)))}
         inputs = {ids: index for index, ids in enumerate(dict.fromkeys(ids for ids, _ in rows))}
@@ -173,13 +167,9 @@ class _AttentionStats:
         positions = columns - torch.where(columns < width, lengths, width)
         queries = torch.arange(total.shape[1], device=total.device)[:, None]
         padding = (0, SOURCES - top.shape[-1])
-        return Attention(
-            self._entropy.flatten() / len(self._layers),
-            nn.functional.pad(top, padding).flatten(0, 1),
-            nn.functional.pad((queries + 1 - positions).clamp(min=1), padding, value=1).flatten(
-                0, 1
-            ),
-        )
+        weights = nn.functional.pad(top, padding).flatten(0, 1)
+        back = nn.functional.pad((queries + 1 - positions).clamp(min=1), padding, value=1)
+        return Attention(self._entropy.flatten() / len(self._layers), weights, back.flatten(0, 1))
 
 
 def _attention(
@@ -197,7 +187,7 @@ def _attention(
         reinforge_stats(layer, query, key, options)
     if reinforge_rows is None or len(key) == len(query):
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
-    # The replies to an input become one long row of queries. [inputs, heads, seats x tokens, width]
+    # The replies to an input become one long row of queries. [inputs, heads, rows x tokens, width]
     grid, cell_of = reinforge_rows
     together = query[grid].transpose(1, 2).flatten(2, 3)
     mask = None if attention_mask is None else attention_mask[:, :, :1]

@@ -1,4 +1,4 @@
-"""A vision-language model: the trunk embeds a stand-in id as a row of its image's features."""
+"""A vision-language model: the trunk embeds a virtual id as a row of its image's features."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from reinforge.models.attention.interface import Rule
 from reinforge.models.devices import Hardware
 from reinforge.models.files.image_processor import TYPE_IDS, ImageProcessor
 from reinforge.models.layers import linear
-from reinforge.models.networks.network import ForwardContext, Network, Outputs, Routes
+from reinforge.models.networks import network
+from reinforge.models.networks.network import ForwardContext, Network, Outputs, Routes, Sequences
 from reinforge.models.tree import Branch
 
 KEPT_BYTES = 2**28  # of the features of a frozen tower, the latest used
@@ -39,8 +40,7 @@ def ahead_of(ids: np.ndarray) -> np.ndarray:
     return (breaks[np.searchsorted(breaks, order)] - order - 1).clip(min=0)
 
 
-def _keys(ids: np.ndarray) -> list[int]:
-    """Of the images, in order."""
+def _image_keys(ids: np.ndarray) -> list[int]:
     return [key for key, row in map(image_row, ids[ids >= FIRST_IMAGE].tolist()) if row == 0]
 
 
@@ -74,10 +74,7 @@ class VisionNetwork(Network):
         return language_parts(self.model)
 
     def outputs(
-        self,
-        sequences: Sequence[np.ndarray],
-        with_stats: bool = False,
-        routes: Routes | None = None,
+        self, sequences: Sequences, with_stats: bool = False, routes: Routes | None = None
     ) -> Outputs:
         """The ids may come from another model's processor, as when this one is a teacher."""
         image_ids = np.unique(np.concatenate([ids[ids >= FIRST_IMAGE] for ids in sequences]))
@@ -94,7 +91,7 @@ class VisionNetwork(Network):
         """Qwen's models count an image's tokens by time, row and column."""
         if not hasattr(base := self.model.base_model, "get_rope_index"):
             return super().positions(sequence)
-        if not (keys := _keys(sequence)):
+        if not (keys := _image_keys(sequence)):
             return np.tile(super().positions(sequence), (3, 1))
         positions, _ = base.get_rope_index(
             torch.from_numpy(self._tokens(sequence))[None],
@@ -108,10 +105,8 @@ class VisionNetwork(Network):
     ) -> Any:
         if self.looking_ahead and ids.max() >= FIRST_IMAGE:
             pieces = np.split(ids, np.cumsum([branch.new for branch in branches])[:-1])
-            branches = [
-                replace(branch, ahead=ahead_of(piece))
-                for branch, piece in zip(branches, pieces, strict=True)
-            ]
+            pairs = zip(branches, pieces, strict=True)
+            branches = [replace(branch, ahead=ahead_of(piece)) for branch, piece in pairs]
         return super().tree_attention(ids, branches, with_stats)
 
     def trunk(self, ids: np.ndarray, positions: np.ndarray, context: ForwardContext) -> Tensor:
@@ -123,15 +118,13 @@ class VisionNetwork(Network):
         distinct, which = np.unique(keys, return_inverse=True)
         features = [self._features(key) for key in distinct.tolist()]
         starts = np.cumsum([0, *map(len, features)])
-        first, *deeper = (
-            torch.cat(features).index_select(0, self.tensor(starts[which] + rows)).unbind(1)
-        )
+        chosen = torch.cat(features).index_select(0, self.tensor(starts[which] + rows))
+        first, *deeper = chosen.unbind(1)
 
         def insert(_: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             embedded, places = options["inputs_embeds"], self.tensor(np.flatnonzero(is_image))
-            options["inputs_embeds"] = embedded.index_copy(
-                1, places, first[None].to(embedded.dtype)
-            )
+            inserted = first[None].to(embedded.dtype)
+            options["inputs_embeds"] = embedded.index_copy(1, places, inserted)
             if deeper:
                 options["deepstack_visual_embeds"] = deeper
                 options["visual_pos_masks"] = self.tensor(is_image).bool()[None]
@@ -151,9 +144,9 @@ class VisionNetwork(Network):
 
     def plain(
         self, ids: np.ndarray, all_logits: bool = False, **options: Any
-    ) -> tuple[Tensor, Tensor, Any]:
+    ) -> network.PlainOutputs:
         base = self.model.base_model
-        if keys := _keys(ids):
+        if keys := _image_keys(ids):
             options |= self._on_device(self._processing.pixels(keys))
             for name in options.keys() & TYPE_IDS:
                 options[name] = self.tensor(ids >= FIRST_IMAGE)
@@ -211,9 +204,8 @@ class VisionNetwork(Network):
                 "Check the sizes in model.processor."
             ) from error
         depths = [output.pooler_output, *(output.get("deepstack_features") or ())]
-        features = torch.stack(
-            [torch.cat([x.reshape(-1, x.shape[-1]) for x in pieces]) for pieces in depths], 1
-        )
+        by_depth = [torch.cat([x.reshape(-1, x.shape[-1]) for x in pieces]) for pieces in depths]
+        features = torch.stack(by_depth, 1)
         if len(features) != (places := self._processing.expansion(key)[1]):
             raise UserError(
                 f"The vision tower makes {len(features)} rows of an image, and the processor "

@@ -140,9 +140,8 @@ class PythonCalls:
         if not opened:
             return text, []
         try:
-            lines: Any = ast.parse(
-                _STRING.sub(_on_one_line, rest.partition(self.closer)[0].strip())
-            )
+            code = _STRING.sub(_on_one_line, rest.partition(self.closer)[0].strip())
+            lines: Any = ast.parse(code)
             nodes = [n for line in lines.body for n in getattr(line.value, "elts", [line.value])]
             return before, [self._call(node) for node in nodes] or [malformed("the call is empty")]
         except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):

@@ -17,6 +17,7 @@ from reinforge.models.text.chat_template import ChatTemplate, as_schema
 from reinforge.models.text.reasoning import THINK, ParsedReply, ReasoningFormat, format_of
 from reinforge.models.text.reply_format import ReplyFormat, reply_format
 
+Tools = Sequence[Mapping[str, Any]]
 log = logging.getLogger("reinforge")
 
 
@@ -32,13 +33,9 @@ class Chat:
             raise UserError(f"{source.settings.name} has no chat template. Unset {setting}.")
         for name in self.template_args:
             if not name.isidentifier():
-                raise UserError(
-                    f"model.template_args.{name}: a name has only letters, digits and _."
-                )
+                raise UserError(f"model.template_args.{name}: use only letters, digits and _.")
             if not re.search(rf"\b{name}\b", str(tokenizer.chat_template)):
-                log.warning(
-                    "model.template_args.%s does nothing: the template never names it.", name
-                )
+                log.warning("model.template_args.%s does nothing: the template ignores it.", name)
         self._templates_text = has_template and use_template is not False
         added = tokenizer.added_tokens_decoder.items()
         special = {index for index, token in added if token.special} | {*tokenizer.all_special_ids}
@@ -53,7 +50,7 @@ class Chat:
         self.stop_ids = (source.end_ids - between) | {names[end] for end in ends if end}
         markers = self.format.markers + "".join(source.settings.reasoning_tags)
         spoken = {index for name, index in names.items() if name and name in markers}
-        self._unspoken = special - (spoken - self.stop_ids)
+        self._skipped = special - (spoken - self.stop_ids)
 
     def template(self, messages: Sequence[Message], **options: Any) -> str:
         """The chat template's text, with each image's marker where the template puts the image."""
@@ -69,7 +66,7 @@ class Chat:
         return text
 
     def tokenize(self, text: str, special: bool = False) -> list[int]:
-        """Ids, with stand-ins for any images. `special` adds the tokenizer's own frame."""
+        """Ids, with virtual ones for any images. `special` adds start and end tokens."""
         keys = images.keys_in(text)
         if keys and not self._vision:
             raise self._text_only_error()
@@ -118,17 +115,17 @@ class Chat:
         if not templated and ids[-1:] == [self.tokenizer.eos_token_id] and not text.endswith(end):
             ids.pop()  # a tokenizer that closes every text would close the prompt
         if not ids:
-            raise UserError(f"{task.origin}: the prompt has no tokens. Mend or remove the row.")
+            raise UserError(
+                f"{task.origin}: the prompt has no tokens. Fill it in or remove the row."
+            )
         return tuple(ids)
 
     def prompt(self, task: Task) -> Segment:
         return Segment(self.encode(task), Author.PROMPT)
 
     def decode(self, ids: Sequence[int]) -> str:
-        spoken = [
-            index for index in ids if index < virtual_tokens.FIRST and index not in self._unspoken
-        ]
-        return self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
+        kept = [i for i in ids if i < virtual_tokens.FIRST and i not in self._skipped]
+        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
     def pieces(self, ids: Sequence[int]) -> tuple[str, ...]:
         """The text of each token. A character that spans several tokens goes with the last."""
@@ -142,10 +139,7 @@ class Chat:
         return tuple(pieces)
 
     def read(
-        self,
-        context: Sequence[int],
-        reply: Sequence[int],
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        self, context: Sequence[int], reply: Sequence[int], tools: Tools | None = None
     ) -> ParsedReply:
         """A reply's reasoning, what follows it, and its calls if all can be read."""
         text, prompt = self.decode(reply), self.decode(context[-32:])
@@ -163,11 +157,7 @@ class Chat:
         )
 
     def is_templated(self, prompt: Prompt) -> bool:
-        return self._templates_text or (
-            not isinstance(prompt, str)
-            and bool(self.tokenizer.chat_template)
-            and _is_dialogue(prompt)
-        )
+        return self._templates_text or (bool(self.tokenizer.chat_template) and _is_dialogue(prompt))
 
 
 def _in_order(native: ReasoningFormat | None, tags: tuple[str, str]) -> tuple[ReasoningFormat, ...]:

@@ -35,9 +35,8 @@ def as_tool(schema: Schema) -> dict[str, Any]:
 
 def as_schema(tool: Mapping[str, Any]) -> Schema:
     function = tool.get("function", tool)
-    return Schema(
-        function.get("name", ""), function.get("description", ""), function.get("parameters") or {}
-    )
+    name, description = function.get("name", ""), function.get("description", "")
+    return Schema(name, description, function.get("parameters") or {})
 
 
 def as_tool_call(name: str, arguments: Any, key: str) -> dict[str, Any]:
@@ -118,16 +117,14 @@ class ChatTemplate:
         return ANSWER in self._tried([{"role": "system", "content": ANSWER}, ASK])
 
     def _writes(self, arguments: Any, key: str = "call0000") -> bool:
-        text = self._tried(
-            [ASK, call_message(arguments, key=key), tool_message(f"{key}0")], tools=True
-        )
+        messages = [ASK, call_message(arguments, key=key), tool_message(f"{key}0")]
+        text = self._tried(messages, tools=True)
         return "value_a" in text and RESULT in text and str(TEXTS) not in text
 
     def _tried(self, messages: Sequence[Message], tools: bool = False) -> str:
+        options = {"tools": [as_tool(TOOL)] if tools else None}
         try:
-            return self._apply(
-                messages, self._arguments | {"tools": [as_tool(TOOL)] if tools else None}
-            )
+            return self._apply(messages, self._arguments | options)
         except Exception:
             return ""
 
@@ -153,11 +150,8 @@ class ChatTemplate:
                 waiting = [(c.get("id"), self._call(c, count + n)) for n, c in enumerate(calls)]
                 count += len(calls)
                 written = [call for _, call in waiting]
-                message = {
-                    **message,
-                    "content": message.get("content") or "",
-                    "tool_calls": written,
-                }
+                content = message.get("content") or ""
+                message = {**message, "content": content, "tool_calls": written}
             elif message["role"] == "tool" and waiting:
                 keys, key = [key for key, _ in waiting], message.get("tool_call_id")
                 _, call = waiting.pop(keys.index(key) if key in keys else 0)

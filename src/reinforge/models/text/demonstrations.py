@@ -48,9 +48,8 @@ def demonstration(
     leaves: list[Segment] = []
     for index in trained:
         turn_task = task if index == len(asked) else replace(task, prompt=messages[:index])
-        turn_task = (
-            _thinking(turn_task, chat) if messages[index].get("reasoning_content") else turn_task
-        )
+        if messages[index].get("reasoning_content"):
+            turn_task = _thinking(turn_task, chat)
         context = prompt if prompt and turn_task is task else chat.prompt(turn_task)
         known = leaves[-1].path_ids if leaves and not chat.is_encoder_decoder else None
         if known and context.parent is None and context.ids[: len(known)] == known:
@@ -147,7 +146,7 @@ def _templated(task: Task, message: Message, chat: Chat, close: bool) -> tuple[s
     if not found:
         raise UserError(
             f"{task.origin}: the model's chat template leaves the assistant's reply out, so there "
-            "are no tokens to train on. Mend the template, or set data.chat=false."
+            "are no tokens to train on. Correct the template, or set data.chat=false."
         )
     if form.is_open(before):
         content = content.lstrip().removeprefix(form.opening).lstrip()
@@ -210,9 +209,7 @@ def _encode(text: str, chat: Chat) -> tuple[int, ...]:
 def _closed(ids: tuple[int, ...], chat: Chat) -> tuple[int, ...]:
     end = chat.tokenizer.eos_token_id
     if (end := min(chat.stop_ids, default=None) if end is None else end) is None:
-        raise UserError(
-            "The model names no end token, so a reply cannot end. Give it an eos_token."
-        )
+        raise UserError("The tokenizer has no eos_token, so a reply cannot end. Give it one.")
     return ids if ids[-1:] == (end,) else (*ids, end)
 
 

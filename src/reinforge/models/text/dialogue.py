@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from reinforge.core.records import Message
-from reinforge.models.text.chat import Chat
+from reinforge.models.text.chat import Chat, Tools
 
 _PLAIN = "{% for message in messages %}{{ message.content }}{{ '\\n\\n' }}{% endfor %}"
 
@@ -35,14 +35,13 @@ class Dialogue:
         ]
         self._control = re.compile(_any_of(added))
         mark = mark_control_tokens("x", re.compile("x"))[0]
-        self.turn_end = re.compile(
-            f"(?<!{mark})({_any_of([self.raw([i]) for i in chat.stop_ids])})"
-        )
+        stops = _any_of([self.raw([index]) for index in chat.stop_ids])
+        self.turn_end = re.compile(f"(?<!{mark})({stops})")
 
     def render(
         self,
         messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Tools = (),
         template_args: Mapping[str, Any] | None = None,
     ) -> str:
         """The tools of `template_args` are shown after `tools`."""
@@ -61,9 +60,8 @@ class Dialogue:
 
     def encode(self, text: str, *, opening: bool = False) -> list[int]:
         options = {"add_special_tokens": False, "sanitize_control_tokens": True, "verbose": False}
-        return self._start * opening + (
-            self.tokenizer(text, **options)["input_ids"] if text else []
-        )
+        ids = self.tokenizer(text, **options)["input_ids"] if text else []
+        return self._start * opening + ids
 
     def raw(self, ids: Sequence[int]) -> str:
         """The text with its special tokens."""

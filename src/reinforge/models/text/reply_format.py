@@ -7,26 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reinforge.core.records import ToolCall
-from reinforge.models.text.call_syntax import (
-    JsonCalls,
-    NamedCalls,
-    PythonCalls,
-    Schema,
-    Syntax,
-    call_of,
-    malformed,
-)
-from reinforge.models.text.chat_template import (
-    ANSWER,
-    ASK,
-    TEXTS,
-    THOUGHT,
-    TOOL,
-    ChatTemplate,
-    as_tool,
-    call_message,
-    tool_message,
-)
+from reinforge.models.text import call_syntax, chat_template
+from reinforge.models.text.call_syntax import JsonCalls, NamedCalls, PythonCalls, Schema, Syntax
+from reinforge.models.text.chat_template import ANSWER, ASK, TEXTS, THOUGHT, TOOL, ChatTemplate
 from reinforge.models.text.reasoning import KNOWN_FORMATS, THINK, ReasoningFormat
 
 _MIXED = {"key_a": "7", "key_b": "two\nlines", "key_c": 7, "key_d": [1, 2]}
@@ -62,14 +45,15 @@ def reply_format(template: ChatTemplate, special: Collection[str]) -> ReplyForma
     after = template.trial(_SAID).partition(ANSWER)[2].strip()
     after = after or template.trial(_SAID, {**ASK, "content": "a"}).partition(ANSWER)[2]
     answer_end = call_end = first(after)
-    one = template.trial(call_message(TEXTS), tools=True)
+    call = chat_template.call_message(TEXTS)
+    one = template.trial(call, tools=True)
     tail = tokens(one.partition("value_b")[2])
     if template.writes_calls and answer_end not in tail:
-        two = template.trial(call_message(TEXTS, TEXTS), tools=True)
+        two = template.trial(chat_template.call_message(TEXTS, TEXTS), tools=True)
         if tail and one.rstrip().endswith(tail[-1]) and two.count(tail[-1]) <= one.count(tail[-1]):
             call_end = tail[-1]
         else:
-            whole = template.trial(call_message(TEXTS), tool_message(), tools=True)
+            whole = template.trial(call, chat_template.tool_message(), tools=True)
             call_end = first(whole[len(one) :]) if whole.startswith(one) else ""
     found = ReplyFormat(reasoning, None, answer_end, call_end or answer_end, markers)
     written = _written(template, found, _MIXED)
@@ -112,7 +96,7 @@ def _named_reasoning(tokenizer: Any) -> ReasoningFormat | None:
 
 def _written(template: ChatTemplate, form: ReplyFormat, arguments: dict[str, Any]) -> str:
     """What the model would write for a call, after any reasoning and before its stop token."""
-    whole = template.trial(call_message(arguments), tools=True)
+    whole = template.trial(chat_template.call_message(arguments), tools=True)
     reply = after_common(template.trial(tools=True, prompt=True), whole)
     reasoning = form.reasoning or THINK
     if (at := reasoning.closed_at(reply)) >= 0:
@@ -157,11 +141,11 @@ class _Declared:
     tokenizer: Any
 
     def read(self, text: str, schemas: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
-        tools = [as_tool(schema) for schema in schemas]
+        tools = [chat_template.as_tool(schema) for schema in schemas]
         try:
             message = self.tokenizer.parse_response(text, prefix="", tools=tools)
             calls = [call["function"] for call in message.get("tool_calls") or ()]
-            read = [call_of(call.get("name"), call.get("arguments", {})) for call in calls]
+            read = [call_syntax.call_of(c.get("name"), c.get("arguments", {})) for c in calls]
         except Exception:  # its parsers raise whatever their libraries do
-            return "", [malformed("the call cannot be read")]
+            return "", [call_syntax.malformed("the call cannot be read")]
         return message.get("content") or "", read

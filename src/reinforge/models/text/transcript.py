@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reinforge.core.records import Author, Message, Segment
+from reinforge.models.text.chat import Tools
 from reinforge.models.text.dialogue import Dialogue
 from reinforge.models.text.reasoning import ReasoningFormat, format_of
 
@@ -45,7 +46,7 @@ class SampledTurn:
 
 
 class Transcript:
-    """Of one episode."""
+    """The token ids of one episode's contexts."""
 
     def __init__(self, dialogue: Dialogue, template_args: Mapping[str, Any] | None = None) -> None:
         self._dialogue, self._template_args = dialogue, template_args
@@ -55,16 +56,10 @@ class Transcript:
         """Text from outside, at any depth, made safe to put in a message."""
         return self._dialogue.as_text(_without_holes(value))
 
-    def context(
-        self, messages: Sequence[Message | SampledTurn], tools: Sequence[Mapping[str, Any]] = ()
-    ) -> Context:
-        shown = [
-            self._message(m) if isinstance(m, SampledTurn) else _without_holes(m) for m in messages
-        ]
+    def context(self, messages: Sequence[Message | SampledTurn], tools: Tools = ()) -> Context:
+        shown = list(map(self._message, messages))
         text = self._dialogue.render(shown, _without_holes(tools), self._template_args)
-        turns = [
-            (index, said) for index, said in enumerate(messages) if isinstance(said, SampledTurn)
-        ]
+        turns = [(i, m) for i, m in enumerate(messages) if isinstance(m, SampledTurn)]
         for index, said in reversed(turns):
             if index == said.context.messages and (end := self._end_of(said, text)):
                 ids = self._encode(text[end:], [s for later, s in turns if later > index])
@@ -113,7 +108,9 @@ class Transcript:
         self._ids[name] = ids
         return name
 
-    def _message(self, said: SampledTurn) -> Message:
+    def _message(self, said: Message | SampledTurn) -> Message:
+        if not isinstance(said, SampledTurn):
+            return _without_holes(said)
         message: dict[str, Any] = {"role": "assistant", "content": said.body}
         if said.calls:
             message["content"], message["tool_calls"] = self.untrusted([said.content, said.calls])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reinforge.kernels.recurrent.recurrence import Recurrence
+from reinforge.models.layers.recurrent import ScanInputs
 from reinforge.models.layers.tree_recurrence import NO_PARENT, TreeRecurrence
 from reinforge.sampling.cache.state_pool import RESERVED
 
@@ -70,14 +71,6 @@ class DecodeRecurrence:
         total = window.mul_(conv.weight[:, 0].t()).sum(1)
         return (total if conv.bias is None else total.add_(conv.bias)).to(x.dtype)
 
-    def scan(
-        self,
-        layer: nn.Module,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        log_decay: Tensor,
-        beta: Tensor | None,
-    ) -> Tensor:
-        states = self._cache.array(layer, (v.shape[1], k.shape[2], v.shape[2]))
-        return self._cache.kernels.step(q, k, v, log_decay, beta, states, self._slots)
+    def scan(self, layer: nn.Module, inputs: ScanInputs) -> Tensor:
+        states = self._cache.array(layer, (inputs.v.shape[1], inputs.k.shape[2], inputs.v.shape[2]))
+        return self._cache.kernels.step(*inputs, states, self._slots)

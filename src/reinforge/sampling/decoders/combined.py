@@ -83,9 +83,8 @@ class Masker:
     def __call__(self, policy: Network, capacity: Capacity) -> Decoder:
         tokens = max(capacity.tokens // 2, min(self.longest, capacity.tokens))
         half = Capacity(tokens, max(capacity.states // 2, LEAST_STATES))
-        return CombinedDecoder(
-            [make_decoder(n, half) for n in (policy, self.network)], self._masked
-        )
+        decoders = [make_decoder(network, half) for network in (policy, self.network)]
+        return CombinedDecoder(decoders, self._masked)
 
     def _masked(self, logits: Tensor, other: Tensor) -> Tensor:
         probs, ids = other.softmax(-1).sort(-1, descending=True)

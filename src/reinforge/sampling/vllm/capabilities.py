@@ -9,12 +9,7 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Sampling
 from reinforge.models.files.source import ModelSource
 from reinforge.sampling.vllm.command import MOST_SPARE_IDS
-from reinforge.sampling.vllm.tokens import (
-    BUILT_IN,
-    obstacle_to_scoring,
-    refuse_sampling,
-    spare_ids,
-)
+from reinforge.sampling.vllm.tokens import BUILT_IN, obstacle_to_scoring, refuse_sampling, spare_ids
 from reinforge.sampling.vllm.weights import weight_files_for
 
 
@@ -22,9 +17,7 @@ def refuse_model(
     source: ModelSource, dtype: torch.dtype, settings: VllmSettings, samplers: int
 ) -> None:
     if source.settings.routing_replay:
-        raise UserError(
-            f"model.routing_replay does not read vLLM's routes. Unset it, or {BUILT_IN}."
-        )
+        raise UserError(f"model.routing_replay does not work with vLLM. Unset it, or {BUILT_IN}.")
     if (urls := len(settings.url)) not in (0, samplers):
         raise UserError(
             f"cluster.samplers = {samplers}, and cluster.vllm.url names {urls}. Each sampler needs "
@@ -40,7 +33,7 @@ def refuse_model(
 
 
 def missing_features(source: ModelSource, samplings: Sequence[Sampling]) -> dict[str, str]:
-    """Of those that parts or prompts may need, under any of these options."""
+    """Each feature that vLLM lacks under any of these options, and what to tell the user."""
     reasons = {"temperature_rule": "chooses a temperature for each token, which vLLM cannot"}
     if source.vision:
         reasons["images"] = "has an image, and vLLM is given only text"
@@ -49,7 +42,5 @@ def missing_features(source: ModelSource, samplings: Sequence[Sampling]) -> dict
         if obstacle := obstacle_to_scoring(sampling, spare_ids(source)):
             reasons["score"] = f"scores given tokens, which vLLM does {obstacle}"
         if not sampling.top_k:
-            reasons["entropies"] = (
-                "reads each token's entropy, which vLLM gives only with rollout.top_k"
-            )
+            reasons["entropies"] = "reads entropies, which vLLM gives only with rollout.top_k"
     return {name: f"{reason}. Choose another, or {BUILT_IN}." for name, reason in reasons.items()}

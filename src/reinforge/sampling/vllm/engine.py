@@ -51,9 +51,8 @@ class Engine:
     ) -> None:
         self.server = server
         self._files, self._folder, self._discards = weight_files, folder, discards
-        self._loaded: LoadedWeights | Exception = ReinforgeError(
-            f"{server} has not been sent the weights."
-        )
+        error = ReinforgeError(f"{server} has not been sent the weights.")
+        self._loaded: LoadedWeights | Exception = error
         self._asleep = True  # an earlier run may have left it so
 
     async def ready(self) -> LoadedWeights:
@@ -149,9 +148,7 @@ class Engine:
         options = {"max_tokens": 1, "allowed_token_ids": [0], "logprobs": 0, "ignore_eos": True}
         (choice,) = (await self.server.generate(loaded.body([0], options)))["choices"]
         if not choice.get("weight_versions"):
-            raise UserError(
-                f"{self.server} does not say which weights drew a reply. Use vLLM 0.32."
-            )
+            raise UserError(f"{self.server} does not say which weights it used. Use vLLM 0.32.")
         self.confirm(choice, loaded)
         if IMPOSSIBLE < choice["logprobs"]["content"][0]["logprob"] < -1e-6:
             raise UserError(
@@ -166,9 +163,5 @@ class Engine:
             async with asyncio.timeout(self.server.timeout - spent):
                 yield
         except TimeoutError:
-            raise ReinforgeError(
-                self.server.report(
-                    f"{what} within {self.server.timeout:g} s. If that can take longer, raise "
-                    "cluster.timeout."
-                )
-            ) from None
+            what += f" within {self.server.timeout:g} s. If it needs longer, raise cluster.timeout."
+            raise ReinforgeError(self.server.report(what)) from None

@@ -85,10 +85,7 @@ def _logs(folder: Path) -> Path:
 async def _check_version(server: Server) -> None:
     if not f"{(version := await server.version())}.".startswith(f"{_TESTED}."):
         log.warning(
-            "%s is version %s, and only %s is tested. Its routes for weights may have changed.",
-            server,
-            version,
-            _TESTED,
+            f"{server} is version {version}, and only {_TESTED} is tested. Updates to it may fail."
         )
 
 

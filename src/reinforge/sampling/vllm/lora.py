@@ -29,7 +29,8 @@ class LoraLayout:
         self._blanks: dict[str, tuple[int, int]] = {}  # of stacks, as it needs both of a layer's
         for name, layer in model.named_modules():
             if "default" in getattr(layer, "lora_A", ()):
-                served = self._stack(model, name, layer) if _is_on_parameter(layer) else name
+                is_stack = hasattr(layer, "parameter_name")  # PEFT's wrapper of a bare parameter
+                served = self._stack(model, name, layer) if is_stack else name
                 self._layers[name] = served, layer.scaling["default"]
                 self.rank = max(self.rank, layer.r["default"])
 
@@ -67,10 +68,6 @@ class LoraLayout:
             self._blanks[_key(served + ending, "A")] = count, inputs
             self._blanks[_key(served + ending, "B")] = outputs, count
         return served + _STACKS[layer.parameter_name]
-
-
-def _is_on_parameter(layer: Any) -> bool:
-    return hasattr(layer, "parameter_name")
 
 
 def _as_in_files(model: Any, experts: str, stack: Tensor) -> str:

@@ -1,8 +1,8 @@
 """The `Sampler` that a vLLM server draws for.
 
-A reply is streamed in legs, each from one version of the weights. New weights end every leg, and
-the next ones go on from the tokens received. So each token's version is known, and nothing that
-the old weights computed is used again.
+A reply arrives in one or more streams, each from one version of the weights. New weights end every
+stream, and the next goes on from the tokens received. So each token's version is known, and nothing
+that the old weights computed is used again.
 """
 
 import asyncio
@@ -38,6 +38,9 @@ class _Row:
         return tuple(drawn.token for drawn in self.drawn)
 
 
+_Work = Callable[[_Row, LoadedWeights], Awaitable[None]]
+
+
 class VllmSampler:
     """It needs a `refresh` before its first request. A dead server raises `SamplerLost`.
 
@@ -54,7 +57,7 @@ class VllmSampler:
         self._rows: set[_Row] = set()
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         self._refreshing = asyncio.Lock()
-        self._changing = asyncio.Lock()  # no leg begins while it is held
+        self._changing = asyncio.Lock()  # no stream begins while it is held
         self._last_seen = time.monotonic()  # when the server last showed life
 
     async def sample(self, request: Request) -> Reply:
@@ -89,9 +92,7 @@ class VllmSampler:
     def close(self) -> None:
         self._engine.close()
 
-    async def _complete(
-        self, row: _Row, work: Callable[[_Row, LoadedWeights], Awaitable[None]]
-    ) -> Reply:
+    async def _complete(self, row: _Row, work: _Work) -> Reply:
         if not self._rows:
             self._last_seen = time.monotonic()
         self._rows.add(row)
@@ -121,9 +122,7 @@ class VllmSampler:
             raise SamplerLost(self._server.report(what))
         return left
 
-    async def _stream(
-        self, row: _Row, work: Callable[[_Row, LoadedWeights], Awaitable[None]]
-    ) -> None:
+    async def _stream(self, row: _Row, work: _Work) -> None:
         async with self._connections:
             async with self._changing:
                 loaded = await self._engine.ready()
@@ -136,9 +135,8 @@ class VllmSampler:
             while streams:
                 for stream in streams:
                     stream.cancel()
-                _, streams = await asyncio.wait(
-                    streams, timeout=1
-                )  # a connect may swallow the first
+                # A connect may swallow the first cancellation.
+                _, streams = await asyncio.wait(streams, timeout=1)
             yield
             self._last_seen = time.monotonic()
 
@@ -155,7 +153,7 @@ class VllmSampler:
                     if row.finish is not None:
                         break
                     if tokens.may_be_cut(entry, sampling, self._spare, row.ties):
-                        row.ties *= 4  # the next leg draws this token again, with a longer list
+                        row.ties *= 4  # the next stream redraws this token, with a longer list
                         return
                     self._add(row, tokens.drawn(entry, sampling), loaded)
                 if piece["finish_reason"] == "length":  # perhaps at the end of the context

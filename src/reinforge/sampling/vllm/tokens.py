@@ -9,7 +9,7 @@ import numpy as np
 from reinforge.core.errors import ReinforgeError, UserError
 from reinforge.core.records import Sampling
 from reinforge.models.files.source import ModelSource
-from reinforge.sampling.next_token import SampledToken
+from reinforge.sampling.next_token import NOT_FINITE, SampledToken
 
 BUILT_IN = "set cluster.engine=builtin"
 _COLDEST = 0.01  # vLLM raises any lower temperature but 0 to this
@@ -18,7 +18,7 @@ TIES = 16  # allowed for at first. It keeps all that tie with the k-th token, as
 
 
 def spare_ids(source: ModelSource) -> range:
-    """Those that the output layer has beyond the vocabulary. It stops at the layer's width."""
+    """The ids that the output layer has beyond the tokenizer's vocabulary."""
     return range(source.vocabulary, source.config.get_text_config().vocab_size)
 
 
@@ -35,8 +35,7 @@ def refuse_sampling(sampling: Sampling, table: str = "rollout") -> None:
         )
     if sampling.temperature_rule:
         raise UserError(
-            f"vLLM cannot choose a temperature for each token. Choose another strategy, or "
-            f"{BUILT_IN}."
+            f"vLLM cannot choose a temperature per token. Choose another strategy, or {BUILT_IN}."
         )
 
 
@@ -83,19 +82,15 @@ def drawn(entry: Mapping[str, Any], sampling: Sampling) -> SampledToken:
     """The entropy is exact on a known support. Elsewhere it is -log p, whose mean it is."""
     token, logprob = entry["token_id"], entry["logprob"]
     if logprob <= IMPOSSIBLE:
-        raise ReinforgeError(
-            "The model's outputs are not finite, so it cannot be sampled from. If this follows "
-            "an update, lower optim.lr."
-        )
+        raise ReinforgeError(NOT_FINITE)
     temperature = sampling.temperature or 1.0
     if not _keeps_support(sampling):
         return SampledToken(token, logprob, -logprob, temperature, None)
     top = entry["top_logprobs"]
     kept = {each["token_id"]: each["logprob"] for each in top if each["logprob"] > IMPOSSIBLE}
     entropy = -sum(math.exp(value) * value for value in kept.values())
-    return SampledToken(
-        token, logprob, entropy, temperature, np.array(sorted(kept), dtype=np.int32)
-    )
+    support = np.array(sorted(kept), dtype=np.int32)
+    return SampledToken(token, logprob, entropy, temperature, support)
 
 
 def _listed(sampling: Sampling, spare: range, ties: int) -> int:

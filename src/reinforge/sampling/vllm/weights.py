@@ -47,8 +47,7 @@ def weight_files_for(source: ModelSource, dtype: torch.dtype) -> WeightFiles:
         )
     if source.settings.train_vision:
         raise UserError(
-            f"model.train_vision: vLLM is given no images and no vision tower. Unset it, or "
-            f"{BUILT_IN}."
+            f"model.train_vision: vLLM is given no images or vision tower. Unset it, or {BUILT_IN}."
         )
     if source.settings.bits:
         raise UserError(
