@@ -4,8 +4,13 @@ import difflib
 import re
 from collections.abc import Iterable
 
+CUSTOM_NETWORKS = (
+    "Custom networks are not supported. Shape the built-in one with network.hidden and "
+    "network.activation, or compute your own features in a gymnasium.ObservationWrapper."
+)
 # By the words in a name.
 _UNSUPPORTED = {
+    r"^network\.(name|class|module)|extractor|policy_kwargs": CUSTOM_NETWORKS,
     r"lstm|gru|rnn|recurren|frame_?stack|n_stack": (
         "Policies with memory are not supported. Let the environment's factory wrap it in "
         "gymnasium.wrappers.FrameStackObservation."

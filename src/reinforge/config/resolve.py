@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from reinforge.config.control_hints import setting_hint
+from reinforge.config.control_hints import CUSTOM_NETWORKS, setting_hint
 from reinforge.config.migration import Defaults, migrated, with_defaults
 from reinforge.config.paths import anchor
 from reinforge.config.peer_names import peer_hint
@@ -153,6 +153,8 @@ def validate(kind: type[T], tables: Tables, prefix: tuple[str, ...] = ()) -> T:
         if kind is ControlSettings and len(same_ending) != 1:
             hint = setting_hint(key, known) or hint
         raise UserError(f"Unknown setting {key}. {hint}")
+    if kind is ControlSettings and key == "network" and problem["type"] == "model_type":
+        raise UserError(f"network = {problem['input']!r:.200}: {CUSTOM_NETWORKS}")
     if problem["type"] == "missing":
         raise UserError(f"{key} is not set. Give it with {_FLAGS.get(key, f'--set {key}=VALUE')}.")
     reason = problem["msg"].removeprefix("Value error, ")

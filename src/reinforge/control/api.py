@@ -17,8 +17,8 @@ from reinforge.runs.lineage import config_layer, resumed_layers, run_layer
 from reinforge.runs.progress import show_messages
 from reinforge.runs.run import Run, folder_for
 
-_EVALUATION_KEYS = ("env.", "seed", "eval.episodes", "eval.deterministic", "eval.max_steps")
-_EVALUATION_KEYS += ("control.vector", "control.device", "control.threads")
+_EVALUATION_KEYS = ["env.", "seed", "eval.episodes", "eval.deterministic", "eval.max_steps"]
+_EVALUATION_KEYS += ["control.vector", "control.device", "control.threads"]
 
 
 def train(
@@ -121,7 +121,7 @@ def evaluation_settings(run: PathLike, flags: Tables, overrides: Overrides) -> C
     """A run's settings, with changes to how it is scored."""
     layers, stored = flag_layers(flags, overrides), settings_of(run)
     for key in (key for layer in layers for key, _ in leaves(layer)):
-        if not key.startswith(_EVALUATION_KEYS):
+        if not key.startswith(tuple(_EVALUATION_KEYS)):
             known = ", ".join(f"{k}*" if k.endswith(".") else k for k in _EVALUATION_KEYS)
             raise UserError(f"{key} has no effect on a trained policy's score. These do: {known}.")
     # It may have trained on another machine, and without evaluations.

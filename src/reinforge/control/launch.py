@@ -41,8 +41,8 @@ from reinforge.runs.run import Run
 from reinforge.runs.tracker_feed import feeds
 
 # What may change on resume. The data may move: its fingerprint must not change.
-FREE_ON_RESUME = ("steps", "checkpoint", "eval", "tracking", "data.source")
-FREE_ON_RESUME += ("control.device", "control.threads")
+_MACHINE = ("control.device", "control.threads")
+FREE_ON_RESUME = ("steps", "checkpoint", "eval", "tracking", "data.source", *_MACHINE)
 _WIDE = 1e4  # a range of actions that may be real, or may stand for none
 log = logging.getLogger("reinforge")
 

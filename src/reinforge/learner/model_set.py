@@ -109,9 +109,8 @@ class ModelSet:
         width = network.model.get_output_embeddings().in_features
         with torch.random.fork_rng():
             torch.manual_seed(derive_seed(self.aux_spec.seed, "head", label))
-            head = Head(
-                width, settings.outputs, settings.hidden, settings.bias, settings.orthonormal
-            )
+            sizes = settings.model_dump(include={"outputs", "hidden", "bias", "orthonormal"})
+            head = Head(width, **sizes)
         return head.to(network.hardware.device)
 
 

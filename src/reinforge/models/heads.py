@@ -58,11 +58,8 @@ class Head(nn.Module):
 
 
 def write_heads(heads: Mapping[str, Head], folder: Path) -> None:
-    tensors = {
-        f"{label}.{name}": tensor.contiguous()
-        for label, head in heads.items()
-        for name, tensor in head.state_dict().items()
-    }
+    states = (head.state_dict(prefix=f"{label}.") for label, head in heads.items())
+    tensors = {name: tensor.contiguous() for state in states for name, tensor in state.items()}
     sizes = {label: head.sizes for label, head in heads.items()}
     (folder / HEADS_FOLDER).mkdir(exist_ok=True)
     save_file(tensors, folder / HEADS_FILE, {"sizes": json.dumps(sizes)})

@@ -32,9 +32,9 @@ def check_recorded_in(source: str, what: str, recorded: Space, space: Space) -> 
     if isinstance(recorded, spaces.MultiBinary):
         agree = recorded.shape == space.shape
     elif isinstance(recorded, spaces.Box) and isinstance(space, spaces.Box):
-        bounds = [real_bounds(box.low, box.high) for box in (recorded, space)]
+        theirs, ours = (real_bounds(box.low, box.high) for box in (recorded, space))
         # The bounds of observations are often loose, and change between versions.
-        agree = recorded.shape == space.shape and (what == "observation" or np.allclose(*bounds))
+        agree = theirs.shape == ours.shape and (what == "observation" or np.allclose(theirs, ours))
     else:
         # The arrays inside a nested space are checked one by one, and integer types may differ.
         is_nested = isinstance(space, spaces.Dict | spaces.Tuple)

@@ -83,10 +83,8 @@ class VectorEnvs:
                 last = self._final_rows(info, rows, ended, truncated)
                 if isinstance(final := info.get("final_info"), Mapping):
                     ends = self._numbers(final, reads)
-                    numbers = {
-                        key: ends.get(key, 0) * ended + numbers.get(key, 0) * ~ended
-                        for key in {**numbers, **ends}
-                    }
+                    for key in {**numbers, **ends}:
+                        numbers[key] = ends.get(key, 0) * ended + numbers.get(key, 0) * ~ended
             else:
                 mask = (
                     ended.to(self._env_device, copy=True)
@@ -119,11 +117,8 @@ class VectorEnvs:
         return self._rows(final, ended).where(ended[:, None], rows)
 
     def _numbers(self, info: Any, reads: Collection[str]) -> dict[str, Tensor]:
-        return {
-            key: self._column(info[key], torch.float32)
-            for key in reads
-            if key in info and _is_numeric(info[key], self.count)
-        }
+        keys = [key for key in reads if key in info and _is_numeric(info[key], self.count)]
+        return {key: self._column(info[key], torch.float32) for key in keys}
 
     def _rows(self, batch: Any, meant: Tensor | None = None) -> Tensor:
         return self.spaces.observation.pack(batch, meant).detach().to(self._device)

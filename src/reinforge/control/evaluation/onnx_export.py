@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,11 @@ def export(run: PathLike, out: PathLike, *, checkpoint: str | int = "last") -> P
     names = [".".join(map(str, ("observation", *field.path))) for field in model.fields]
     with torch.no_grad():
         expected = model(*probes).numpy()
-    with _quiet():
+    # The exporter warns of its own internals, and of packages that it does not need here.
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        logger = logging.getLogger("torch.onnx")
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
         program: Any = torch.onnx.export(
             model,
             tuple(probe[:2] for probe in probes),
@@ -104,16 +107,3 @@ def _check(content: bytes, inputs: dict[str, Tensor], expected: np.ndarray) -> N
             f"In ONNX Runtime, {1 - agrees.mean():.0%} of the actions differ from the policy's, so "
             "nothing was written. Try other versions of onnxscript and onnxruntime."
         )
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, and of packages that it does not need here."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)

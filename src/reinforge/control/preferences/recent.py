@@ -41,11 +41,9 @@ class RecentSteps:
 
     def state_dict(self) -> State:
         """[length, environments, ...]. A key of `info` counts as 0 where it was not reported."""
-        examples = {name: tensor for row in self._rows for name, tensor in row.items()}
-        return {
-            name: torch.stack([row.get(name, nothing) for row in self._rows])
-            for name, nothing in ((name, torch.zeros_like(t)) for name, t in examples.items())
-        }
+        last = {name: tensor for row in self._rows for name, tensor in row.items()}
+        zeros = {name: torch.zeros_like(tensor) for name, tensor in last.items()}
+        return {k: torch.stack([row.get(k, zeros[k]) for row in self._rows]) for k in zeros}
 
     def load_state_dict(self, state: State) -> None:
         columns = zip(*state.values(), strict=True)

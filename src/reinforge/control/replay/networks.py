@@ -40,14 +40,11 @@ class Networks:
         learned: dict[str, nn.Module] = {"critics": self.critics, "temperature": self.temperature}
         if not is_greedy:
             learned["policy"] = policy
-        self.optimizers = {
-            name: FlatAdam(
-                module.to(policy.device).parameters(),
-                ControlOptimSettings() if module is self.temperature else optim,
-            )
-            for name, module in learned.items()
-            if list(module.parameters())
-        }
+        self.optimizers: dict[str, FlatAdam] = {}
+        for name, module in learned.items():
+            if parameters := list(module.to(policy.device).parameters()):
+                settings = ControlOptimSettings() if module is self.temperature else optim
+                self.optimizers[name] = FlatAdam(parameters, settings)
         self.targets: dict[str, TargetNetwork] = {}
         if "target_policy" in named:
             self.targets["policy"] = TargetNetwork(policy, policy.normalizer)
@@ -59,11 +56,8 @@ class Networks:
             target.soft_update(rate)
 
     def state_dict(self) -> State:
-        weights = {
-            f"{label}.{name}": values
-            for label, module in self._modules().items()
-            for name, values in self._weights(module).items()
-        }
+        named = ((label, self._weights(module)) for label, module in self._modules().items())
+        weights = {f"{label}.{name}": x for label, state in named for name, x in state.items()}
         return weights | join_states(self._optimizers())
 
     def load_state_dict(self, state: State) -> None:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from reinforge.core.protocols import Chunk, Signal
 from reinforge.core.records import Segment
 from reinforge.learner.signals.forward_pass import queries_of
-from reinforge.learner.signals.logit_chunks import LogitChunk, Queries
+from reinforge.learner.signals.logit_chunks import LogitChunk
 from reinforge.models.memory import plan
 from reinforge.models.networks.network import Network
 
@@ -27,12 +27,12 @@ def compare(
     queries = queries_of(turns)
 
     def read(rows: slice, *pieces: Tensor) -> Tensor:
+        def chunk(network: Network, hidden: Tensor) -> Chunk:
+            return LogitChunk(hidden, network.head(hidden), queries[rows])
+
         with torch.no_grad():
-            others = [
-                _chunk(network, piece, queries[rows])
-                for network, piece in zip(networks[1:], pieces[1:], strict=True)
-            ]
-        return signal.read(_chunk(networks[0], pieces[0], queries[rows]), *others)
+            others = list(map(chunk, networks[1:], pieces[1:]))
+        return signal.read(chunk(networks[0], pieces[0]), *others)
 
     row_bytes = 4 * networks[0].vocabulary * _TABLES_PER_MODEL * len(networks)
     size = max(plan.LOGIT_CHUNK_BYTES // row_bytes, 1)
@@ -41,7 +41,3 @@ def compare(
         rows = slice(index * size, (index + 1) * size)
         values.append(checkpoint(read, rows, *pieces, use_reentrant=False))
     return torch.cat(values)
-
-
-def _chunk(network: Network, states: Tensor, queries: Queries) -> Chunk:
-    return LogitChunk(states, network.head(states), queries)

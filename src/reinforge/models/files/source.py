@@ -81,10 +81,9 @@ def open_model(settings: ModelSettings) -> ModelSource:
         base_options = trust | {"revision": adapter.get("revision")}
     with fetching(base):
         config = AutoConfig.from_pretrained(base, **base_options)
-        if adapter_file and not file_of(name, "tokenizer_config.json", settings.revision):
-            tokenizer = AutoTokenizer.from_pretrained(base, **base_options)
-        else:
-            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        in_name = not adapter_file or file_of(name, "tokenizer_config.json", settings.revision)
+        place, how = (name, options) if in_name else (base, base_options)
+        tokenizer = AutoTokenizer.from_pretrained(place, **how)
         config_file = file_of(base, "config.json", base_options["revision"])
         vision = _vision(settings, config, {name: options, base: base_options})
         if vision and (older := file_of(name, "chat_template.json", settings.revision)):

@@ -31,12 +31,8 @@ def install_experts(model: nn.Module, hardware: Hardware) -> None:
     layers = experts_in(model)
     if not layers:
         return
-    wrappers = [
-        module
-        for module in model.modules()
-        if type(module).__name__ == "ParamWrapper"
-        and module.parameter_name in projections(module.get_base_layer())  # type: ignore[operator]
-    ]
+    wrappers: list[Any] = [m for m in model.modules() if type(m).__name__ == "ParamWrapper"]
+    wrappers = [w for w in wrappers if w.parameter_name in projections(w.get_base_layer())]
     if form := _best_form(layers, wrappers, hardware):
         for experts in layers:
             experts.config._experts_implementation = form

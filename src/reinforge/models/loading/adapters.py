@@ -151,12 +151,8 @@ def _config_class(name: str) -> Any:
 def _options(settings: Adapter) -> dict[str, Any]:
     """The settings that were given, checked, under PEFT's names."""
     kind = _config_class(settings.name)
-    hints = typing.get_type_hints(kind)
-    types = {
-        field.name: hints[field.name]
-        for field in dataclasses.fields(kind)
-        if field.init and field.name not in _NOT_SETTINGS
-    }
+    fields = {field.name for field in dataclasses.fields(kind) if field.init} - _NOT_SETTINGS
+    types = {name: hint for name, hint in typing.get_type_hints(kind).items() if name in fields}
     same_as = _SAME_AS | {"alpha": ("alpha", "lora_alpha", f"{settings.name}_alpha")}
     ours = {name: theirs for name, names in same_as.items() for theirs in names if theirs in types}
     names = {name: name for name in types if name not in ours.values()} | ours

@@ -10,6 +10,8 @@ from transformers import GenerationConfig
 from reinforge.core.records import Sampling
 from reinforge.models.files.source import ModelSource
 
+_literal = json.JSONEncoder(ensure_ascii=False).encode  # JSON is valid in a template
+
 
 def save_model(
     model: Any, source: ModelSource, sampling: Sampling, folder: Path, system: str | None = None
@@ -53,10 +55,6 @@ def save_tokenizer(
     if defaults:
         tokenizer.chat_template = _after("".join(defaults), tokenizer.chat_template)
     tokenizer.save_pretrained(folder)
-
-
-def _literal(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _set_if(condition: str, name: str, expression: str) -> str:

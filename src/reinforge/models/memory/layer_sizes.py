@@ -5,8 +5,7 @@ Architectures name their sizes in many ways, and vary them by layer. Tensors' sh
 
 import logging
 import types
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +58,8 @@ class _Trace:
         ids = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
         inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
         with ExitStack() as stack:
-            stack.enter_context(_quiet())
+            stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+            transformers.logging.set_verbosity_error()  # it warns of kernels that are not run here
             self._add_hooks(model, stack)
             output = model(input_ids=ids, use_cache=True, **inputs)
         sizes = self._sizes
@@ -180,14 +180,3 @@ def _rough(model: Any, hardware: Hardware) -> LayerSizes:
         output_count=layers * (11 * width + keys),
         product_count=layers * 12 * width**2,
     )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers warns of slow kernels, which a skeleton does not run."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)

@@ -21,6 +21,7 @@ from reinforge.models.text.reply_format import after_common
 if TYPE_CHECKING:  # it would import transformers, which takes seconds
     from reinforge.models.text.chat import Chat
 
+_interned = functools.cache(int)
 _MARK = "9a8b7c6d5e4f"  # stands for a reply, to see what a template puts after one
 
 
@@ -215,12 +216,7 @@ def _closed(ids: tuple[int, ...], chat: Chat) -> tuple[int, ...]:
 
 def _shared(ids: Iterable[int]) -> tuple[int, ...]:
     """One object for each id, so that a whole data set takes eight bytes a token."""
-    return tuple(map(_same, ids))
-
-
-@functools.cache
-def _same(value: int) -> int:
-    return value
+    return tuple(map(_interned, ids))
 
 
 def _messages(text: Prompt, role: str) -> list[Message]:

@@ -123,9 +123,8 @@ class Seq2SeqDecoder(Decoder):
                 batch.cache.cross_attention_cache.batch_select_indices(kept)
                 batch.encoded = Encoded(batch.encoded.states[kept], batch.encoded.mask[kept])
         ids = network.tensor(np.array([row.pending for row in batch.rows]))
-        hidden, batch.cache = network.decode(
-            ids, batch.encoded, batch.input_of, use_cache=True, cache=batch.cache
-        )
+        cached = {"use_cache": True, "cache": batch.cache}
+        hidden, batch.cache = network.decode(ids, batch.encoded, batch.input_of, **cached)
         for row, state in zip(batch.rows, hidden[:, -1], strict=True):
             row.hidden, row.computed = state, len(row.target)
         self.tokens_computed += ids.numel()
