@@ -75,6 +75,7 @@ def test_the_commands_train_score_and_explain(cli, tmp_path, caplog):
         (["--recipe", "herron"], "Did you mean 'heron'"),
         (["--env", "CartPole-v1", "--set", "network.lstm=true"], "memory are not supported"),
         (["--env", "CartPole-v1", "--set", "network.dropout=1"], "of network are: hidden, "),
+        (["--env", "CartPole-v1", "--set", "network=net.py:Net"], "Custom networks are not"),
         (["--env", "CartPole-v1", "--recipe", "reload"], "constraint.limit is not set"),
         (["--env", "CartPole-v1", "--data", "episodes"], "data has no use"),
         (["--env", "CartPole-v1", "--recipe", "dqn", "--set", "control.epochs=2"], "has no use"),

@@ -110,7 +110,7 @@ def test_what_needs_bounds_names_the_huge_ones(tmp_path, recipe):
 @pytest.mark.parametrize(("bound", "is_named"), [(1e6, True), (100, False), (LARGEST, False)])
 def test_bounds_that_may_stand_for_none_are_named(tmp_path, caplog, bound, is_named):
     train(env=aim(-bound, bound), steps=1, set=ONLINE, out=tmp_path)
-    assert ("explores all of that range" in caplog.text) == is_named
+    assert ("explores that whole range" in caplog.text) == is_named
 
 
 def test_a_policy_stored_with_another_scale_of_actions_keeps_it(tmp_path):

@@ -100,7 +100,7 @@ def sac(p, b, count):
     following = least(p.old_qs, b.s2, a2) - p.log_alpha.exp() * log_pi
     p.step(p.regress(b, following), p.qs.parameters())
     p.soft_actor(b, least, entropy=-2)
-    p.soft_update()
+    p.follow()
 
 
 def rlpd(p, b, count):
@@ -109,7 +109,7 @@ def rlpd(p, b, count):
     p.step(p.regress(b, least(pair, b.s2, a2) - p.log_alpha.exp() * log_pi), p.qs.parameters())
     if count % 2 == 0:
         p.soft_actor(b, lambda nets, s, a: sum(q(net, s, a) for net in nets) / 10, entropy=-1)
-    p.soft_update()
+    p.follow()
 
 
 def cql(p, b, count):
@@ -124,14 +124,14 @@ def cql(p, b, count):
         loss = loss + 5 * (total.log().mean() - q(net, b.s, b.a).mean())
     p.step(loss, p.qs.parameters())
     p.soft_actor(b, least, entropy=-2)
-    p.soft_update()
+    p.follow()
 
 
 def td3(p, b, count):
     p.step(p.regress(b, least(p.old_qs, b.s2, p.smoothed_action(b))), p.qs.parameters())
     if count % 2 == 0:
         p.step(-q(p.qs[0], b.s, p.actor(b.s).tanh()).mean(), p.actor.parameters())
-        p.soft_update()
+        p.follow()
 
 
 def td3_bc(p, b, count):
@@ -141,7 +141,7 @@ def td3_bc(p, b, count):
         value = q(p.qs[0], b.s, pi)
         scale = 2.5 / value.abs().mean().item()
         p.step(-scale * value.mean() + mse_loss(pi, b.a), p.actor.parameters())
-        p.soft_update()
+        p.follow()
 
 
 def rebrac(p, b, count):
@@ -153,7 +153,7 @@ def rebrac(p, b, count):
         value = least(p.qs, b.s, pi)
         loss = 0.7 * ((pi - b.a) ** 2).sum(1) - value / value.abs().mean().item()
         p.step(loss.mean(), p.actor.parameters())
-        p.soft_update()
+        p.follow()
 
 
 def iql(p, b, count):
@@ -167,7 +167,7 @@ def iql(p, b, count):
     else:
         log_pi = Categorical(logits=p.actor(b.s)).log_prob(b.a)
     p.step(-(weight * log_pi).mean(), [*p.actor.parameters(), p.log_std])
-    p.soft_update()
+    p.follow()
 
 
 def crr(weigh):
@@ -178,7 +178,7 @@ def crr(weigh):
         weight = weigh(least(p.qs, b.s, b.a), own).detach()
         log_pi = p.squashed(p.actor, b.s).log_prob(b.a).sum(1)
         p.step(-(weight * log_pi).mean(), p.actor.parameters())
-        p.soft_update()
+        p.follow()
 
     return update
 
@@ -198,7 +198,7 @@ def dqn(double=True, error=mse_loss, conservative=0):
         target = b.r + GAMMA * (1 - b.done) * p.old_actor(b.s2)[rows, best].detach()
         gap = values.exp().sum(1).log() - values[rows, b.a]
         p.step(error(values[rows, b.a], target) + conservative * gap.mean(), p.actor.parameters())
-        p.soft_update()
+        p.follow()
 
     return update
 
