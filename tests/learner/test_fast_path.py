@@ -77,7 +77,7 @@ def test_recomputing_layers_and_logits_changes_no_gradient(tiny_model, monkeypat
 
 
 def test_the_kernels_of_other_devices_give_the_same_gradient(tiny_model, monkeypatch):
-    monkeypatch.setattr("reinforge.models.attention.tiles.is_fused", lambda *_: False)
+    monkeypatch.setattr("reinforge.models.attention.interface.is_fused", lambda *_: False)
     monkeypatch.setattr("reinforge.kernels.products.onednn_instructions", lambda: None)
     batch = builders.random_batch()
     (gradient,), _ = builders.learn(tiny.network(tiny_model("gemma3_text")), batch)

@@ -26,7 +26,7 @@ def passes_trial(name: str, tuned: Results, plain: Results, dtype: torch.dtype) 
             raise
         reason = f"it failed ({type(error).__name__}: {str(error).strip():.300})"
     if reason and outcomes.get(name) != reason:
-        log.warning(f"A slower kernel for {name} is used, not the tuned one, because {reason}.")
+        log.warning(f"The tuned kernel for {name} is not used, because {reason}. Runs are slower.")
     outcomes[name] = outcomes.get(name) or reason
     return reason is None
 

@@ -27,7 +27,8 @@ from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.models.devices import Hardware, choose_hardware
 from reinforge.models.memory.workload import Workload
 from reinforge.rewards.grader import Grader
-from reinforge.sampling.vllm import capabilities, open_sampler
+from reinforge.sampling.vllm import capabilities
+from reinforge.sampling.vllm.factory import open_sampler
 from reinforge.sampling.vllm.tokens import refuse_sampling
 from reinforge.training.backends.cluster_placement import place_on
 from reinforge.training.backends.learner_plan import LearnerPlan
