@@ -114,8 +114,8 @@ def exactness(_: argparse.Namespace, draws: int = 20_000) -> None:
     """On the audit's policy. The draft is from before a change of that size in log p."""
     from reinforge.core.protocols import Request
     from reinforge.core.records import Finish, Sampling
-    from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler
     from reinforge.experiments.audit.policy import MAX_TOKENS, PROMPT_IDS, RIGHT, standard_policy
+    from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler
     from reinforge.strategies.draw.drafts import Draft, DraftSampler
 
     world, ids, sampling = standard_policy(), PROMPT_IDS[1], Sampling(MAX_TOKENS)

@@ -19,6 +19,7 @@ from reinforge.learner.learner import LocalLearner
 from reinforge.models.devices import Hardware
 from reinforge.models.files.source import open_model
 from reinforge.models.loading.load import skeleton
+from reinforge.models.loading.quantization import Quantized
 from reinforge.models.memory.plan import GB, plan_memory
 from reinforge.models.memory.shape import measure_shape
 from reinforge.models.memory.workload import rollout_workload
@@ -71,7 +72,7 @@ def opened(folder, kind, bits, size=None, layers=None):
     chosen = {"model__adapter": "lora", "model__bits": bits, "learner__memory_gb": size}
     settings = builders.settings(model=str(folder), rollout__max_tokens=REPLY, **chosen)
     source = open_model(settings.model)
-    return settings, source, measure_shape(skeleton(source), GPU, bits)
+    return settings, source, measure_shape(skeleton(source), GPU, bits and Quantized(True, "nf4"))
 
 
 def full_micro_batch(plan):

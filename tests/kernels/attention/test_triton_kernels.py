@@ -28,7 +28,9 @@ def pretend(monkeypatch, capability, processors=100):
 
     limits = Limits(capability, SHARED_MEMORY[capability], processors)
     for name in ("decode", "tree"):
-        monkeypatch.setattr(f"reinforge.kernels.{name}_attention.limits_of", lambda _: limits)
+        monkeypatch.setattr(
+            f"reinforge.kernels.attention.{name}_attention.limits_of", lambda _: limits
+        )
 
 
 @torch.no_grad()

@@ -26,6 +26,7 @@ from reinforge.models.layers.experts_trial import LOOP, TRITON, agrees
 from reinforge.models.layers.experts_weights import experts_in
 from reinforge.models.loading.adapters import merged
 from reinforge.models.loading.load import load_model, network_of, skeleton
+from reinforge.models.loading.quantization import Quantized
 from reinforge.models.memory.shape import measure_shape
 
 SIZES = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
@@ -174,7 +175,8 @@ def test_the_plan_counts_the_bytes_that_are_held(mixture, bits):
     scales = [m.weight.absmax for m in model.modules() if hasattr(m, "quant_state")]
     tensors = (*model.parameters(), *model.buffers(), *scales)
     held = sum(tensor.untyped_storage().nbytes() for tensor in tensors) if bits else None
-    shape = measure_shape(skeleton(source), Hardware(torch.device("cpu"), torch.float32), bits)
+    cpu = Hardware(torch.device("cpu"), torch.float32)
+    shape = measure_shape(skeleton(source), cpu, bits and Quantized(True, "nf4"))
     assert shape.weights == pytest.approx(held or 4 * model.num_parameters(), rel=0.01)
     assert shape.product_count > 2 * (4 * 64 * 64 + 2 * 3 * 64 * 32)  # attention, two experts
 

@@ -10,6 +10,7 @@ from reinforge.core.errors import UserError
 from reinforge.models.devices import Hardware
 from reinforge.models.files.source import open_model
 from reinforge.models.loading.load import skeleton
+from reinforge.models.loading.quantization import Quantized
 from reinforge.models.memory.plan import GB, plan_memory
 from reinforge.models.memory.shape import measure_shape
 from reinforge.models.memory.workload import rollout_workload
@@ -39,7 +40,8 @@ def four_billion(tmp_path_factory):
 @functools.cache
 def shape_of(folder, hardware, adapter=None, bits=None):
     settings = builders.settings(model=folder, model__adapter=adapter, model__bits=bits)
-    return measure_shape(skeleton(open_model(settings.model)), hardware, bits)
+    model = skeleton(open_model(settings.model))
+    return measure_shape(model, hardware, bits and Quantized(True, "nf4"))
 
 
 def plan(folder, hardware, prompt=512, **overrides):
