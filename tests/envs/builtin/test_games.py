@@ -115,7 +115,7 @@ def test_wordle_takes_the_users_words(tmp_path):
     assert game.step("über")[2] or game.step("ÖFEN")[2]
     with pytest.raises(UserError, match="line 3: 'haus' could never be guessed"):
         game.check(task_with("haus"))
-    with pytest.raises(UserError, match=r"line 3: .*'42' is no word"):
+    with pytest.raises(UserError, match=r"line 3: .*'42' is not a word"):
         game.check(task_with(42))
     for words, problem in (("missing.txt", "cannot read"), (["a1"], "'a1'"), ([], "no words")):
         with pytest.raises(UserError, match=problem):

@@ -113,7 +113,7 @@ def test_a_bad_corpus_is_refused(tmp_path):
         ({"corpus": str(tmp_path / "paper.pdf")}, "Convert it"),
         ({"corpus": str(file), "columns": ["texts"]}, "Did you mean 'text'"),
         ({"corpus": str(file), "timeout": 3}, "is for a retriever"),
-        ({"url": "localhost"}, "no web address"),
+        ({"url": "localhost"}, "not a URL"),
     ]:
         with pytest.raises(UserError, match=problem):
             search(**settings)
