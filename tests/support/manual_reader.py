@@ -277,6 +277,7 @@ def _write_files():
     things = ["lamps", "chairs", "cups", "pens", "rugs"]
     orders = [{"question": f"Maria ordered {thing}. What?", "answer": thing} for thing in things]
     pandas.DataFrame(orders).to_csv("orders.csv", index=False)
+    pandas.DataFrame(sums).to_csv("replies.csv", index=False)
     scores = [
         {"method": method, "task": "t", "seed": seed, "score": seed + len(method)}
         for method in ("a", "bb")
