@@ -232,7 +232,7 @@ def reader(folder, models, monkeypatch):
     monkeypatch.setattr(resolve, "validate", two_small_steps(resolve.validate))
     # A process takes seconds to start, and there are a hundred runs.
     monkeypatch.setattr("reinforge.experiments.study.runner.run_command", _in_this_process)
-    monkeypatch.setattr("reinforge.rewards.workers.dispatch._can_travel", lambda settings: False)
+    monkeypatch.setattr("reinforge.rewards.workers.dispatch._is_picklable", lambda settings: False)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "tests/support/mcp_server.py", "server.py")
     _write_files()
