@@ -11,7 +11,7 @@ from reinforge.experiments.audit.policy import (
     THINK,
     standard_policy,
 )
-from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, Words
+from reinforge.experiments.audit.sampler import Outcomes, ScriptedSampler, TabularChat
 from reinforge.strategies.rollouts import Rollouts
 
 WORLD = standard_policy()
@@ -24,7 +24,9 @@ async def grade(group):
 
 
 def rollouts(world=WORLD):
-    return Rollouts(Words(), ScriptedSampler(Outcomes(world)), Sampling(MAX_TOKENS), grade, (0,))
+    return Rollouts(
+        TabularChat(), ScriptedSampler(Outcomes(world)), Sampling(MAX_TOKENS), grade, (0,)
+    )
 
 
 def explore(part, replies, times=1, **settings):

@@ -237,7 +237,7 @@ def test_a_stop_signal_saves_the_run_in_progress_and_starts_no_other(write):
         while process.poll() is None and not run.metrics:
             time.sleep(0.05)
         process.send_signal(signal.SIGTERM)
-        assert b"The same command goes on" in process.communicate()[1]
+        assert b"Repeat the command to go on" in process.communicate()[1]
     assert (run.status, run.checkpoints.steps()[-1]) == ("interrupted", len(run.metrics))
     assert [entry.run.exists for entry in study_runs("runs/s")] == [True, False, False]
     with pytest.raises(ProcessLookupError):

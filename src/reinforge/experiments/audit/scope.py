@@ -32,7 +32,7 @@ def refuse_parts(settings: Settings) -> None:
     if labels := [*settings.objective.heads, *settings.objective.models]:
         raise OutOfScope(f"reads further models or heads ({', '.join(dict.fromkeys(labels))})")
     if settings.strategy.draw != StrategySettings().draw:
-        raise OutOfScope("schedules its sampling with strategy.draw")
+        raise OutOfScope("has its own way to run a draw (strategy.draw)")
     for part in load_strategy(settings.strategy).parts:
         if columns := part.needed(part.info.columns):
             raise OutOfScope(f"reads the column {next(iter(columns))!r}")
