@@ -74,7 +74,7 @@ def test_an_existing_run_or_a_foreign_folder_is_refused(job, tmp_path):
         reinforge.train(**job)
     with pytest.raises(UserError, match="not a run folder"):
         reinforge.train(**job | {"out": tmp_path}, resume=True)
-    with pytest.raises(UserError, match="past --steps 2"):
+    with pytest.raises(UserError, match="past steps=2"):
         reinforge.train(**job | {"steps": 2}, resume=True)
     assert (run.status, len(run.metrics)) == ("finished", 4)
 

@@ -47,6 +47,7 @@ def called_from_python(function: Callable[P, T]) -> Callable[P, T]:
 def _with_keywords(message: str, known: Iterable[str]) -> str:
     prose, *command = _COMMAND.split(message, maxsplit=1)
     names = "|".join(name for name in known if name != "set")
-    for flag, keyword in (*_KEYWORDS.items(), (rf"--({names})(?![\w-])", r"\1=")):
+    argument = rf"--({names})(?![\w-])( (?=-?\d))?"  # a number follows the sign directly
+    for flag, keyword in (*_KEYWORDS.items(), (argument, r"\1=")):
         prose = re.sub(rf"(?<!\S){flag}", keyword, prose)
     return "".join([prose, *command])
