@@ -4,6 +4,7 @@ import torch
 import transformers
 from support import plain
 from support.builders import changed, final_weights
+from support.ci_cases import in_ci
 
 import reinforge
 from reinforge import UserError
@@ -67,7 +68,9 @@ def test_an_export_keeps_the_template_arguments_and_the_stop_ids(job, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "targets", ["embed_tokens", "lm_head", 'embed_tokens","lm_head'], ids=["in", "out", "both"]
+    "targets",
+    in_ci(["embed_tokens", "lm_head", 'embed_tokens","lm_head'], ['embed_tokens","lm_head']),
+    ids=["in", "out", "both"],
 )
 @pytest.mark.parametrize("tied_adapters", ["false", "true"])
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|tied)")

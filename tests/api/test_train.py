@@ -12,6 +12,7 @@ import pytest
 import transformers
 from support import tiny
 from support.builders import changed, final_weights
+from support.ci_cases import in_ci
 
 import reinforge
 from reinforge import ReinforgeError, UserError
@@ -23,7 +24,14 @@ def rewards(run):
 
 @pytest.mark.parametrize(
     "overrides",
-    [["model.adapter=lora"], ["model.adapter=lora", "model.bits=4"], ["model.precision=bfloat16"]],
+    in_ci(
+        [
+            ["model.adapter=lora"],
+            ["model.adapter=lora", "model.bits=4"],
+            ["model.precision=bfloat16"],
+        ],
+        [["model.adapter=lora", "model.bits=4"]],
+    ),
     ids=["lora", "4-bit", "bfloat16"],
 )
 def test_adapters_and_low_precision_learn(job, tiny_model, overrides):

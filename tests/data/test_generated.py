@@ -114,6 +114,7 @@ def test_reasoning_gym_scores_with_the_settings_of_the_level():
         assert reasoning_gym(task.answer, **task.columns).value == 1
 
 
+@pytest.mark.slow
 def test_reasoning_gym_makes_the_same_tasks_whatever_the_hash_seed(monkeypatch):
     pytest.importorskip("reasoning_gym")
     program = (

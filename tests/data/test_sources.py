@@ -10,6 +10,7 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
+from support.ci_cases import in_ci
 
 from reinforge.config.settings import DataSettings
 from reinforge.core.errors import UserError
@@ -304,7 +305,7 @@ def test_tools_and_calls_lose_the_nulls_that_arrow_pads_them_with(tmp_path, form
     assert stored.answer[0]["arguments"] == {"item": "pen", "seconds": None}
 
 
-@pytest.mark.parametrize("form", ["jsonl", "csv"])
+@pytest.mark.parametrize("form", in_ci(["jsonl", "csv"], ["jsonl"]))
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, form):
     monkeypatch.setattr(text_file, "_PIECE", 2**14)
 

@@ -139,6 +139,7 @@ def test_an_openai_agent_trains_and_improves(job, tmp_path):
     assert not any(b"sk-" in file.read_bytes() for file in run.path.rglob("*.json*"))
 
 
+@pytest.mark.slow
 def test_the_commands_take_an_environment_without_data(job, tmp_path):
     (tmp_path / "world.py").write_text(
         "class Quiet:\n"

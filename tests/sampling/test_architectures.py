@@ -6,6 +6,7 @@ import pytest
 import torch
 from sampling.test_sampler import PROMPTS, assert_drawn_from, sample, sampler_of
 from support import builders, model_checks, plain, tiny
+from support.ci_cases import in_ci
 
 from reinforge.core.records import Author, Episode, Segment
 from reinforge.learner.learner import LocalLearner
@@ -36,7 +37,9 @@ def episodes_of(sampler):
     return firsts + others, builders.batch(*groups.values())
 
 
-@pytest.mark.parametrize("kind", CURRENT)
+@pytest.mark.parametrize(
+    "kind", in_ci(CURRENT, ["qwen3_5_text", "lfm2", "nemotron_h", "gpt_oss", "gemma4_text"])
+)
 def test_groups_forks_and_turns_equal_the_models_own(tiny_model, kind):
     network, model = tiny.network(tiny_model(kind)), plain.load(tiny_model(kind))
     network.keep_outputs(1000, 10**8)

@@ -9,6 +9,7 @@ import torch
 from sampling.test_architectures import STOPS, episodes_of
 from sampling.test_sampler import PROMPTS, assert_drawn_from, sample, sampler_of
 from support import fake_graphs, plain, tiny
+from support.ci_cases import in_ci
 
 from reinforge.core.protocols import Request
 from reinforge.core.records import Finish, Sampling
@@ -44,7 +45,11 @@ def assert_same_replies(found, expected):
 
 
 @pytest.mark.parametrize(
-    "kind", ["qwen3", "gpt2", "gemma4_text", "gemma3n_text", "qwen3_5_moe_text", "gpt_oss", "lfm2"]
+    "kind",
+    in_ci(
+        ["qwen3", "gpt2", "gemma4_text", "gemma3n_text", "qwen3_5_moe_text", "gpt_oss", "lfm2"],
+        ["qwen3", "gemma4_text", "qwen3_5_moe_text"],
+    ),
 )
 def test_a_replayed_step_gives_the_models_own_log_probabilities(tiny_model, kind, monkeypatch):
     graphs = fake_graphs.use_recorded_graphs(monkeypatch)

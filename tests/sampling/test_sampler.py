@@ -6,6 +6,7 @@ import pytest
 import scipy.stats
 import torch
 from support import builders, plain, tiny
+from support.ci_cases import in_ci
 
 from reinforge.core.errors import ReinforgeError
 from reinforge.core.protocols import Request, Weights
@@ -68,7 +69,7 @@ def test_each_device_and_precision_is_near_the_plain_path(tiny_model, device, pr
     assert_drawn_from(plain.load(tiny_model()), sample(sampler, PROMPTS, 2), tolerance=tolerance)
 
 
-@pytest.mark.parametrize("temperature", [1.0, 0.6])
+@pytest.mark.parametrize("temperature", in_ci([1.0, 0.6], [0.6]))
 def test_frequencies_of_two_token_replies_match_the_model(tiny_model, temperature):
     model, count, ids = plain.load(tiny_model()), 6000, range(tiny.VOCABULARY)
     first = plain.distributions(model, PROMPTS[0], [0], temperature)[0].detach()
@@ -173,7 +174,7 @@ def test_a_stop_string_ends_a_reply_across_tokens(tiny_model):
 
 
 @pytest.mark.parametrize("kind", ["gemma3_text", "bloom"])
-@pytest.mark.parametrize("cache", [18, 40, 90])
+@pytest.mark.parametrize("cache", in_ci([18, 40, 90], [18, 90]))
 def test_a_small_cache_changes_no_reply(tiny_model, kind, cache):
     network, stops = tiny.network(tiny_model(kind)), frozenset(range(5))
     roomy, tight = (

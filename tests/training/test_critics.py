@@ -137,12 +137,15 @@ def test_the_delayed_mask_is_the_top_p_set_of_the_weights_at_its_last_refresh(jo
 
 @pytest.mark.parametrize(
     ("recipe", "more"),
-    [
-        ("ppo", ["optim.updates_per_batch=2"]),
-        ("ppo", ["objective.heads.value.model=policy", "model.adapter=lora"]),
-        ("archer_turns", []),
-        ("nlpo", []),
-    ],
+    in_ci(
+        [
+            ("ppo", ["optim.updates_per_batch=2"]),
+            ("ppo", ["objective.heads.value.model=policy", "model.adapter=lora"]),
+            ("archer_turns", []),
+            ("nlpo", []),
+        ],
+        [("ppo", ["optim.updates_per_batch=2"]), ("archer_turns", [])],
+    ),
 )
 def test_a_run_with_a_critic_resumes_bit_for_bit(job, tmp_path, recipe, more):
     job = changed(job, *SETTINGS[recipe], *more, recipe=recipe, steps=4)

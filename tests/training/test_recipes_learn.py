@@ -67,7 +67,12 @@ def test_self_confidence_rises_with_no_reward(job):
     assert {row["reward"] for row in run.metrics} == {None}
 
 
-@pytest.mark.parametrize("recipe", ["dcpo", "hapo", "sent", "prorl", "nat_rpc", "lopti", "remax"])
+@pytest.mark.parametrize(
+    "recipe",
+    in_ci(
+        ["dcpo", "hapo", "sent", "prorl", "nat_rpc", "lopti", "remax"], ["dcpo", "prorl", "nat_rpc"]
+    ),
+)
 def test_parts_with_memory_or_chance_resume_bit_for_bit(job, tmp_path, recipe):
     reset = ["optim.reset.window=1", "optim.reset.patience=1"] if recipe == "prorl" else []
     job = changed(job, *reset, recipe=recipe, steps=7)

@@ -10,6 +10,7 @@ import tomli_w
 from safetensors.torch import load_file
 from support import tiny
 from support.builders import changed, command_line, final_weights, history
+from support.ci_cases import in_ci
 
 import reinforge
 from reinforge import Run, UserError
@@ -20,7 +21,18 @@ SCHEDULE = "optim.lr={steps = [0, 8], values = [0.01, 0.001]}"
 @pytest.mark.parametrize("stop", [4, 6], ids=["at an epoch's end", "within an epoch"])
 @pytest.mark.parametrize(
     "overrides",
-    [[], ["recipe=dapo", "model.adapter=lora", "objective.terms.kl.weight=0.1", "optim.epochs=2"]],
+    in_ci(
+        [
+            [],
+            [
+                "recipe=dapo",
+                "model.adapter=lora",
+                "objective.terms.kl.weight=0.1",
+                "optim.epochs=2",
+            ],
+        ],
+        [["recipe=dapo", "model.adapter=lora", "objective.terms.kl.weight=0.1", "optim.epochs=2"]],
+    ),
     ids=["grpo", "dapo-lora-kl"],
 )
 def test_a_resumed_run_is_the_uninterrupted_one(job, tmp_path, stop, overrides):

@@ -230,6 +230,7 @@ def test_a_run_that_crashes_loses_no_other_and_is_tried_again(write, tmp_path, c
     assert not study(file).failures and trained == ["rloo/data/seed-0"]
 
 
+@pytest.mark.slow
 def test_a_stop_signal_saves_the_run_in_progress_and_starts_no_other(write):
     command = [sys.executable, "-m", "reinforge", "study", write('variants = ["grpo"]')]
     run = reinforge.Run("runs/s/grpo/data/seed-0")

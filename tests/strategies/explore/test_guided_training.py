@@ -48,7 +48,9 @@ def guided(job, tmp_path):
     return changed(job, "rollout.prompts=3", data=str(data), reward=ends_in_a_digit)
 
 
-@pytest.mark.parametrize("recipe", STRATEGIES)
+@pytest.mark.parametrize(
+    "recipe", in_ci(STRATEGIES, ["g2rpo_a", "relift", "dots", "composition_rl", "pre_grpo", "grpo"])
+)
 def test_it_resumes_bit_for_bit(guided, tmp_path, recipe):
     run = check_strategy(changed(guided, RECOMPUTED, *STRATEGIES[recipe]), tmp_path, recipe)
     fresh = [row for row in run.metrics if row["tokens_generated"] and not row.get("replayed")]

@@ -37,7 +37,9 @@ def small(job, recipe, *more):
     return changed(job, *sizes, *RECIPES[recipe][0], *more, data=tasks)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe", in_ci(RECIPES, ["deepsearch", "spec_rl", "april", "rollout_replay", "rorecomp"])
+)
 def test_it_resumes_bit_for_bit(job, tmp_path, recipe):
     more = ["objective.correct_at=0.1"] if recipe == "deepsearch" else []
     run, metric = check_strategy(small(job, recipe, *more), tmp_path, recipe), RECIPES[recipe][1]

@@ -82,6 +82,7 @@ def test_a_student_learns_from_a_teachers_samples(trained, tiny_model, tmp_path)
     assert run.info["examples"] <= 16 and gain(run) > 0.1
 
 
+@pytest.mark.evidence
 def test_self_revision_imitates_the_rewrites(tiny_model, tmp_path):
     options = SAMPLED | {"strategy__explore__principles": ["be brief", "use digits"]}
     options |= {"rollout__temperature": 0.2, "optim__lr": 0.002, "rollout__prompts": 32}
@@ -99,7 +100,9 @@ def test_it_raises_a_learned_reward(trained, tiny_model, tmp_path, recipe):
 
 # One of each way of reading the model.
 # objectives/parts/test_preferences.py splits every loss on pairs.
-@pytest.mark.parametrize("recipe", ["t_reg", "kto", "odin", "reasonmaxxer"])
+@pytest.mark.parametrize(
+    "recipe", in_ci(["t_reg", "kto", "odin", "reasonmaxxer"], ["t_reg", "odin"])
+)
 def test_the_gradient_ignores_micro_batches(trained, tiny_model, tmp_path, recipe):
     def second_gradient(budget):
         seen = []
