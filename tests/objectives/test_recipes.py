@@ -78,7 +78,7 @@ def stale_batch(folder):
 @pytest.fixture(scope="module")
 def stale(tiny_model):
     """Gives a recipe's updates on that batch, after the policy has moved far from where it was."""
-    folder = tiny_model(initializer_range=0.35, num_hidden_layers=1)
+    folder = tiny_model(initializer_range=0.35)
     network = tiny.network(folder)
     parameters, generator = trainable(network.model), torch.Generator().manual_seed(0)
 
