@@ -2,7 +2,6 @@
 
 from pygments.lexers.special import TextLexer
 from sphinx.highlighting import lexers
-from sphinx.pycode import ModuleAnalyzer
 
 import reinforge
 
@@ -12,7 +11,7 @@ html_theme = "furo"
 html_title = project
 html_show_copyright = False
 html_static_path = ["static"]
-html_css_files = ["tables.css"]
+html_css_files = ["manual.css"]
 default_role = "literal"  # as in Markdown
 smartquotes = False  # they would turn the two hyphens of a flag into a dash
 myst_heading_anchors = 3
@@ -25,8 +24,3 @@ toc_object_entries_show_parents = "hide"
 
 lexers["csv"] = TextLexer()
 reinforge.needs.__name__ = "needs"  # or autodoc would show only "alias of PartInfo"
-
-# The records describe their fields in plain comments, and autodoc reads only those marked "#:".
-for record in (reinforge.Episode, reinforge.Score):
-    analyzer = ModuleAnalyzer.for_module(record.__module__)
-    analyzer.code = analyzer.code.replace("  # ", "  #: ")
