@@ -282,7 +282,7 @@ def test_experts_have_the_scale_of_the_other_layers(mixture, name, scale):
 
 @pytest.mark.parametrize("settings", [{"targets": "up_proj"}, {"experts": True}])
 def test_other_kinds_are_refused_on_experts(mixture, settings):
-    with pytest.raises(UserError, match="(only lora and rslora reach|use lora or rslora with)"):
+    with pytest.raises(UserError, match=r"(only lora and rslora reach|use lora or rslora with)"):
         ours(mixture("qwen3_moe"), adapter={"name": "dora"} | settings)
 
 

@@ -81,7 +81,7 @@ class Seq2SeqDecoder(Decoder):
 
     def retire(self, key: Hashable) -> None:
         row = self._rows.pop(key)
-        row.retired, row.batch = True, None  # so that a cohort's cache goes with its last row
+        row.retired, row.batch = True, None  # so that a batch's cache goes with its last row
 
     def _form_batches(self) -> None:
         new = sorted((r for r in self._rows.values() if not r.batch), key=lambda r: r.source)
