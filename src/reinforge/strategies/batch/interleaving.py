@@ -7,22 +7,17 @@ from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Batch, Group, Task
 from reinforge.objectives.ranges import Count
-from reinforge.strategies.explore.guided import all_failed, passes, solution_in
+from reinforge.strategies.explore.guided import SOLUTION_TOO_LONG, all_failed, passes, solution_in
 from reinforge.strategies.rollouts import Rollouts
+
+_FAILED = "left out a solution that the reward does not pass. Check its format."
 
 
 @needs(
     columns=["column"],
     objectives=["objective"],
     single_replies=True,
-    warns={
-        "demonstrations_too_long": (
-            "left out a solution that is too long. Raise rollout.max_tokens."
-        ),
-        "demonstrations_failed": (
-            "left out a solution that the reward does not pass. Check its form."
-        ),
-    },
+    warns=SOLUTION_TOO_LONG | {"demonstrations_failed": _FAILED},
 )
 async def interleave_demonstrations(
     draw: Callable[[int], Awaitable[list[Group]]],

@@ -11,7 +11,7 @@ from reinforge.config.part_info import needs
 from reinforge.config.parts import Result
 from reinforge.core.concurrency import gather
 from reinforge.core.records import Group, Role, Task
-from reinforge.strategies.explore.guided import passes
+from reinforge.strategies.explore.guided import SOLUTION_TOO_LONG, passes, reported, solution_in
 from reinforge.strategies.rollouts import Rollouts
 
 
@@ -43,6 +43,22 @@ async def unless_greedy_passes(
     if passes(probe.episodes[0], pass_mark):
         return Result(probe, {"greedy_passed": 1})
     return Result(await independent_replies(task, replies, rollouts), {"greedy_passed": 0})
+
+
+@needs(columns=["column"], single_replies=True, warns=SOLUTION_TOO_LONG)
+async def with_demonstration(
+    task: Task, replies: int, rollouts: Rollouts, *, column: str = "solution"
+) -> Result:
+    """The solution in `column` replaces one of the replies, and is graded too. arXiv:2508.00222
+
+    A solution that is longer than `rollout.max_tokens` is left out.
+    """
+    prompt, shown = rollouts.prompt(task), solution_in(task, column, rollouts)
+    given = [shown] if shown else []
+    sampled = await gather(rollouts.episode(task, prompt, i) for i in range(replies - len(given)))
+    episodes = (await rollouts.grade([*sampled, *given])).episodes
+    reward = episodes[-1].reward if shown else None
+    return reported(episodes, demonstration_reward=reward, demonstrations_too_long=not shown)
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,7 @@ from reinforge.strategies.tasks.similarity import by_similarity, prompt_tail
 __all__ = ["by_pass_rate", "by_predicted_pass_rate"]
 
 
-@needs(
-    warns={
-        "retirement_shortfall": (
-            "found too few unsolved tasks in `max_rounds`, and took retired ones."
-        )
-    }
-)
+@needs(warns={"retirement_shortfall": "reached `max_rounds`, and took tasks that are solved."})
 def by_pass_rate(
     tasks: Sequence[Task],
     count: int,
