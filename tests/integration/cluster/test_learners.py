@@ -154,7 +154,7 @@ def pair(remote, tiny_model, tmp_path_factory):
     def make(recipe="grpo", settings=None, model=None):
         plan, method = planned(model or tiny_model(), recipe, settings)
         local, generator = plan.build(SingleRank()), torch.Generator().manual_seed(0)
-        for member in local.members.all.values():
+        for member in local.model_set.all.values():
             for parameter in member.parameters.values():
                 parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
         remote.build(plan.build)
@@ -227,7 +227,7 @@ def overflow_once_in_the_second(learner):
             hook = output.register_hook(poison)
 
     hook = None
-    learner.members.networks["policy"].model.model.norm.register_forward_hook(watch)
+    learner.model_set.networks["policy"].model.model.norm.register_forward_hook(watch)
 
 
 def test_all_learners_start_again_when_one_overflows_in_float16(pair):
@@ -241,7 +241,7 @@ def test_all_learners_start_again_when_one_overflows_in_float16(pair):
 
 def base_is_shared(learner):
     name = "model.layers.0.mlp.up_proj.base_layer.weight"
-    ours, theirs = (own.model.get_parameter(name) for own in learner.members.networks.values())
+    ours, theirs = (own.model.get_parameter(name) for own in learner.model_set.networks.values())
     return ours.to_local().data_ptr() == theirs.to_local().data_ptr()
 
 
@@ -262,17 +262,17 @@ def test_an_adapter_on_experts(pair, tiny_model, settings):
 
 
 def count_passes(learner):
-    trunk, learner.passes = learner.members.networks["policy"].trunk, []
+    trunk, learner.passes = learner.model_set.networks["policy"].trunk, []
 
     def counted(ids, *rest):
         learner.passes.append(ids.tolist())
         return trunk(ids, *rest)
 
-    learner.members.networks["policy"].trunk = counted
+    learner.model_set.networks["policy"].trunk = counted
 
 
 def own_passes(learner):
-    filler = learner.members.networks["policy"].probe_sequences()[0].tolist()
+    filler = learner.model_set.networks["policy"].probe_sequences()[0].tolist()
     return sum(ids != filler for ids in learner.passes), len(learner.passes)
 
 
@@ -302,7 +302,7 @@ def test_each_holds_about_half(pair):
     both.step(batch())
     shares = [held / optimiser_bytes(both.local) for held in both.remote.each(optimiser_bytes)]
     assert shares == pytest.approx([0.5, 0.5], abs=0.02)
-    count = sum(p.numel() for p in both.local.members.networks["policy"].model.parameters())
+    count = sum(p.numel() for p in both.local.model_set.networks["policy"].model.parameters())
     held = [holding.parameters / count for holding in both.remote.shards]
     assert held == pytest.approx([0.5, 0.5], abs=0.02)
     assert sum(held) == pytest.approx(1)
@@ -350,11 +350,11 @@ def test_published_weights_and_the_export_are_the_whole_policy(
 ):
     monkeypatch.setattr("reinforge.cluster.weights.BUCKET_BYTES", 20_000 if not settings else 2000)
     both = pair("ppo", settings)
-    published, start = both.remote.publish(), both.local.members.all["policy"].parameters
+    published, start = both.remote.publish(), both.local.model_set.all["policy"].parameters
     start = {name: parameter.detach().clone() for name, parameter in start.items()}
     both.step(batch())
     assert len(published.tensors.refs) > 1
-    network = both.plan.build(SingleRank()).members.networks["policy"]
+    network = both.plan.build(SingleRank()).model_set.networks["policy"]
     load_published(network, pickle.loads(pickle.dumps(published)).tensors)
     assert all(torch.equal(network.model.get_parameter(k), v) for k, v in start.items())
 
