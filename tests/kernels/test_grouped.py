@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from support.ci_cases import in_ci
 from support.triton_on_cpu import SHARED_MEMORY, compiled_for, interpreted
 
 from reinforge.kernels.four_bit import quantize
@@ -70,7 +71,7 @@ def test_values_and_gradients_match_a_product_for_each_row(form, counts, layout,
         assert (ours.cpu() - theirs).norm() < TOLERANCES[dtype] * theirs.norm()
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", in_ci(SHARED_MEMORY, [75]))
 def test_the_kernels_compile_within_shared_memory(capability, monkeypatch):
     monkeypatch.setattr(
         "reinforge.kernels.grouped_triton.has_tensor_cores", lambda _: capability >= 80

@@ -5,6 +5,7 @@ import statistics
 import pytest
 import torch
 from support import builders, plain, tiny
+from support.ci_cases import in_ci
 
 from reinforge.learner.learner import LocalLearner
 from reinforge.models.memory import plan
@@ -30,8 +31,14 @@ def measure(network, episodes, name="logprob"):
     return learner.signals(episodes, {name: SIGNALS[name]})[name]
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [(kind, False) for kind in tiny.ARCHITECTURES]
+    + in_ci(
+        [(kind, True) for kind in tiny.ARCHITECTURES],
+        [(kind, True) for kind in ("llama", "gpt2", "qwen3_moe", "qwen3_5_text", "mamba")],
+    ),
+)
 def test_log_probabilities_and_gradients_equal_the_plain_path(tiny_model, kind, lora):
     options = LORA if lora else {}
     if lora and kind == "mamba":

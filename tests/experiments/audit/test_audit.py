@@ -3,6 +3,7 @@ import json
 
 import pytest
 import torch
+from support.ci_cases import in_ci
 
 from reinforge.cli.main import main
 from reinforge.core.errors import UserError
@@ -89,16 +90,24 @@ def test_a_users_recipe_is_audited_exactly_and_json_is_all_that_is_printed(parts
 
 @pytest.mark.parametrize(
     ("slot", "part", "reason"),
-    [
-        ("objective.credit.own", "of_the_batch", "rest of the batch"),
-        ("objective.credit.own", "of_the_order", "rest of the batch"),
-        ("objective.credit.own", "with_a_global", "rest of the batch"),
-        ("objective.select.own", "all_but_a_rare_group", "rest of the batch"),
-        ("objective.credit.own", "with_state", "(with_state) has memory"),
-        ("objective.credit.own", "with_noise", "(with_noise) draws random numbers"),
-        ("objective.credit.own", "with_hidden", "hidden states"),
-        ("strategy.explore", "until_right", "(until_right) does not draw plain"),
-    ],
+    in_ci(
+        [
+            ("objective.credit.own", "of_the_batch", "rest of the batch"),
+            ("objective.credit.own", "of_the_order", "rest of the batch"),
+            ("objective.credit.own", "with_a_global", "rest of the batch"),
+            ("objective.select.own", "all_but_a_rare_group", "rest of the batch"),
+            ("objective.credit.own", "with_state", "(with_state) has memory"),
+            ("objective.credit.own", "with_noise", "(with_noise) draws random numbers"),
+            ("objective.credit.own", "with_hidden", "hidden states"),
+            ("strategy.explore", "until_right", "(until_right) does not draw plain"),
+        ],
+        [
+            ("objective.credit.own", "of_the_batch", "rest of the batch"),
+            ("objective.credit.own", "with_state", "(with_state) has memory"),
+            ("objective.credit.own", "with_noise", "(with_noise) draws random numbers"),
+            ("strategy.explore", "until_right", "(until_right) does not draw plain"),
+        ],
+    ),
 )
 def test_what_cannot_be_enumerated_is_sampled_and_says_why(parts, slot, part, reason, monkeypatch):
     monkeypatch.setattr("reinforge.experiments.audit.api._SAMPLED_GROUPS", 1)

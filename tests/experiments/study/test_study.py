@@ -214,6 +214,7 @@ def test_runs_side_by_side_take_the_gpus_in_turn(monkeypatch):
     assert [running.slot_environment(n, 3)["CUDA_VISIBLE_DEVICES"] for n in range(3)] == list("252")
 
 
+@pytest.mark.slow
 def test_a_run_that_crashes_loses_no_other_and_is_tried_again(write, tmp_path, capsys, request):
     part = tmp_path / "part.py"
     part.write_text("import os\ndef crash(advantage):\n    os.kill(os.getpid(), 9)\n")

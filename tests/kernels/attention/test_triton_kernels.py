@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import plain_attention
+from support.ci_cases import in_ci
 from support.triton_on_cpu import SHARED_MEMORY, compiled_for, interpreted, triton_backend
 from torch.utils.checkpoint import checkpoint
 
@@ -213,11 +214,14 @@ def test_blocks_of_other_branches_and_outside_the_window_are_not_visited():
 
 @pytest.mark.parametrize(
     ("capability", "widths", "dtype", "rule"),
-    [
-        (75, (512, 512), F32, "plain"),
-        (86, (512, 512), BF16, "all"),
-        (90, (128, 128), BF16, "plain"),
-    ],
+    in_ci(
+        [
+            (75, (512, 512), F32, "plain"),
+            (86, (512, 512), BF16, "all"),
+            (90, (128, 128), BF16, "plain"),
+        ],
+        [(86, (512, 512), BF16, "all")],
+    ),
 )
 def test_decoding_compiles_within_shared_memory(monkeypatch, capability, widths, dtype, rule):
     pretend(monkeypatch, capability)
@@ -232,7 +236,14 @@ def test_decoding_compiles_within_shared_memory(monkeypatch, capability, widths,
 
 @pytest.mark.parametrize(
     ("capability", "widths", "dtype", "rule"),
-    [(75, (32, 32), F16, "plain"), (86, (256, 256), BF16, "all"), (90, (128, 128), BF16, "plain")],
+    in_ci(
+        [
+            (75, (32, 32), F16, "plain"),
+            (86, (256, 256), BF16, "all"),
+            (90, (128, 128), BF16, "plain"),
+        ],
+        [(86, (256, 256), BF16, "all")],
+    ),
 )
 def test_tree_attention_compiles_within_shared_memory(monkeypatch, capability, widths, dtype, rule):
     pretend(monkeypatch, capability)

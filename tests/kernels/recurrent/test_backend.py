@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from support.ci_cases import in_ci
 from support.plain_recurrence import (
     DELTA,
     MAMBA,
@@ -88,7 +89,10 @@ def test_the_triton_step_compiles_within_shared_memory(shape, capability):
     assert kernel.metadata.shared <= SHARED_MEMORY[capability]
 
 
-@pytest.mark.parametrize(("delta", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
+@pytest.mark.parametrize(
+    ("delta", "dtype"),
+    in_ci([(True, torch.bfloat16), (False, torch.float16)], [(True, torch.bfloat16)]),
+)
 def test_the_cuda_kernels_pass_their_trial_and_equal_a_loop(as_if_on_cuda, delta, dtype):
     shape, random_state = SMALL._replace(delta=delta), torch.get_rng_state()
     with torch.inference_mode():
@@ -130,7 +134,7 @@ def test_a_step_that_leaves_the_states_alone_falls_back(as_if_on_cuda, monkeypat
 
 
 def test_without_the_library_the_plain_scan_serves(as_if_on_cuda, monkeypatch, caplog):
-    monkeypatch.delattr(kernels, "recurrence_fla", raising=False)
+    monkeypatch.delattr(kernels.recurrent, "fla_scan", raising=False)
     monkeypatch.delitem(sys.modules, "reinforge.kernels.recurrent.fla_scan", raising=False)
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
     assert choose_recurrence(CPU, torch.bfloat16, [SMALL]).scan is recurrence.scan

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from support import builders, model_checks, plain, tiny
+from support.ci_cases import in_ci
 from transformers import AutoModelForCausalLM
 
 import reinforge
@@ -60,7 +61,7 @@ def test_each_kind_is_sampled_trained_and_saved_exactly(tiny_model, tmp_path, ki
     )
 
 
-@pytest.mark.parametrize("kind", ["dora", "vera"])
+@pytest.mark.parametrize("kind", in_ci(["dora", "vera"], ["dora"]))
 def test_a_run_resumes_and_exports(job, tmp_path, kind):
     job = builders.changed(job, f"model.adapter={kind}", "model.adapter.rank=8", steps=2)
     run = reinforge.train(**job)

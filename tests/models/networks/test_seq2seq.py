@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from support import builders, model_checks, tiny
+from support.ci_cases import in_ci
 from transformers import AutoModelForSeq2SeqLM
 
 import reinforge
@@ -156,7 +157,9 @@ def test_it_learns(folder, job):
     assert max(row["logprob_gap"] for row in run.metrics) < 1e-4
 
 
-@pytest.mark.parametrize("more", [[], ["model.adapter=lora"]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "more", in_ci([[], ["model.adapter=lora"]], [["model.adapter=lora"]]), ids=["full", "lora"]
+)
 def test_a_run_resumes_and_exports(folder, job, tmp_path, more):
     job = builders.changed(
         job, *more, "objective.terms.kl.weight=0.01", model=folder("flan"), steps=2

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from support import builders, model_checks, tiny
+from support.ci_cases import in_ci
 from transformers import AutoModelForImageTextToText, AutoProcessor, ProcessorMixin
 
 import reinforge
@@ -232,7 +233,9 @@ def test_a_cold_start_teaches_what_the_next_stage_is_rewarded_for(seeing, tmp_pa
     assert reinforge.train(config, **job).metrics[0]["reward"] > 0.6  # blind, it is at most 0.5
 
 
-@pytest.mark.parametrize("more", [[], ["model.adapter=lora"]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "more", in_ci([[], ["model.adapter=lora"]], [["model.adapter=lora"]]), ids=["full", "lora"]
+)
 def test_a_run_resumes_and_exports(seeing, tmp_path, more):
     job = builders.changed(seeing, *more, "model.processor.image_mean=[0.4,0.4,0.4]")
     job |= {"reward": lambda completion: completion.isdigit()}
