@@ -72,7 +72,7 @@ def _summary(result: "Scoring") -> str:
     else:
         counts = {
             "right (1 or more)": result.passed,
-            "wrong (below 1)": statuses[Status.GRADED] - result.passed,
+            "below 1": statuses[Status.GRADED] - result.passed,
             "no answer": statuses[Status.NO_ANSWER],
             "timeout": statuses[Status.TIMEOUT],
             "grader error": statuses[Status.ERROR],

@@ -44,8 +44,13 @@ def called_from_python(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def _underscored(flag: str, known: Iterable[str]) -> str:
+    return f"--{name}" if (name := flag[2:].replace("-", "_")) in known else flag
+
+
 def _with_keywords(message: str, known: Iterable[str]) -> str:
     prose, *command = _COMMAND.split(message, maxsplit=1)
+    prose = re.sub(r"(?<!\S)--[\w-]+", lambda flag: _underscored(flag[0], known), prose)
     names = "|".join(name for name in known if name != "set")
     argument = rf"--({names})(?![\w-])( (?=-?\d))?"  # a number follows the sign directly
     for flag, keyword in (*_KEYWORDS.items(), (argument, r"\1=")):

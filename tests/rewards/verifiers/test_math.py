@@ -75,7 +75,7 @@ def math():
         ("1000", "Answer: 1 000"),
         ("1000", r"Answer: 1,\! 000"),
         ("0.1", "Answer: 10⁻¹"),
-        ("6", "Answer: 2·3"),
+        (r"2\pi", "Answer: 2·π"),
         ("12", "Answer: ≈ ₹12"),
         ("12", "### Answer\n12 m², in 3 rooms"),
         ("-3", "It is negative 3"),
@@ -90,6 +90,38 @@ def math():
 )
 def test_a_right_answer_is_accepted_however_it_is_written(math, reference, reply):
     assert score(math, reference, reply) == Score(1.0)
+
+
+@pytest.mark.parametrize(
+    ("question", "reference", "reply", "expected"),
+    [
+        ("What is 13 + 24?", "37", "13 + 24.", 0),
+        ("What is 13 + 24?", "37", r"\boxed{24 + 13 + 0}", 0),
+        ("What is 15 + 15?", "30", "15 + 15 might seem like a simple", 0),
+        ("What is 13 + 24?", "37", "37 = 13 + 24, so 13 + 24 = 37.", 1),
+        ("Take 4 from 9.", "5", "Answer: 9 - 4", 0),
+        ("Two times three?", "6", "Answer: 2·3", 0),
+        ("Two times three?", "6", "Answer: 2 x 3", 0),
+        ("Expand 2(3 + 4).", "14", r"\boxed{2(7)}", 0),
+        ("Divide 84 by 7.", "12", r"\boxed{\frac{84}{7}}", 0),
+        ("Divide 84 by 7.", "12", "84 ÷ 7", 0),
+        ("Add a half and a third.", "5/6", r"\boxed{\frac{1}{2} + \frac{1}{3}}", 0),
+        ("Simplify 6/8.", "3/4", "Answer: 6/8", 0),
+        ("6 of 8 are red. What share?", "3/4", "Answer: 6/8", 1),
+        ("Which is more, 1/2 or 1/3?", "0.5", "Answer: 1/2", 1),
+        ("Compute $2^{10}$.", "1024", "Answer: 2^10", 0),
+        ("How many outcomes have ten tosses?", "1024", r"\boxed{2^{10}}", 1),
+        (r"Compute $\sqrt{16}$.", "4", r"\boxed{\sqrt{16}}", 0),
+        ("Compute 5!", "120", r"\boxed{5!}", 0),
+        ("Which is largest: 12, 41 or 7?", "41", "41", 1),
+        ("How many?", "6020", r"\boxed{6.02 \times 10^{3}}", 1),
+        ("Simplify.", r"1 + \sqrt{2}", r"\boxed{\sqrt{2} + 1}", 1),
+    ],
+)
+def test_a_calculation_that_is_left_undone_is_no_answer(math, question, reference, reply, expected):
+    for prompt in (question, [{"role": "user", "content": question}]):
+        group = Group((Episode(Task("t", prompt, reference), (), completion=reply),))
+        assert asyncio.run(math.grade(group)).episodes[0].scores["it"] == Score(expected)
 
 
 @pytest.mark.parametrize(

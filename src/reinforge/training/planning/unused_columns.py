@@ -22,7 +22,8 @@ log = logging.getLogger("reinforge")
 def name_unused_columns(
     settings: Settings, parts: Sequence[Part], rewards: Grader, unshown: Unshown
 ) -> None:
-    if settings.env or settings.agent:  # they are given the whole row
+    tools = (p for p in parts if p.key.startswith("tool.") and "task" in p.inputs)
+    if settings.env or settings.agent or any(tools):  # they are given the whole row
         return
     routes = [model.route_by for model in settings.objective.models.values()]
     for name, source in settings.data.sources().items():

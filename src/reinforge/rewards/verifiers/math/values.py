@@ -27,6 +27,9 @@ _POWER_OF_TEN = re.compile(
 _DECIMAL_COMMA = re.compile(
     r"(.*= ?)?([-+]?(?:\d+|\d{1,3}(?:[. ]\d{3})+))(,|\{,\})(\d+)( ?\D*|[eE].*| ?\\times.*)"
 )
+_TIMES = r"\\times|\\cdot|\\div|[*x]"
+_ARITHMETIC = re.compile(rf"[\d)}}!](?:[-+]|{_TIMES})[-\d(.\\]|[\d)]\(|\)\d")
+_QUOTIENT = re.compile(r"-?(?:([\d.]+)/([\d.]+)|\\[dt]?frac\{([\d.]+)\}\{([\d.]+)\})")
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,30 @@ def compare_plainly(*, reference: str, answer: str) -> bool | None:
     if re.fullmatch(r"(?=.*[A-Z])[A-Z\d]{2,}", left) and right.isalnum():
         return left == right.upper()
     return None
+
+
+def is_unworked(*, reference: str, answer: str, question: str) -> bool:
+    """Whether a number is asked for, and the answer leaves its calculation undone.
+
+    To say "13 + 24" for 37 takes no skill. A power, root or factorial is a usual way to write a
+    number, and so is a fraction. They are unworked only where they repeat the question.
+    """
+    wanted, result = number_in(reference), answer.rpartition("=")[2]
+    if wanted is None or re.search(r", | or | and ", result):  # one value, in several forms
+        return False
+    written = _squeezed(result)
+    if quotient := _QUOTIENT.fullmatch(written):
+        bottom = quotient[2] or quotient[4]
+        if written == _squeezed(reference) or bottom == str(wanted.value.denominator):
+            return False
+        if wanted.value.denominator == 1:
+            return True
+    elif number_in(result):
+        return False
+    elif _ARITHMETIC.search(written):
+        return True
+    bare, asked = (re.sub("[{}]", "", text) for text in (written, _squeezed(question)))
+    return bool(re.search(r"\d", bare)) and bare in asked
 
 
 def number_in(text: str) -> Number | None:

@@ -8,18 +8,24 @@ from reinforge.rewards.verifiers import NO_ANSWER, Verifier
 from reinforge.rewards.verifiers.cells import as_text
 from reinforge.rewards.verifiers.math.extraction import Answer, reference_in, stated_in
 from reinforge.rewards.verifiers.math.units import agree, split_unit
-from reinforge.rewards.verifiers.math.values import compare_plainly, number_in, readings
+from reinforge.rewards.verifiers.math.values import (
+    compare_plainly,
+    is_unworked,
+    number_in,
+    readings,
+)
+from reinforge.rewards.verifiers.math.words import normalised
 from reinforge.rewards.verifiers.replies import marked
 
 _LONGEST_EXPRESSION = 1000
 
 
-def math(completion: str, answer: Any) -> Score:
-    """1 if the reply's last answer is mathematically equal to the reference."""
-    return _without_algebra(completion, answer) or _with_algebra(completion, answer)
+def math(completion: str, answer: Any, prompt: Any = "") -> Score:
+    """1 if the reply's last answer is mathematically equal to the reference, and worked out."""
+    return _without_algebra(completion, answer, prompt) or _with_algebra(completion, answer)
 
 
-def _without_algebra(completion: str, answer: Any) -> Score | None:
+def _without_algebra(completion: str, answer: Any, prompt: Any = "") -> Score | None:
     reference, given = reference_in(answer), stated_in(completion)
     if not reference.value or len(reference.value) > _LONGEST_EXPRESSION:
         problem = f"the reference {answer!r:.60} states no mathematical answer"
@@ -31,6 +37,9 @@ def _without_algebra(completion: str, answer: Any) -> Score | None:
         return NO_ANSWER
     if len(given.value) > _LONGEST_EXPRESSION:
         return Score(0.0, detail="the answer is too long to compare")
+    asked = prompt if isinstance(prompt, str) else " ".join(str(m.get("content")) for m in prompt)
+    if is_unworked(reference=reference.value, answer=given.value, question=normalised(asked)):
+        return Score(0.0)
     verdicts = [compare_plainly(reference=a, answer=b) for a, b in _pairs(reference, given)]
     return None if None in verdicts and not any(verdicts) else Score(float(any(verdicts)))
 
