@@ -141,3 +141,12 @@ def test_a_column_that_nothing_reads_is_named(check, caplog):
         prompt, _ = check(row, reward=by_level)
     assert "no reward reads, the columns 'table', 'rationale'." in caplog.text
     assert "Ann" not in prompt
+
+
+def test_a_column_is_not_called_unused_if_a_tool_is_given_the_task(check, caplog):
+    def lookup(name: str, task) -> str:
+        """Finds a guest."""
+        return task["guest"]
+
+    check({"prompt": "Room?", "answer": "4", "guest": "Ann"}, reward="exact", tool=lookup)
+    assert "is not shown" not in caplog.text

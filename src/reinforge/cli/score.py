@@ -71,7 +71,7 @@ def _summary(result: "Scoring") -> str:
         title = f"{rows} rows, with no `completion` column (see --column). Their references:"
     else:
         counts = {
-            "right (1 or more)": result.passed,
+            "1 or more": result.passed,
             "below 1": statuses[Status.GRADED] - result.passed,
             "no answer": statuses[Status.NO_ANSWER],
             "timeout": statuses[Status.TIMEOUT],

@@ -1,7 +1,6 @@
 """The slots: each setting that holds a part, with its built-in parts and the inputs it offers."""
 
 import importlib
-import inspect
 import pkgutil
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -24,13 +23,10 @@ class Slot:
 
     @cached_property
     def parts(self) -> dict[str, Any]:
-        """The built-in ones: the names in each module's `__all__`.
-
-        In an objective's or a strategy's module without that, each public function is a part.
-        """
+        """The built-in ones: the names in each module's `__all__`."""
         homes = [f"{self.package}.{name}" for name in self.only_in] or [self.package]
         modules = (module for home in homes for module in _modules(f"reinforge.{home}"))
-        return {name: getattr(module, name) for module in modules for name in _part_names(module)}
+        return {name: getattr(m, name) for m in modules for name in getattr(m, "__all__", ())}
 
     def load(self, spec: PartSpec, key: str | None = None, more: Collection[str] = ()) -> Part:
         """`key` is the part's full setting, in a slot with several. `more` are further inputs."""
@@ -42,14 +38,6 @@ def _modules(name: str) -> list[ModuleType]:
         return [home]
     found = pkgutil.iter_modules(home.__path__, f"{name}.")
     return [importlib.import_module(module.name) for module in found]
-
-
-def _part_names(module: ModuleType) -> list[str]:
-    home = module.__name__
-    if hasattr(module, "__all__") or home.split(".")[1] not in ("objectives", "strategies"):
-        return getattr(module, "__all__", [])
-    functions = inspect.getmembers(module, inspect.isfunction)
-    return [name for name, f in functions if f.__module__ == home and name[0] != "_"]
 
 
 _STRATEGY = ("step", "seed", "memory", "rollouts", "tasks", "group_size")

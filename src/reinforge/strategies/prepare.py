@@ -18,6 +18,15 @@ from reinforge.core.records import Episode, Group, Role, Task
 from reinforge.objectives.parts.contexts import followed_by
 from reinforge.objectives.ranges import Margin
 
+__all__ = [
+    "above_prompt_value",
+    "best_replies",
+    "length_harmonized",
+    "marked_by_return",
+    "standardized_in_group",
+    "with_mismatched_replies",
+]
+
 if TYPE_CHECKING:
     from reinforge.models.text.chat import Chat
 

@@ -25,9 +25,7 @@ def load_strategy(settings: StrategySettings, max_staleness: int = 0) -> Strateg
         """Every part may read what a batch part remembers, by naming its label."""
         return SLOTS[f"strategy.{slot}"].load(spec, key, more=settings.batch)
 
-    inputs = {
-        name for slot in StrategySettings.model_fields for name in SLOTS[f"strategy.{slot}"].inputs
-    }
+    inputs = {n for slot in ("tasks", "explore", "batch") for n in SLOTS[f"strategy.{slot}"].inputs}
     if taken := settings.batch.keys() & inputs:
         raise UserError(f"strategy.batch.{min(taken)}: that name is taken by an input. Rename it.")
     batch_parts = [load("batch", spec, f"strategy.batch.{k}") for k, spec in settings.batch.items()]

@@ -9,6 +9,18 @@ from torch import Tensor
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.math.turns import Turns
 
+__all__ = [
+    "fixed_length",
+    "group_token_mean",
+    "sequence_mean",
+    "sequence_sum",
+    "sign_balanced_mean",
+    "sum_of_sequence_means",
+    "token_mean",
+    "turn_mean",
+    "weighted_token_mean",
+]
+
 
 def token_mean(selected: Tensor) -> Tensor:
     """The mean over all tokens of the update, so a longer reply counts more. arXiv:2503.14476"""

@@ -14,6 +14,8 @@ from reinforge.objectives.frame import bounded_exp
 from reinforge.objectives.math import masked
 from reinforge.objectives.ranges import Margin, Positive, Share
 
+__all__ = ["masked_mismatch", "mixture_weight", "truncated_mismatch"]
+
 Level = Literal["token", "sequence", "geometric"]
 
 

@@ -14,6 +14,17 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.math.turns import Turns
 from reinforge.objectives.ranges import Positive
 
+__all__ = [
+    "gated_ratio",
+    "min_prefix_ratio",
+    "prefix_ratio",
+    "sampler_ratio",
+    "sequence_mean_ratio",
+    "sequence_ratio",
+    "token_ratio",
+    "turn_mean_ratio",
+]
+
 
 def _through_own_token(log_weight: Tensor, log_ratio: Tensor) -> Tensor:
     return bounded_exp(log_weight.detach()) * (log_ratio - log_ratio.detach()).exp()

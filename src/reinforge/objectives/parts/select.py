@@ -13,6 +13,20 @@ from reinforge.core.records import Episode, Role, Segment
 from reinforge.objectives.math import masked
 from reinforge.objectives.ranges import Count, Margin, PositiveShare, Share
 
+__all__ = [
+    "each_segment_once",
+    "finished_only",
+    "first_turns",
+    "high_entropy",
+    "most_informative_tokens",
+    "most_varied_replies",
+    "not_spurious",
+    "outside_tag",
+    "position_window",
+    "surprisal_band",
+    "unsure_tokens",
+]
+
 
 def finished_only(truncated: Tensor) -> Tensor:
     """Leave out replies that were cut off. They still count in baselines. arXiv:2503.14476"""

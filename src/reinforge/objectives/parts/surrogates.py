@@ -11,6 +11,20 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.parts.ratios import sampler_ratio, sequence_mean_ratio
 from reinforge.objectives.ranges import AboveOne, Margin, Positive
 
+__all__ = [
+    "banded_weight",
+    "capped_weight",
+    "clip",
+    "clip_to_bounds",
+    "flipped_weight",
+    "log_likelihood",
+    "masked_weight",
+    "mixed_clip",
+    "sigmoid_gate",
+    "tanh_drift",
+    "unclipped",
+]
+
 
 def _clipped(ratio: Tensor, advantage: Tensor, clipped: Tensor) -> Result:
     return Result(clipped * advantage, {"clipped": (clipped != ratio) & (advantage != 0)})

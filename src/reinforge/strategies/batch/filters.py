@@ -8,6 +8,8 @@ from reinforge.core.records import Group
 from reinforge.objectives.ranges import Count, PositiveShare
 from reinforge.rewards.metrics import mean
 
+__all__ = ["drop_flat_groups", "most_varied_groups", "refill_flat_groups"]
+
 
 def drop_flat_groups(groups: list[Group]) -> list[Group]:
     """Drop the groups whose replies all got the same raw reward, as they give no advantage."""

@@ -10,6 +10,8 @@ from reinforge.objectives.ranges import Count
 from reinforge.strategies.explore.guided import SOLUTION_TOO_LONG, all_failed, passes, solution_in
 from reinforge.strategies.rollouts import Rollouts
 
+__all__ = ["interleave_demonstrations"]
+
 _FAILED = "left out a solution that the reward does not pass. Check its format."
 
 

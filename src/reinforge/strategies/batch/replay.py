@@ -20,6 +20,8 @@ from reinforge.strategies.memory import Memory
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.serialization import Pool, group_from_json, group_to_json, pool_of
 
+__all__ = ["cache_solutions", "recompose_by_length", "replay"]
+
 Batches = Positive  # a number of groups, as a multiple of rollout.prompts
 
 

@@ -9,6 +9,8 @@ from reinforge.objectives.ranges import AboveOne, Count, Positive, PositiveShare
 from reinforge.rewards.metrics import mean
 from reinforge.strategies.memory import Memory
 
+__all__ = ["hold_entropy", "strength_by_reward_trend", "strength_for_pass_rate"]
+
 
 @needs(warns={"temperature_at_bound": "cannot move the temperature further. Raise its `reach`."})
 def hold_entropy(

@@ -16,6 +16,8 @@ from reinforge.rewards.metrics import mean
 from reinforge.strategies.memory import Memory
 from reinforge.strategies.tasks.composition import COMPOSED
 
+__all__ = ["track_answer_entropy", "track_entropy", "track_pass_rate"]
+
 
 @needs(sampler=["entropies"])
 def track_entropy(groups: list[Group], *, quantile: Share = 0.8) -> Result:

@@ -15,6 +15,8 @@ from reinforge.core.records import Task
 from reinforge.strategies import serialization
 from reinforge.strategies.draw.together import RolloutRequest
 
+__all__ = ["async_queue"]
+
 
 @dataclass
 class _Entry:

@@ -18,6 +18,8 @@ from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.serialization import packed, unpacked
 from reinforge.strategies.splicing import Decode, joined, remainder, start_of
 
+__all__ = ["from_drafts"]
+
 
 class Draft(NamedTuple):
     context: int  # the hash of the ids that it continued

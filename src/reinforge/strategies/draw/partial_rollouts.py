@@ -22,6 +22,8 @@ from reinforge.strategies.memory import Memory
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.splicing import Decode, joined, remainder, start_of
 
+__all__ = ["first_to_finish"]
+
 
 @dataclass(eq=False)
 class ResumableSampler:

@@ -10,8 +10,6 @@ from reinforge.core.records import Author, Episode, Finish, Role, Segment, Task
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.splicing import sliced, stop_across
 
-__all__: list[str] = []  # none of these functions is a part
-
 
 def written(tip: Segment) -> tuple[int, ...]:
     """The reply so far."""

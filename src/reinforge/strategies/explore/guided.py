@@ -19,7 +19,6 @@ from reinforge.rewards.places import on_tokens
 from reinforge.strategies.rollouts import Rollouts
 from reinforge.strategies.splicing import part_of
 
-__all__: list[str] = []  # none of these functions is a part
 SOLUTION_TOO_LONG = {
     "demonstrations_too_long": "left out a solution that is too long. Raise rollout.max_tokens."
 }

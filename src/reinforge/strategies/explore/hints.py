@@ -24,6 +24,8 @@ from reinforge.strategies.explore.guided import (
 )
 from reinforge.strategies.rollouts import Rollouts
 
+__all__ = ["hinted_after_failure", "hinted_replies", "with_graded_checklists"]
+
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff"  # scripts in which a character is a word here
 _WORD = re.compile(rf"\s*(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")
 

@@ -26,6 +26,8 @@ from reinforge.strategies.explore.guided import (
 )
 from reinforge.strategies.rollouts import Rollouts
 
+__all__ = ["reflect_and_retry"]
+
 _REFLECT = (
     "{prompt}\n\nThis attempt failed:\n{attempt}\n\nName the first step that is wrong, as in "
     '"Step 2". Then say briefly what to do differently.'

@@ -15,6 +15,8 @@ from reinforge.models.text.demonstrations import demonstration
 from reinforge.objectives.parts.contexts import followed_by
 from reinforge.strategies.rollouts import Rollouts
 
+__all__ = ["critique_and_revise"]
+
 _CRITIQUE = "\n\nA reply:\n{}\n\nPrinciple: {}\n\nSay briefly where the reply breaks the principle."
 _REVISE = (
     "\n\nA reply:\n{}\n\nPrinciple: {}\n\nA critique:\n{}\n\n"

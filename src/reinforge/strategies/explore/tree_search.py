@@ -20,6 +20,8 @@ from reinforge.strategies.explore.guided import passes
 from reinforge.strategies.explore.independent import independent_replies
 from reinforge.strategies.rollouts import Rollouts
 
+__all__ = ["search_the_frontier"]
+
 
 @dataclass(eq=False)
 class _Node:

@@ -16,6 +16,13 @@ from reinforge.objectives.ranges import Count, PositiveShare
 from reinforge.strategies.explore.forks import Branch, episodes_of, extend, fork, sprout
 from reinforge.strategies.rollouts import Rollouts
 
+__all__ = [
+    "branch_at_segment_ends",
+    "fork_at_uncertain_tokens",
+    "probe_cutpoints",
+    "probe_prefixes",
+]
+
 
 @needs(single_replies=True, sampler=lambda by, **_: ["entropies"] if by == "entropy" else [])
 async def fork_at_uncertain_tokens(

@@ -13,6 +13,8 @@ from reinforge.core.seeds import derive_seed
 from reinforge.objectives.ranges import Count, Share
 from reinforge.strategies.tasks.epochs import in_epochs
 
+__all__ = ["composed_when_solved"]
+
 COMPOSED = "composed_of"  # the column of a composed task that holds its parts' ids
 # A whole number that stands alone: not within a word, a decimal, a time, a power or a sum of money.
 _NUMBER = re.compile(r"(?<![\w.,:^{$])\d{1,15}(?![\w%}]|[.,:]\d)")

@@ -11,6 +11,8 @@ from reinforge.core.seeds import derive_seed
 from reinforge.objectives.ranges import Count, PositiveShare
 from reinforge.strategies.memory import Memory
 
+__all__ = ["by_answer_entropy", "hardest_tasks"]
+
 
 def by_answer_entropy(
     tasks: Sequence[Task],

@@ -12,6 +12,8 @@ from reinforge.core.errors import UserError
 from reinforge.core.records import Task
 from reinforge.core.seeds import derive_seed
 
+__all__ = ["in_epochs"]
+
 
 def in_epochs(
     tasks: Sequence[Task],

@@ -10,8 +10,6 @@ import numpy as np
 
 from reinforge.core.records import Task
 
-__all__: list[str] = []  # none of these functions is a part
-
 _WIDTH = 2048  # of the hashed features
 _CHARACTERS = 2000  # that are kept of a prompt
 _SHARPNESS = 10.0

@@ -7,6 +7,7 @@ from typing import Any
 from reinforge.config.parts import Part
 from reinforge.config.settings import Settings
 from reinforge.config.settings.data import GENERATED
+from reinforge.config.slots import SLOTS
 from reinforge.core.column_names import plain_name
 from reinforge.core.options import option_columns
 from reinforge.data.tasks import Unshown
@@ -22,9 +23,11 @@ log = logging.getLogger("reinforge")
 def name_unused_columns(
     settings: Settings, parts: Sequence[Part], rewards: Grader, unshown: Unshown
 ) -> None:
-    tools = (p for p in parts if p.key.startswith("tool.") and "task" in p.inputs)
-    if settings.env or settings.agent or any(tools):  # they are given the whole row
-        return
+    tools = (
+        p for p in parts if p.key.startswith("tool.") and str(p.name) not in SLOTS["tool"].parts
+    )
+    if settings.env or settings.agent or any("task" in tool.inputs for tool in tools):
+        return  # they are given the whole row
     routes = [model.route_by for model in settings.objective.models.values()]
     for name, source in settings.data.sources().items():
         if isinstance(source.source, str) and source.source.startswith(GENERATED):

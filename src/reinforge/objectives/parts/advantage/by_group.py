@@ -13,6 +13,22 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.math.groups import SPREAD_FLOOR, Groups, per_spread, spread
 from reinforge.objectives.ranges import Count, Margin, Positive
 
+__all__ = [
+    "amplified_positives",
+    "batch_standardized",
+    "centered_then_scaled",
+    "group_centered",
+    "group_standardized",
+    "leave_one_out",
+    "majority_standardized",
+    "minus_baseline",
+    "pass_at_k",
+    "plain_reward",
+    "running_standardized",
+    "sequence_probability",
+    "token_standardized",
+]
+
 
 def plain_reward(reward: Tensor) -> Tensor:
     """A = R: the advantage is the reward itself, with no baseline."""

@@ -8,6 +8,14 @@ from reinforge.objectives.math.gae import gae
 from reinforge.objectives.math.turns import Turns
 from reinforge.objectives.ranges import Positive
 
+__all__ = [
+    "action_value_gap",
+    "length_adaptive_gae",
+    "return_minus_span_value",
+    "return_minus_value",
+    "teacher_log_ratio",
+]
+
 
 def return_minus_value(returns: Tensor, old_value: Tensor) -> Tensor:
     """A = the target `returns` - V. With lambda returns, this is GAE. arXiv:1506.02438"""

@@ -12,6 +12,8 @@ from reinforge.objectives.math.groups import SPREAD_FLOOR, Groups
 from reinforge.objectives.math.trees import Node, paths_of, trained
 from reinforge.objectives.ranges import Share
 
+__all__ = ["backed_up_outcomes", "global_and_local_gain", "sibling_standardized", "value_gain"]
+
 
 def _on_tokens(paths: list[list[Node]], mask: Tensor, of: Callable[[Node, int], float]) -> Tensor:
     table = torch.zeros(mask.shape, dtype=torch.float64)

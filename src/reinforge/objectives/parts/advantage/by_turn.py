@@ -8,6 +8,8 @@ from reinforge.objectives.math.turns import Turns
 from reinforge.objectives.parts.advantage.by_group import group_standardized
 from reinforge.objectives.ranges import Share
 
+__all__ = ["discounted_standardized", "gated_standardized", "token_returns", "turn_returns"]
+
 
 def turn_returns(
     reward: Tensor,

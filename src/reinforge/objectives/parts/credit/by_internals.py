@@ -7,6 +7,8 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.ranges import Count, Margin, Positive, Share
 
+__all__ = ["attention_flow", "discriminative", "hidden_influence"]
+
 
 def hidden_influence(
     advantage: Tensor,

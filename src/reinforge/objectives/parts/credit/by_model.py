@@ -8,6 +8,8 @@ from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.parts.advantage.by_group import group_standardized
 from reinforge.objectives.ranges import Margin, Share
 
+__all__ = ["favour_own_choices", "mix_in_self_scores", "newest_only"]
+
 
 def favour_own_choices(
     advantage: Tensor,

@@ -12,6 +12,8 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.ranges import Count, Share
 
+__all__ = ["key_token_bonus", "shared_segments"]
+
 
 def key_token_bonus(
     advantage: Tensor,

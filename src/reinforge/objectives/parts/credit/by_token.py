@@ -8,6 +8,18 @@ from reinforge.objectives.math.groups import SPREAD_FLOOR, Groups, per_spread, s
 from reinforge.objectives.parts.advantage.by_group import group_standardized
 from reinforge.objectives.ranges import Margin, Share
 
+__all__ = [
+    "add_token_rewards",
+    "entropy_in_flat_groups",
+    "favour_late_tokens",
+    "favour_low_perplexity",
+    "negative_only",
+    "positive_only",
+    "reward_to_go",
+    "scale_by_probability",
+    "whiten",
+]
+
 
 def whiten(advantage: Tensor, mask: Tensor) -> Tensor:
     """(A - mean) / (std + 1e-6), over all tokens of the batch. arXiv:2501.03262"""

@@ -10,6 +10,8 @@ from reinforge.objectives.math.groups import Groups, per_spread, spread
 from reinforge.objectives.math.turns import Turns
 from reinforge.objectives.ranges import Positive, Share
 
+__all__ = ["leave_one_out_by_turn", "share_by_turn_return", "share_by_turn_reward", "whiten_turns"]
+
 
 def whiten_turns(advantage: Tensor, turns: Turns) -> Tensor:
     """(A - mean) / (std + 1e-6), over the batch's turns, each counted once. arXiv:2604.18401"""

@@ -8,6 +8,8 @@ from torch import Tensor
 from reinforge.core.protocols import Chunk
 from reinforge.objectives.ranges import Margin, Positive
 
+__all__ = ["divergence_from_extrapolation", "divergence_from_reference", "divergence_from_teacher"]
+
 Direction = Literal["reverse", "forward"]
 _LEAST_STEP = 0.001
 

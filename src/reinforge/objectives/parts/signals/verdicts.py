@@ -8,6 +8,8 @@ from reinforge.core.errors import UserError
 from reinforge.core.protocols import Chunk
 from reinforge.objectives.ranges import Positive
 
+__all__ = ["marker_logprob", "verdict_logprobs"]
+
 
 def marker_logprob(
     chunk: Chunk, tokenizer: Any, *, token: str | None = None, beta: Positive = 0.1

@@ -10,6 +10,14 @@ from reinforge.config.part_info import needs
 from reinforge.objectives.frame import bounded_exp
 from reinforge.objectives.ranges import Margin, Positive
 
+__all__ = [
+    "bounds_by_entropy_class",
+    "bounds_by_entropy_level",
+    "bounds_by_position",
+    "bounds_by_probability",
+    "bounds_by_second_moment",
+]
+
 
 def _pair(lower: Tensor, upper: Tensor) -> Tensor:
     return torch.stack([lower, upper], dim=-1)

@@ -11,6 +11,14 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.math.groups import SPREAD_FLOOR, Groups
 from reinforge.objectives.ranges import Margin
 
+__all__ = [
+    "baseline_drift",
+    "distinct_correct",
+    "length_correlation",
+    "outside_decision",
+    "uncertain_in_reference",
+]
+
 
 def distinct_correct(correct: Tensor, group: Groups, episodes: Sequence[Episode]) -> Tensor:
     """1 / n for a right reply that its group holds n times, and 0 for a wrong one."""

@@ -9,6 +9,20 @@ from reinforge.objectives.math.groups import Groups, per_spread, spread
 from reinforge.objectives.math.turns import Turns
 from reinforge.objectives.ranges import Margin, Positive, Share
 
+__all__ = [
+    "all_correct",
+    "entropy_level",
+    "given_tokens",
+    "high_covariance",
+    "importance_weighted_baseline",
+    "low_entropy",
+    "low_entropy_by_covariance",
+    "reference_certainty",
+    "standardized_over_update",
+    "turn_starts",
+    "unlikely_but_plausible",
+]
+
 
 def standardized_over_update(advantage: Tensor, mask: Tensor) -> Tensor:
     """(A - mean) / (std + 1e-6), over the update's replies."""

@@ -7,6 +7,16 @@ from reinforge.config.parts import Result
 from reinforge.objectives.math.turns import Turns
 from reinforge.objectives.ranges import Positive, Share
 
+__all__ = [
+    "action_value_error",
+    "implicit_reward_cost",
+    "self_score_error",
+    "state_value_error",
+    "value_error",
+    "verdict_loss",
+    "whole_divergence",
+]
+
 
 def value_error(
     value: Tensor, old_value: Tensor, returns: Tensor, *, clip: Positive = 0.2

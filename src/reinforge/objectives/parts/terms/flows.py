@@ -9,6 +9,8 @@ from reinforge.objectives.frame import bounded_exp
 from reinforge.objectives.math import masked
 from reinforge.objectives.ranges import Margin, Positive
 
+__all__ = ["anchored_balance", "trajectory_balance"]
+
 
 def trajectory_balance(
     log_z: Tensor,

@@ -8,6 +8,8 @@ from reinforge.objectives.frame import bounded_exp
 from reinforge.objectives.math import masked
 from reinforge.objectives.ranges import Share
 
+__all__ = ["clipped_reference_ratio", "negative_log_likelihood", "reference_weighted_likelihood"]
+
 
 def negative_log_likelihood(logprob: Tensor) -> Tensor:
     """-log p: the cross-entropy loss of supervised fine-tuning."""

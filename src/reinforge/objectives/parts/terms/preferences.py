@@ -17,6 +17,18 @@ from reinforge.objectives.math import masked
 from reinforge.objectives.math.groups import Groups
 from reinforge.objectives.ranges import Margin, Positive
 
+__all__ = [
+    "bradley_terry",
+    "guided_log_ratio_preference",
+    "length_disentangled_preference",
+    "likelihood_margin",
+    "log_ratio_preference",
+    "prospect_value",
+    "reward_gap_matching",
+    "squared_preference",
+    "token_reward_likelihood",
+]
+
 _TIE = 1e-5  # two passes over the same weights differ by rounding
 
 

@@ -10,6 +10,18 @@ from reinforge.objectives.frame import MAX_LOG_RATIO, bounded
 from reinforge.objectives.math import masked
 from reinforge.objectives.ranges import Margin, Positive, Share
 
+__all__ = [
+    "absolute_drift",
+    "entropy_bonus",
+    "hinged_drift",
+    "kl",
+    "kl_to_flattened_reference",
+    "kl_to_old",
+    "kl_to_proxy",
+    "random_policy_bellman",
+    "shifted_bellman",
+]
+
 Direction = Literal["reverse", "forward"]
 
 

@@ -97,6 +97,8 @@ def is_unworked(*, reference: str, answer: str, question: str) -> bool:
     wanted, result = number_in(reference), answer.rpartition("=")[2]
     if wanted is None or re.search(r", | or | and ", result):  # one value, in several forms
         return False
+    if "e" in reference and re.search(r"\de(?![-+]?\d)", result):  # 2e-1 may hold Euler's number
+        return False
     written = _squeezed(result)
     if quotient := _QUOTIENT.fullmatch(written):
         bottom = quotient[2] or quotient[4]
