@@ -71,6 +71,8 @@ class SignalRunner:
 
     def _beside(self, requests: Sequence[SignalRequest]) -> _States:
         places = dict.fromkeys(place for req in requests for place in req.beside)
+        if not places:
+            return {}
         hidden = [SignalRequest(_STATES, place) for place in places]
         values = self.measure(hidden, {_STATES: Signal()})
         return {req.place: value for req, value in values.items()}
