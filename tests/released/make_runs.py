@@ -10,7 +10,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-import tiny  # noqa: E402
+from support import tiny  # noqa: E402
 
 import reinforge  # noqa: E402
 import reinforge.control  # noqa: E402
