@@ -76,10 +76,10 @@ def main() -> None:
     before = [seconds(grpo)[0] for _ in range(2)][-1]
     print("| Recipe | Update, over grpo's | Of that, before the learner |\n|---|---|---|")
     for name, objective in objectives.items():
-        stages = objective.stages
+        pipeline = objective.pipeline
         if (
-            stages.signals_of(stages.parts) - CHEAP
-            or stages.order
+            pipeline.signals_of(pipeline.parts) - CHEAP
+            or pipeline.order
             or (own := settings_of(name).objective) in seen
         ):
             continue

@@ -20,8 +20,8 @@ class Check:
 
 
 def try_one_batch(plan: RunPlan, show: Callable[[str], object]) -> Check:
-    steps, source = plan.steps, plan.source.for_one_batch()
-    if source is not plan.source:
+    steps, source = plan.steps, plan.source_plan.for_one_batch()
+    if source is not plan.source_plan:
         plan = RunPlan.of(plan.inputs, source)
     origin, prompt, replies = source.preview()
     show(f"Prompt, as the model sees it ({origin}):\n{printable(prompt)}\n")

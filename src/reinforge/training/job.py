@@ -43,7 +43,7 @@ class TrainingJob:
         self._rollouts = replace(rollouts, signals=learner.signals)
         self._on_policy = placement.work.on_policy  # the source passes on each step's weights
         self._sampler_is_current = False
-        source = plan.source.open(self._rollouts, plan.steps)
+        source = plan.source_plan.open(self._rollouts, plan.steps)
         overlaps = inputs.settings.max_staleness > 0
         self._loop = Loop(source, method.objectives, learner, plan.lr, method.reset, overlaps)
 
@@ -61,7 +61,7 @@ class TrainingJob:
         return Outcome(metrics | reward_range(groups), episode_rows(groups), tokens)
 
     async def evaluate(self) -> Outcome:
-        settings, held_out = self._plan.inputs.settings, self._plan.source.tasks.held_out
+        settings, held_out = self._plan.inputs.settings, self._plan.source_plan.tasks.held_out
         if is_scored_by_reward(settings, held_out):
             result = await self._sample_held_out()
             metrics, groups = result.as_json(), result.groups
@@ -74,7 +74,10 @@ class TrainingJob:
 
     async def measure(self) -> tuple[Measurement, tuple[Group, ...]]:
         """The objective on the held-out examples, or else on replies to the held-out tasks."""
-        objective, groups = self._plan.inputs.method.objective, self._plan.source.held_out_groups
+        objective, groups = (
+            self._plan.inputs.method.objective,
+            self._plan.source_plan.held_out_groups,
+        )
         groups = (await self._sample_held_out()).groups if self._on_policy else tuple(groups)
         with _naming_the_setting("fewer held-out examples, or a lower learner.micro_batch_tokens"):
             # At the end of every schedule, so that all evaluations are of one loss.
@@ -82,7 +85,7 @@ class TrainingJob:
         return Measurement(len(groups), metrics), groups
 
     async def _sample_held_out(self) -> Evaluation:
-        inputs, tasks = self._plan.inputs, self._plan.source.tasks.held_out
+        inputs, tasks = self._plan.inputs, self._plan.source_plan.tasks.held_out
         grader = functools.partial(inputs.rewards.grade, shape=False)
         rollouts = replace(self._rollouts, grader=grader)
         with _naming_the_setting("a lower rollout.cache_gb"):

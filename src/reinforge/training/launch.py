@@ -49,9 +49,9 @@ def launch(plan: RunPlan, run: Run, progress: Progress) -> None:
     free = [*FREE_ON_RESUME, *(f"{key}.{name}" for key in built_in for name in _REWARD_PLACEMENT)]
     config = as_tables(recorded := _recorded_settings(plan, in_memory), plan.parts, run.config)
     refuse_changes(run, config, identity, code, free, UNSET | defaults_in(config, recorded))
-    if not plan.source.is_ready:
+    if not plan.source_plan.is_ready:
         plan = RunPlan.of(inputs, _prepared_source(plan, run, record))
-    start, size = resume_point(run, plan.steps), plan.source.size
+    start, size = resume_point(run, plan.steps), plan.source_plan.size
     log.info("Loading %s.", settings.model.name)
     job = TrainingJob(plan, run.path, resumes=start is not None)
     record(plan, **job.engines.details())
@@ -64,7 +64,7 @@ def launch(plan: RunPlan, run: Run, progress: Progress) -> None:
         size.unit,
         f" ({size.held_out} held out)" if size.held_out else "",
         describe_lr(plan.lr),
-        plan.source.policy.hardware.device,
+        plan.source_plan.policy.hardware.device,
         plan.placement.memory.peak / GB,
         " for each learner" if plan.placement.layout else "",
         run.path,
@@ -75,12 +75,12 @@ def launch(plan: RunPlan, run: Run, progress: Progress) -> None:
 
 
 def _identity(plan: RunPlan) -> dict[str, str]:
-    policy = plan.source.policy
+    policy = plan.source_plan.policy
     identity = {
-        "training data": fingerprint(plan.source.tasks.train),
+        "training data": fingerprint(plan.source_plan.tasks.train),
         "model": policy.source.revision,
         "tokenizer or chat template": policy.source.tokenizer_digest,
-        **plan.source.identity,
+        **plan.source_plan.identity,
     }
     for name, recipe in plan.inputs.settings.objectives.items():
         identity[f"recipe of objectives.{name}"] = digest(load_recipe(recipe).tables["objective"])
@@ -89,15 +89,15 @@ def _identity(plan: RunPlan) -> dict[str, str]:
 
 def _prepared_source(plan: RunPlan, run: Run, record: Callable[[RunPlan], None]) -> SourcePlan:
     """Draw and grade the replies that the run's folder does not hold yet."""
-    files = replies_file(run), replies_file(run, fingerprint(plan.source.tasks.held_out))
+    files = replies_file(run), replies_file(run, fingerprint(plan.source_plan.tasks.held_out))
     if run.exists and (run.checkpoints.steps() or run.metrics):
-        return plan.source.prepared(files, has_trained=True)
+        return plan.source_plan.prepared(files, has_trained=True)
     if run.exists and failed_at_once(run):  # its settings or reward may have been corrected since
         for stale in (run.path / "data").glob("replies*"):
             remove_folder(stale) if stale.is_dir() else stale.unlink()
     record(plan)
     try:
-        return plan.source.prepared(files)
+        return plan.source_plan.prepared(files)
     except Interrupted:
         set_status(run, "interrupted")
         raise Interrupted(
@@ -132,21 +132,21 @@ def _recorded_settings(plan: RunPlan, copies: Collection[str]) -> Settings:
         "eval": moved(settings.eval, "data", _HELD_OUT_COPY),
         "optim": settings.optim.model_copy(update={"lr": plan.lr}),
     }
-    if plan.source.is_ready:  # before that, the length of an epoch is not known
+    if plan.source_plan.is_ready:  # before that, the length of an epoch is not known
         recorded |= {"steps": plan.steps, "epochs": None}
     return settings.model_copy(update=recorded)
 
 
 def _details(plan: RunPlan) -> dict[str, Any]:
-    policy, memory = plan.source.policy, plan.placement.memory
+    policy, memory = plan.source_plan.policy, plan.placement.memory
     sampling = dataclasses.asdict(policy.sampling)
     sampling.pop("temperature_rule", None)  # a strategy's, for single requests
     return {
         "seed": policy.seed,
         "model_revision": policy.source.revision,
         "adapter_base": policy.source.base if policy.source.has_adapter else None,
-        "data_fingerprint": fingerprint(plan.source.tasks.train),
-        **plan.source.details,
+        "data_fingerprint": fingerprint(plan.source_plan.tasks.train),
+        **plan.source_plan.details,
         "hardware": policy.hardware.describe(),
         "sampling": sampling | {"stop_ids": sorted(policy.sampling.stop_ids)},
         "memory_plan": {

@@ -49,7 +49,7 @@ class OnlinePlan:
         method.objective.check_group_size(rollout.group_size)
         is_built_in = explore.function.__module__.startswith("reinforge.")
         lacks_baseline = is_built_in and not explore.info.gives_baseline
-        for part in method.objective.stages.parts:
+        for part in method.objective.pipeline.parts:
             if "baseline" in part.inputs and lacks_baseline:
                 raise UserError(
                     f"{part} needs a baseline reply, which {explore} does not sample. "
@@ -59,7 +59,9 @@ class OnlinePlan:
     @classmethod
     def of(cls, inputs: RunInputs, tasks: TaskSets) -> Self:
         settings, method = inputs.settings, inputs.method
-        contexts = [p for each in method.objectives.values() for p in each.stages.contexts.values()]
+        contexts = [
+            p for each in method.objectives.values() for p in each.pipeline.contexts.values()
+        ]
         parts = [*method.strategy.parts, *contexts]
         longest = at_their_longest(parts, tasks.train, settings.rollout.max_tokens)
         policy, (train, held_out, fitting) = plan_policy(

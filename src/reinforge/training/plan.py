@@ -29,7 +29,7 @@ class RunPlan:
     """The inputs, and all that is derived from them. No setting is changed on the way."""
 
     inputs: RunInputs
-    source: SourcePlan
+    source_plan: SourcePlan
     placement: Placement
     steps: int
     lr: float | Schedule
@@ -50,8 +50,8 @@ class RunPlan:
     @property
     def parts(self) -> list[Part]:
         inputs, method = self.inputs, self.inputs.method
-        parts = [*inputs.rewards.parts, *method.strategy.parts, *method.objective.stages.parts]
-        parts += [*inputs.env_factory.parts, *self.source.parts]
+        parts = [*inputs.rewards.parts, *method.strategy.parts, *method.objective.pipeline.parts]
+        parts += [*inputs.env_factory.parts, *self.source_plan.parts]
         return [*parts, method.reset] if method.reset else parts
 
 
@@ -77,7 +77,7 @@ def plan_run(
         objective.text = Tokenization(
             policy.chat, policy.source.tokenizer, policy.aux_models.context
         )
-        check_routes(objective.stages.names.declared, [*tasks.train, *tasks.held_out])
+        check_routes(objective.pipeline.names.declared, [*tasks.train, *tasks.held_out])
     warn_of_overlap(tasks.train, tasks.held_out)
     log_inert_parts(method, settings.recipe)
     plan = RunPlan.of(inputs, source)

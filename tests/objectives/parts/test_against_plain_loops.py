@@ -150,7 +150,8 @@ def test_every_setting_makes_a_difference_in_some_case(name):
                 return True
         return False
 
-    assert not [key for key in load(name).settings if not matters(key)]
+    untried = [key for key in load(name).settings if not matters(key)]
+    assert not untried, "give other values in OTHER_SETTINGS, in the file of the part's plain loop"
 
 
 @pytest.mark.parametrize("name", LOOPED)

@@ -55,8 +55,8 @@ def _measure(
 
         kept, backend = replies_file(run, fingerprint(tasks)), LocalBackend(settings)
         plan = plan_run(settings, TaskSets([], tasks), rewards, env_factory, backend)
-        if not plan.source.is_ready:
-            source = plan.source.prepared((None, kept if kept.exists() else None))
+        if not plan.source_plan.is_ready:
+            source = plan.source_plan.prepared((None, kept if kept.exists() else None))
             plan = RunPlan.of(plan.inputs, source)
         job = TrainingJob(plan)
 

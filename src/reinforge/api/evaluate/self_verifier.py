@@ -32,7 +32,9 @@ def self_verdicts(run: Run) -> Callable[[Placement, Network], Scoring]:
         raise refusal
     began = resolve([run_layer(run)])
     objective = Objective(began.objective, began.optim, began.rollout.max_tokens)
-    names = next((each for each in (_VERDICT, _SCORES) if {*each} <= objective.stages.inputs), None)
+    names = next(
+        (each for each in (_VERDICT, _SCORES) if {*each} <= objective.pipeline.inputs), None
+    )
     if names is None:
         raise refusal
 

@@ -67,7 +67,7 @@ def audit(
     policy = standard_policy(settings.rollout.temperature)
     policies = [policy, *map(policy.drifted, DRIFTS)]
     found = measure(settings, policies, step, batches)
-    divergences = target.divergences(found.objective.stages, step)
+    divergences = target.divergences(found.objective.pipeline, step)
     if kl is not None:
         divergences = (Divergence(kl),) if kl else ()
     on_policy, *stale = (

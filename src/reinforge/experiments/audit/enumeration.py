@@ -80,7 +80,7 @@ async def enumerated(batches: Batches, updates: Updates, prompts: int, size: int
 def _declared_obstacles(batches: Batches, updates: Updates, size: int) -> Iterator[str]:
     for part in batches.filters:
         yield f"{part} acts on the whole batch"
-    for part in (batches.explore, *batches.shapers, *updates.objective().stages.parts):
+    for part in (batches.explore, *batches.shapers, *updates.objective().pipeline.parts):
         yield from (f"{part} {_BEYOND_THE_GROUP[n]}" for n in part.inputs if n in _BEYOND_THE_GROUP)
     count = sum(math.comb(len(choices.replies) + size - 1, size) for choices in batches.replies)
     if count > MOST_GROUPS:

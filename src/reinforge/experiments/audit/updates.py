@@ -102,7 +102,7 @@ class Updates:
 
 
 def _refuse_without_baseline(objective: Objective, episodes: Sequence[Episode]) -> None:
-    for part in objective.stages.parts:
+    for part in objective.pipeline.parts:
         if "baseline" in part.inputs and all(e.role is not Role.BASELINE for e in episodes):
             raise UserError(
                 f"{part} needs a baseline reply, which strategy.explore does not draw. "

@@ -11,8 +11,8 @@ from reinforge.config.settings import ObjectiveSettings, PartSpec
 from reinforge.config.slots import SLOTS, slot_of
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.protocols import REFERENCE, Moment
+from reinforge.objectives.engine.pipeline import Pipeline, Term, TermPlacement
 from reinforge.objectives.engine.signal_names import SignalNames
-from reinforge.objectives.engine.stages import Stages, Term, TermPlacement
 from reinforge.objectives.frame import DERIVED, FACTS
 
 _TAKEN = {*FACTS, *DERIVED, "state", "noise", "step", "max_tokens", "correct_at"}
@@ -83,7 +83,7 @@ class _Loader:
         return Term(label, part, weight, placement, where, scale, aggregate)
 
 
-def load_stages(settings: ObjectiveSettings) -> Stages:
+def load_pipeline(settings: ObjectiveSettings) -> Pipeline:
     load = _Loader(settings)
     contexts = {
         k: SLOTS["objective.contexts"].load(spec, f"objective.models.{k}.context")
@@ -119,7 +119,7 @@ def load_stages(settings: ObjectiveSettings) -> Stages:
     losses = [
         load.term(k, s, aggregate, values) for k, s in settings.terms.items() if k not in placed
     ]
-    stages = Stages(
+    pipeline = Pipeline(
         names=load.names,
         contexts=contexts,
         signals=dict(load.names.readers),
@@ -138,25 +138,25 @@ def load_stages(settings: ObjectiveSettings) -> Stages:
         aggregate=aggregate,
         unread=[],
     )
-    _refuse_loose_ends(stages, settings)
-    return _without_unread(stages)
+    _refuse_loose_ends(pipeline, settings)
+    return _without_unread(pipeline)
 
 
-def _refuse_loose_ends(stages: Stages, settings: ObjectiveSettings) -> None:
-    if not stages.surrogate and not stages.terms:
+def _refuse_loose_ends(pipeline: Pipeline, settings: ObjectiveSettings) -> None:
+    if not pipeline.surrogate and not pipeline.terms:
         raise UserError("The objective has no loss. Set objective.surrogate or objective.terms.")
-    if stages.ratio is None and settings.ratio != ObjectiveSettings().ratio:
+    if pipeline.ratio is None and settings.ratio != ObjectiveSettings().ratio:
         raise UserError("objective.ratio is set, and no surrogate reads `ratio`. Unset it.")
     for slot in ("order", "weights", "correction"):
-        if getattr(settings, slot) and not stages.surrogate:
+        if getattr(settings, slot) and not pipeline.surrogate:
             raise UserError(f"objective.{slot} acts on objective.surrogate, which is not set.")
-    acting = [*stages.credit, *(term.part for term in stages.penalties)]
-    if acting and not stages.advantage:
+    acting = [*pipeline.credit, *(term.part for term in pipeline.penalties)]
+    if acting and not pipeline.advantage:
         raise UserError(f"{acting[0]} has no advantage to act on. Set objective.advantage.")
-    for term in stages.penalties:
-        if term.placement == "reward" and not stages.inputs & {"reward", "dense_reward"}:
+    for term in pipeline.penalties:
+        if term.placement == "reward" and not pipeline.inputs & {"reward", "dense_reward"}:
             raise UserError(
-                f"{term.part} is placed in the reward, which {stages.advantage} does not read. "
+                f"{term.part} is placed in the reward, which {pipeline.advantage} does not read. "
                 "Place it in the advantage or the loss."
             )
 
@@ -167,13 +167,13 @@ def _refuse_if_taken(key: str, taken: Collection[str]) -> None:
         raise UserError(f"objective.{key}: that name is taken by an input. Choose another label.")
 
 
-def _without_unread(stages: Stages) -> Stages:
-    read = stages.inputs | stages.names.sources(stages.inputs)
-    tables = {slot: getattr(stages, slot) for slot in ("signals", "targets", "statistics")}
+def _without_unread(pipeline: Pipeline) -> Pipeline:
+    read = pipeline.inputs | pipeline.names.sources(pipeline.inputs)
+    tables = {slot: getattr(pipeline, slot) for slot in ("signals", "targets", "statistics")}
     unread = [part for table in tables.values() for k, part in table.items() if k not in read]
     if not unread:
-        return stages
+        return pipeline
     kept: dict[str, Any] = {
         slot: {k: part for k, part in table.items() if k in read} for slot, table in tables.items()
     }
-    return _without_unread(replace(stages, **kept, unread=[*stages.unread, *unread]))
+    return _without_unread(replace(pipeline, **kept, unread=[*pipeline.unread, *unread]))

@@ -9,7 +9,7 @@ from reinforge.config.part_info import needs
 from reinforge.config.parts import Part, Result
 from reinforge.config.settings import ObjectiveSettings
 from reinforge.core.records import Batch, Segment
-from reinforge.objectives.engine.stages import Stages, inputs_of
+from reinforge.objectives.engine.pipeline import Pipeline, inputs_of
 from reinforge.objectives.frame import Frame
 from reinforge.objectives.parts.corrections import truncated_mismatch
 
@@ -22,15 +22,15 @@ def mismatch_weight(
     return truncated_mismatch(drawn_logprob, sampler_logprob, drawn_inexactly)
 
 
-def with_default_correction(stages: Stages, settings: ObjectiveSettings) -> Stages | None:
-    """The stages for a batch with inexact draws. None if the method has made its own choice."""
-    if not settings.correct_mismatch or not stages.surrogate:
+def with_default_correction(pipeline: Pipeline, settings: ObjectiveSettings) -> Pipeline | None:
+    """The pipeline for a batch with inexact draws. None if the method has made its own choice."""
+    if not settings.correct_mismatch or not pipeline.surrogate:
         return None
-    if stages.correction or "sampler_logprob" in inputs_of(stages.gain):
+    if pipeline.correction or "sampler_logprob" in inputs_of(pipeline.gain):
         return None
     inputs = "drawn_logprob", "sampler_logprob", "drawn_inexactly"
     part = Part("objective.correction", mismatch_weight, mismatch_weight, inputs, {})
-    return replace(stages, correction=part)
+    return replace(pipeline, correction=part)
 
 
 def drawn_inexactly(frame: Frame, batch: Batch) -> Tensor:

@@ -22,12 +22,12 @@ from reinforge.core.protocols import Signal, View
 from reinforge.core.records import Batch, Group, Metrics
 from reinforge.objectives.engine.batch_scope import at_draw, per_batch
 from reinforge.objectives.engine.batch_signals import BatchSignals, Measure
-from reinforge.objectives.engine.load import load_stages
+from reinforge.objectives.engine.load import load_pipeline
 from reinforge.objectives.engine.mismatch import drawn_inexactly, with_default_correction
 from reinforge.objectives.engine.part_caller import PartCaller
-from reinforge.objectives.engine.stages import Stages, inputs_of
+from reinforge.objectives.engine.pipeline import Pipeline, inputs_of
 from reinforge.objectives.engine.staleness import needs_snapshots, with_snapshots, with_staleness
-from reinforge.objectives.engine.update import Update, has_gain
+from reinforge.objectives.engine.update import UpdateLoss, has_gain
 from reinforge.objectives.engine.views import Tokenization, view_of
 from reinforge.objectives.frame import Frame
 
@@ -43,21 +43,21 @@ class Objective:
         seed: int = 0,
         max_staleness: int = 0,
     ) -> None:
-        self.stages = with_staleness(load_stages(settings), settings, max_staleness)
-        self._corrected = with_default_correction(self.stages, settings)
-        self._versions_kept = max_staleness * needs_snapshots(self.stages)  # besides the newest
+        self.pipeline = with_staleness(load_pipeline(settings), settings, max_staleness)
+        self._corrected = with_default_correction(self.pipeline, settings)
+        self._versions_kept = max_staleness * needs_snapshots(self.pipeline)  # besides the newest
         self._cap_is_set = settings.max_staleness_weight != type(settings)().max_staleness_weight
         self.states: dict[str, Any] = {}  # of the parts with memory
         self._optim, self._seed = optim, seed
         self._constants = {"max_tokens": max_tokens, "correct_at": settings.correct_at}
-        self._inputs = self.stages.inputs
+        self._inputs = self.pipeline.inputs
         self.text = Tokenization()  # set once the policy's tokenizer is known
-        self._is_single = optim.updates_per_batch * optim.epochs == 1 and not self.stages.order
+        self._is_single = optim.updates_per_batch * optim.epochs == 1 and not self.pipeline.order
 
     @property
     def aux_spec(self) -> AuxModelSpec:
         """The models and heads that a learner must hold for it."""
-        names = self.stages.names
+        names = self.pipeline.names
         heads = names.sources(self._inputs) & names.declared.heads.keys()
         aux_spec = names.declared.aux_spec(names.models(self._inputs), heads, self._seed)
         kept = snapshots(self._versions_kept) if self._versions_kept else {}
@@ -65,11 +65,11 @@ class Objective:
 
     @property
     def needs_reward(self) -> bool:
-        return self.stages.needs_reward
+        return self.pipeline.needs_reward
 
     def check_group_size(self, size: int) -> None:
-        for part in self.stages.parts:
-            compares = part is self.stages.advantage and "group" in part.inputs
+        for part in self.pipeline.parts:
+            compares = part is self.pipeline.advantage and "group" in part.inputs
             least, why = 2 if compares and "baseline" not in part.inputs else 1, "compares replies"
             if setting := part.info.group_at_least:
                 value = part.settings[setting]
@@ -85,22 +85,22 @@ class Objective:
 
         A clip that only came with the recipe, and so is not `is_chosen`, is left out.
         """
-        unread = [*self.stages.unread, *(f"objective.{key}" for key in self._unused_models())]
-        named = inputs_of(self.stages.parts)
+        unread = [*self.pipeline.unread, *(f"objective.{key}" for key in self._unused_models())]
+        named = inputs_of(self.pipeline.parts)
         if self._constants["correct_at"] is not None and not named & {"correct", "correct_at"}:
             unread.append("objective.correct_at")
         sentences = [f"{key} has no effect, because no part reads it. Remove it." for key in unread]
-        if self._cap_is_set and not self.stages.staleness:
+        if self._cap_is_set and not self.pipeline.staleness:
             sentences.append(
                 "objective.max_staleness_weight has no effect, because this run does not weight "
                 "tokens by their age. Remove it."
             )
-        gain = [part for part in (self.stages.ratio, self.stages.surrogate) if part]
+        gain = [part for part in (self.pipeline.ratio, self.pipeline.surrogate) if part]
         # A ratio to the sampler or the reference differs from 1 even in the first update.
         active = gain if inputs_of(gain) & {"sampler_logprob", "ref_logprob"} else []
-        marked = [part for part in self.stages.parts if part.info.off_policy]
+        marked = [part for part in self.pipeline.parts if part.info.off_policy]
         inert = [str(part) for part in marked if part not in active and is_chosen(part)]
-        lags = self.stages.proximal != "old" and (self.stages.staleness or self._versions_kept)
+        lags = self.pipeline.proximal != "old" and (self.pipeline.staleness or self._versions_kept)
         if inert and self._is_single and not lags:
             sentences.append(
                 f"You set {' and '.join(inert)}, but {'they have' if inert[1:] else 'it has'} no "
@@ -109,7 +109,7 @@ class Objective:
         return sentences
 
     def _unused_models(self) -> list[str]:
-        names, aux_spec = self.stages.names, self.aux_spec
+        names, aux_spec = self.pipeline.names, self.aux_spec
         used = {*names.models(self._inputs), *aux_spec.models}
         used |= {names.declared.owner(label) for label in used}
         models = [f"models.{label}" for label in names.declared.models if label not in used]
@@ -118,47 +118,47 @@ class Objective:
     @torch.no_grad()
     def evaluate(self, batch: Batch, step: int, measure: Measure) -> Metrics:
         """The loss and its metrics, as one update on the whole batch would find them."""
-        stages, frame, reader = self._start(batch, step, measure)
+        pipeline, frame, reader = self._start(batch, step, measure)
         if not frame.episodes:
             return {"loss": None}
         call = PartCaller(step, (self._seed, step), copy.deepcopy(self.states))
-        frame = self._with_early_signals(stages, frame, reader, batch.on_policy)
-        frame = per_batch(stages, frame, call)
+        frame = self._with_early_signals(pipeline, frame, reader, batch.on_policy)
+        frame = per_batch(pipeline, frame, call)
         frame = at_draw(frame.having(weight=frame["mask"].double()))
-        update = Update(stages, frame, call, reader.signal, fresh=True)
+        update = UpdateLoss(pipeline, frame, call, reader.signal, fresh=True)
         loss, sums = update(range(len(frame.episodes)), measure(update.episodes, update.signals))
         del update.metrics["episodes_trained"]
         means = {name: total / count for name, (total, count) in sums.items() if count}
         return update.metrics | means | {"loss": loss.item()}
 
-    def updates(self, batch: Batch, step: int, measure: Measure) -> Iterator[Update]:
+    def updates(self, batch: Batch, step: int, measure: Measure) -> Iterator[UpdateLoss]:
         """Take the optimiser step for each before asking for the next."""
-        stages, frame, reader = self._start(batch, step, measure)
+        pipeline, frame, reader = self._start(batch, step, measure)
         call = PartCaller(step, (self._seed, step), self.states)
         passes = _minibatches(frame.group_ids, self._optim.updates_per_batch) * self._optim.epochs
         phases = [torch.ones_like(frame["mask"], dtype=torch.float64)]
         if frame.episodes:
-            frame = self._with_early_signals(stages, frame, reader, batch.on_policy)
-            frame = per_batch(self.stages, frame, call)
-            if stages.order:
-                phase = call(stages.order, at_draw(frame))
+            frame = self._with_early_signals(pipeline, frame, reader, batch.on_policy)
+            frame = per_batch(self.pipeline, frame, call)
+            if pipeline.order:
+                phase = call(pipeline.order, at_draw(frame))
                 phases = [(phase == value).double() for value in phase[frame["mask"]].unique()]
             later = [row for rows in (passes * len(phases))[1:] for row in rows]
-            frame = self._with_old_signals(stages, frame, reader, later, step)
-        current = set(filter(stages.names.is_current, stages.signals_of(stages.per_update)))
+            frame = self._with_old_signals(pipeline, frame, reader, later, step)
+        current = set(filter(pipeline.names.is_current, pipeline.signals_of(pipeline.per_update)))
         for index, (weight, rows) in enumerate((w, rows) for w in phases for rows in passes):
             minibatch = frame.having(weight=weight).take(rows)
             minibatch = reader(minibatch, current) if index else at_draw(minibatch)
             caller = PartCaller(step, (self._seed, step, index), self.states, dict(call.metrics))
-            yield Update(stages, minibatch, caller, reader.signal, fresh=index == 0)
+            yield UpdateLoss(pipeline, minibatch, caller, reader.signal, fresh=index == 0)
 
     def signals_on(self, groups: Sequence[Group], step: int, *names: str) -> dict[str, Signal]:
         """What to ask a learner for, to read these groups as the parts would by these names."""
         views = self._views(groups, step)
-        return {name: self.stages.names.signal(name, step, views, self.text) for name in names}
+        return {name: self.pipeline.names.signal(name, step, views, self.text) for name in names}
 
     def _views(self, groups: Sequence[Group], step: int) -> dict[str, View]:
-        names, contexts = self.stages.names, self.stages.contexts
+        names, contexts = self.pipeline.names, self.pipeline.contexts
         given = self._constants | {"step": step}
         return {
             label: view_of(label, names.declared, contexts.get(label), groups, given, self.text)
@@ -167,16 +167,18 @@ class Objective:
 
     def _start(
         self, batch: Batch, step: int, measure: Measure
-    ) -> tuple[Stages, Frame, BatchSignals]:
+    ) -> tuple[Pipeline, Frame, BatchSignals]:
         frame, views = self._frame(batch), self._views(batch.groups, step)
         for label, view in views.items():
             shown = [view.context is None or episode in view.context for episode in frame.episodes]
             frame = frame.having(**{f"has_{label}": torch.tensor(shown, dtype=torch.bool)[:, None]})
-        signal = functools.partial(self.stages.names.signal, step=step, views=views, text=self.text)
+        signal = functools.partial(
+            self.pipeline.names.signal, step=step, views=views, text=self.text
+        )
         reader = BatchSignals(measure, signal)
         if self._corrected and (inexact := drawn_inexactly(frame, batch)).any():
             return self._corrected, frame.having(drawn_inexactly=inexact), reader
-        return self.stages, frame, reader
+        return self.pipeline, frame, reader
 
     def _frame(self, batch: Batch) -> Frame:
         """Episodes with no tokens, or no reward where one is needed, are left out altogether."""
@@ -190,12 +192,12 @@ class Objective:
         if "correct" in self._inputs and self._constants["correct_at"] is None:
             self._refuse_unless_binary({episode.reward for episode in episodes})
         width = max((episode.length for episode in episodes), default=0)
-        values = {"version": batch.version, "proximal": self.stages.proximal}
+        values = {"version": batch.version, "proximal": self.pipeline.proximal}
         return Frame(episodes, group_ids, width, self._constants | values)
 
     def _refuse_unless_binary(self, rewards: set[Any]) -> None:
         if not (rewards <= {0, 1} or rewards <= {-1, 1}):
-            parts = " and ".join(str(p) for p in self.stages.parts if "correct" in p.inputs)
+            parts = " and ".join(str(p) for p in self.pipeline.parts if "correct" in p.inputs)
             raise UserError(
                 f"Binary rewards (0 or 1) are needed by {parts}, and a reply got "
                 f"{max(rewards - {0, 1}):g}. Use a binary reward, or say what counts as right with "
@@ -203,21 +205,21 @@ class Objective:
             )
 
     def _with_early_signals(
-        self, stages: Stages, frame: Frame, reader: BatchSignals, on_policy: bool
+        self, pipeline: Pipeline, frame: Frame, reader: BatchSignals, on_policy: bool
     ) -> Frame:
         """What the scopes without gradients need, and the signals of models that do not learn."""
-        is_current = stages.names.is_current
-        early = [*stages.per_batch, *stages.per_update]
-        names = {f"old_{n}" if is_current(n) else n for n in stages.signals_of(early)}
-        late = stages.signals_of(stages.per_micro_batch)
+        is_current = pipeline.names.is_current
+        early = [*pipeline.per_batch, *pipeline.per_update]
+        names = {f"old_{n}" if is_current(n) else n for n in pipeline.signals_of(early)}
+        late = pipeline.signals_of(pipeline.per_micro_batch)
         if not self._is_single and any(name.startswith("old_") for name in names):
             names |= {name for name in late if name.startswith("old_")}  # in the same pass
         names |= {name for name in late if not (is_current(name) or name.startswith("old_"))}
-        if stages.proximal in stages.names.declared.models:
-            names.add(f"{stages.proximal}_logprob")
+        if pipeline.proximal in pipeline.names.declared.models:
+            names.add(f"{pipeline.proximal}_logprob")
         if self._versions_kept:
             frame = with_snapshots(frame, reader.measure, self._versions_kept)
-        heads = {f"old_{label}" for label in stages.names.declared.heads}  # these need no logits
+        heads = {f"old_{label}" for label in pipeline.names.declared.heads}  # these need no logits
         old = {name for name in names - heads if name.startswith("old_")}
         compares = inputs_of(early) & set(_RECORDED.values())
         if on_policy and self._is_single and old <= _RECORDED.keys() and not compares:
@@ -227,17 +229,17 @@ class Objective:
         return reader(frame, names)
 
     def _with_old_signals(
-        self, stages: Stages, frame: Frame, reader: BatchSignals, rows: list[int], step: int
+        self, pipeline: Pipeline, frame: Frame, reader: BatchSignals, rows: list[int], step: int
     ) -> Frame:
         """In the first update the old policy is the current one, so only later rows need a pass."""
-        names = {n for n in stages.signals_of(stages.per_micro_batch) if n.startswith("old_")}
+        names = {n for n in pipeline.signals_of(pipeline.per_micro_batch) if n.startswith("old_")}
         if not rows or names <= frame.values.keys():
             return frame
         needed = torch.zeros(len(frame.episodes), dtype=torch.bool)
         needed[rows] = True
-        reads_other_rows = stages.statistics or inputs_of(stages.gain) & {"group", "selected"}
-        if not (stages.terms or reads_other_rows):
-            needed &= has_gain(stages, frame, step)
+        reads_other_rows = pipeline.statistics or inputs_of(pipeline.gain) & {"group", "selected"}
+        if not (pipeline.terms or reads_other_rows):
+            needed &= has_gain(pipeline, frame, step)
         return reader(frame, names, needed)
 
 

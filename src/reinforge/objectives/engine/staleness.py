@@ -17,7 +17,7 @@ from reinforge.config.settings import ObjectiveSettings
 from reinforge.core.errors import UserError, suggest
 from reinforge.core.protocols import Signal
 from reinforge.objectives.engine.batch_signals import BatchSignals, Measure
-from reinforge.objectives.engine.stages import Stages, inputs_of
+from reinforge.objectives.engine.pipeline import Pipeline, inputs_of
 from reinforge.objectives.frame import FROM_SNAPSHOTS, Frame, bounded_exp
 from reinforge.objectives.parts.signals import per_token
 
@@ -29,27 +29,27 @@ def staleness_weight(proximal_logprob: Tensor, drawn_logprob: Tensor, *, most: f
     return Result(weight.clamp(max=most), {"staleness_capped": weight > most})
 
 
-def with_staleness(stages: Stages, settings: ObjectiveSettings, max_staleness: int) -> Stages:
+def with_staleness(pipeline: Pipeline, settings: ObjectiveSettings, max_staleness: int) -> Pipeline:
     """With the proximal policy, and the weight unless it is 1 or the gain has one of its own."""
-    proximal, ratio = settings.proximal, _inputs([stages.ratio, stages.surrogate])
+    proximal, ratio = settings.proximal, _inputs([pipeline.ratio, pipeline.surrogate])
     if proximal != "old":
-        _check_proximal(stages, proximal, ratio)
-    correction = _inputs([stages.correction])
+        _check_proximal(pipeline, proximal, ratio)
+    correction = _inputs([pipeline.correction])
     has_weight = bool(ratio & {"sampler_logprob", "drawn_logprob"})
     has_weight |= "sampler_logprob" in correction and "drawn_logprob" not in correction
     is_one = proximal == "drawn" or (proximal == "old" and not max_staleness)
     weight = None
-    if stages.surrogate and not has_weight and not is_one:
+    if pipeline.surrogate and not has_weight and not is_one:
         inputs, most = ("proximal_logprob", "drawn_logprob"), settings.max_staleness_weight
         weight = Part(
             "objective.staleness", staleness_weight, staleness_weight, inputs, {"most": most}
         )
-    return replace(stages, proximal=proximal, staleness=weight)
+    return replace(pipeline, proximal=proximal, staleness=weight)
 
 
-def needs_snapshots(stages: Stages) -> bool:
+def needs_snapshots(pipeline: Pipeline) -> bool:
     """Whether earlier weights must be kept. The staleness weight alone can use the sampler's."""
-    return "drawn_logprob" in replace(stages, staleness=None).inputs
+    return "drawn_logprob" in replace(pipeline, staleness=None).inputs
 
 
 def with_snapshots(frame: Frame, measure: Measure, max_staleness: int) -> Frame:
@@ -63,8 +63,8 @@ def with_snapshots(frame: Frame, measure: Measure, max_staleness: int) -> Frame:
     return frame.having(**{FROM_SNAPSHOTS: found})
 
 
-def _check_proximal(stages: Stages, proximal: str, ratio: set[str]) -> None:
-    declared = stages.names.declared
+def _check_proximal(pipeline: Pipeline, proximal: str, ratio: set[str]) -> None:
+    declared = pipeline.names.declared
     choices = ["old", "drawn", *(k for k in declared.models if not declared.model_learns(k))]
     if proximal not in choices:
         raise UserError(

@@ -12,13 +12,13 @@ from reinforge.core.protocols import Signal
 from reinforge.core.records import Episode, Metrics, Trace
 from reinforge.objectives.engine.batch_signals import fitted
 from reinforge.objectives.engine.part_caller import PartCaller
-from reinforge.objectives.engine.stages import Stages, Term, inputs_of
+from reinforge.objectives.engine.pipeline import Pipeline, Term, inputs_of
 from reinforge.objectives.frame import Frame, mismatch_is_known
 
 _TRACED = ("selected", "advantage", "weight", "ref_logprob", "value", "returns")
 
 
-class Update:
+class UpdateLoss:
     """A `Loss`. `fresh` says that the weights are still those that drew the batch.
 
     `frame` holds `weight`, the factor on each token's gain before `objective.weights`.
@@ -26,26 +26,28 @@ class Update:
 
     def __init__(
         self,
-        stages: Stages,
+        pipeline: Pipeline,
         frame: Frame,
         call: PartCaller,
         signal: Callable[[str], Signal],
         fresh: bool,
     ) -> None:
-        self._stages, self._step, self._fresh = stages, call.step, fresh
+        self._pipeline, self._step, self._fresh = pipeline, call.step, fresh
         self.episodes: Sequence[Episode] = frame.episodes
         self.units: list[list[int]] = []
         self.trace: Trace = {episode: {} for episode in frame.episodes}
-        names, declared = stages.signals_of(stages.per_micro_batch), stages.names.declared
+        names, declared = pipeline.signals_of(pipeline.per_micro_batch), pipeline.names.declared
         names |= {name.removeprefix("old_") for name in names if fresh}
-        self.signals = {n: signal(n) for n in sorted(names) if stages.names.is_current(n)}
+        self.signals = {n: signal(n) for n in sorted(names) if pipeline.names.is_current(n)}
         rates = {label: model.lr for label, model in declared.models.items()}
         rates |= {label: head.lr for label, head in declared.heads.items()}
         self.rates = {k: value_at(lr, call.step) for k, lr in rates.items() if lr is not None}
         if frame.episodes:
-            self._frame = frame = _per_update(stages, frame, call)
-            self._gain_weights = call(stages.aggregate, frame) * frame["selected"] * frame["weight"]
-            self._term_weights = [_weights_of(term, frame, call) for term in stages.terms]
+            self._frame = frame = _per_update(pipeline, frame, call)
+            self._gain_weights = (
+                call(pipeline.aggregate, frame) * frame["selected"] * frame["weight"]
+            )
+            self._term_weights = [_weights_of(term, frame, call) for term in pipeline.terms]
             self.units = self._find_units()
             self.episodes = self._without_unweighted_tails()
             if "old_value" in frame.values:
@@ -57,15 +59,15 @@ class Update:
     def __call__(
         self, rows: Sequence[int], values: Mapping[str, Tensor]
     ) -> tuple[Tensor, Mapping[str, tuple[float, float]]]:
-        stages, call, index = self._stages, PartCaller(self._step, ()), torch.tensor(rows)
+        pipeline, call, index = self._pipeline, PartCaller(self._step, ()), torch.tensor(rows)
         now = {name: fitted(self._frame, self.signals[name], v) for name, v in values.items()}
         old = {f"old_{name}": value.detach() for name, value in now.items() if self._fresh}
         frame = self._frame.take(rows).having(**now, **old)
         frame.episodes = [self.episodes[row] for row in rows]
         loss = torch.zeros((), dtype=torch.float64)
-        if stages.surrogate:
-            loss = loss - _weighted(_gain(stages, frame, call), self._gain_weights[index])
-        for term, weights in zip(stages.terms, self._term_weights, strict=True):
+        if pipeline.surrogate:
+            loss = loss - _weighted(_gain(pipeline, frame, call), self._gain_weights[index])
+        for term, weights in zip(pipeline.terms, self._term_weights, strict=True):
             value = call(term.part, frame)
             call.record({term.label: value}, weights[index] != 0)
             loss = loss + value_at(term.weight, self._step) * _weighted(value, weights[index])
@@ -86,18 +88,18 @@ class Update:
                 self.trace[self._frame.episodes[row]][name] = values[: seen.length]
 
     def _find_units(self) -> list[list[int]]:
-        stages, frame = self._stages, self._frame
-        matters = (self._gain_weights != 0).any(1) & has_gain(stages, frame, self._step)
-        for term, weights in zip(stages.terms, self._term_weights, strict=True):
+        pipeline, frame = self._pipeline, self._frame
+        matters = (self._gain_weights != 0).any(1) & has_gain(pipeline, frame, self._step)
+        for term, weights in zip(pipeline.terms, self._term_weights, strict=True):
             matters |= (weights != 0).any(1) & (value_at(term.weight, self._step) != 0)
-        if "group" in inputs_of(stages.per_micro_batch):
+        if "group" in inputs_of(pipeline.per_micro_batch):
             return [rows.tolist() for rows in frame["group"].rows() if matters[rows].any()]
         return matters.nonzero().tolist()
 
     def _without_unweighted_tails(self) -> Sequence[Episode]:
         """Replies cut after their last weighted token, where no part looks ahead."""
-        parts, frame = self._stages.per_micro_batch, self._frame
-        if self._stages.terms or not all(p.info.tokenwise for p in parts):
+        parts, frame = self._pipeline.per_micro_batch, self._frame
+        if self._pipeline.terms or not all(p.info.tokenwise for p in parts):
             return frame.episodes
         if any(s != Signal(s.read, attention=s.attention) for s in self.signals.values()):
             return frame.episodes  # a signal's context and moment are the whole episode's
@@ -115,15 +117,15 @@ def _cut(episode: Episode, end: int) -> Episode:
     return episode
 
 
-def has_gain(stages: Stages, frame: Frame, step: int) -> Tensor:
+def has_gain(pipeline: Pipeline, frame: Frame, step: int) -> Tensor:
     """[episodes]: false where the surrogate is 0 whatever the policy does.
 
     No advantage does not prove it, as a user's surrogate may add anything. So it is also tried
     on arbitrary signals.
     """
     count = len(frame.episodes)
-    if stages.surrogate is None or "advantage" not in frame.values:
-        return torch.full((count,), stages.surrogate is not None)
+    if pipeline.surrogate is None or "advantage" not in frame.values:
+        return torch.full((count,), pipeline.surrogate is not None)
     has_advantage = (frame["advantage"] != 0).any(1)
     if has_advantage.all():
         return has_advantage
@@ -131,26 +133,26 @@ def has_gain(stages: Stages, frame: Frame, step: int) -> Tensor:
     arbitrary = {
         name: torch.rand(count, frame.width, generator=generator, dtype=torch.float64)
         * (-3 if name.endswith("logprob") else 3)
-        for name in sorted(stages.signals_of(stages.gain))
-        if stages.names.is_current(name) or name not in frame.values
+        for name in sorted(pipeline.signals_of(pipeline.gain))
+        if pipeline.names.is_current(name) or name not in frame.values
     }
     try:
-        bare = replace(stages, correction=None, staleness=None)
+        bare = replace(pipeline, correction=None, staleness=None)
         gain = _gain(bare, frame.having(**arbitrary), PartCaller(step, ()))
     except UserError:  # it needs signals of another shape
         return torch.ones(count, dtype=torch.bool)
     return has_advantage | (gain != 0).any(1)
 
 
-def _per_update(stages: Stages, frame: Frame, call: PartCaller) -> Frame:
+def _per_update(pipeline: Pipeline, frame: Frame, call: PartCaller) -> Frame:
     frame = frame.having(selected=frame["mask"] & ~frame["baseline"])
-    for label, part in stages.statistics.items():
+    for label, part in pipeline.statistics.items():
         frame = frame.having(**{label: call.statistic(part, frame)})
-    for part in stages.select:
+    for part in pipeline.select:
         frame = frame.having(selected=frame["selected"] & (call(part, frame) != 0))
-    if stages.select:
+    if pipeline.select:
         call.record({"selected": frame["selected"]}, frame["mask"])
-    for part in stages.weights:
+    for part in pipeline.weights:
         factor = torch.where(frame["selected"], call(part, frame), 0.0)
         frame = frame.having(weight=frame["weight"] * factor)
     return frame
@@ -163,12 +165,12 @@ def _weights_of(term: Term, frame: Frame, call: PartCaller) -> Tensor:
     return weights * frame[term.scale] if term.scale else weights
 
 
-def _gain(stages: Stages, frame: Frame, call: PartCaller) -> Tensor:
-    assert stages.surrogate is not None
-    if stages.ratio:
-        frame = frame.having(ratio=torch.where(frame["mask"], call(stages.ratio, frame), 1.0))
-    gain = call(stages.surrogate, frame)
-    for part in stages.factors:
+def _gain(pipeline: Pipeline, frame: Frame, call: PartCaller) -> Tensor:
+    assert pipeline.surrogate is not None
+    if pipeline.ratio:
+        frame = frame.having(ratio=torch.where(frame["mask"], call(pipeline.ratio, frame), 1.0))
+    gain = call(pipeline.surrogate, frame)
+    for part in pipeline.factors:
         gain = gain * call(part, frame).detach()
     return gain
 

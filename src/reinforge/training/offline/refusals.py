@@ -43,7 +43,7 @@ def refuse_method(settings: Settings, objective: Objective) -> None:
             f"{keys[0]} acts on the replies that each step samples, and this recipe's are fixed. "
             "Remove it. To filter or change fixed replies, use offline.prepare."
         )
-    for part in objective.stages.parts:
+    for part in objective.pipeline.parts:
         if drawn := {"sampler_logprob", "sampler_entropy"} & set(part.inputs):
             raise UserError(f"{part} reads {min(drawn)}, which fixed replies lack. Remove it.")
     if label := offline.reward_head:

@@ -36,7 +36,7 @@ class Method:
     @property
     def parts(self) -> list[Part]:
         """Those of the strategy and of every objective."""
-        losses = (part for each in self.objectives.values() for part in each.stages.parts)
+        losses = (part for each in self.objectives.values() for part in each.pipeline.parts)
         return [*self.strategy.parts, *losses]
 
 

@@ -23,7 +23,7 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Stages:
+class Pipeline:
     names: SignalNames
     contexts: dict[str, Part]  # by their model's label
     signals: dict[str, Part]
