@@ -16,7 +16,7 @@ on_command_line = ContextVar("on_command_line", default=False)
 _KEYWORDS = {
     r"--from (.+?) --out NEW": r'start_from="\1", out=NEW',
     r"--resume\b": "resume=True",
-    r"--set ([\w.]+=\S*?)(?=[.,]?(\s|$))": r'set=["\1"]',
+    r"""--set ([\w.]+=[^\s'"]+?)(?=[.,;]?(\s|$))""": r'set=["\1"]',
     r"--(recipe|against(?= base)) (\w+)": r'\1="\2"',
 }
 _COMMAND = re.compile(r"(?=\breinforge [a-z]+ )")  # a whole command keeps its flags

@@ -52,7 +52,8 @@ class Agent(Stateful, Protocol):
 
     Offline there is only `learn`, which makes `control.rollout_steps` updates. `step` counts the
     steps so far, for schedules. An agent draws from the generator that it was given, and the job
-    seeds that for each rollout. Its state leaves out the policy, which the job saves.
+    seeds that for each rollout. Its state leaves out the policy, which the job saves, and
+    loads first.
     """
 
     @property

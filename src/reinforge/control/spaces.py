@@ -125,7 +125,7 @@ class Spaces:
 
 
 def real_bounds(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Rows: low and high, infinite where one is FAR times the allowed action nearest to 0, or 1."""
+    """Rows: low and high, infinite from UNBOUNDED times the action nearest to 0, or times 1."""
     ends = np.array([low, high], float)
     is_far = np.abs(ends) / UNBOUNDED >= np.abs(np.clip(0, *ends)).clip(min=1)
     return np.where(is_far, np.copysign(np.inf, ends), ends)

@@ -24,7 +24,7 @@ def device_of(settings: LoopSettings) -> torch.device:
 
 @contextlib.contextmanager
 def cpu_settings(settings: LoopSettings, spaces: Spaces) -> Iterator[None]:
-    """Sets the threads, and flushes denormals, which Adam's moments decay into and are slow."""
+    """For the calling thread. It flushes denormals: Adam's moments decay to them, and are slow."""
     before = torch.get_num_threads()
     torch.set_num_threads(settings.threads or (before if spaces.observation.has_images else 1))
     torch.set_flush_denormal(True)

@@ -26,7 +26,7 @@ def load_strategy(settings: StrategySettings, max_staleness: int = 0) -> Strateg
         return SLOTS[f"strategy.{slot}"].load(spec, key, more=settings.batch)
 
     inputs = {n for slot in ("tasks", "explore", "batch") for n in SLOTS[f"strategy.{slot}"].inputs}
-    if taken := settings.batch.keys() & inputs:
+    if taken := settings.batch.keys() & {*inputs, "choose", "explore"}:
         raise UserError(f"strategy.batch.{min(taken)}: that name is taken by an input. Rename it.")
     batch_parts = [load("batch", spec, f"strategy.batch.{k}") for k, spec in settings.batch.items()]
     if len(first := [part for part in batch_parts if "groups" not in part.inputs]) > 1:

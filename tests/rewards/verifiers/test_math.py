@@ -121,7 +121,7 @@ def test_a_right_answer_is_accepted_however_it_is_written(math, reference, reply
 def test_a_calculation_that_is_left_undone_is_no_answer(math, question, reference, reply, expected):
     for prompt in (question, [{"role": "user", "content": question}]):
         group = Group((Episode(Task("t", prompt, reference), (), completion=reply),))
-        assert asyncio.run(math.grade(group)).episodes[0].scores["it"] == Score(expected)
+        assert asyncio.run(math.grade(group)).episodes[0].scores["it"].value == expected
 
 
 @pytest.mark.parametrize(

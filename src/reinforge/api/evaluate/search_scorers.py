@@ -43,7 +43,9 @@ def open_scorer(
 ) -> Iterator[Scorer]:
     spec = settings.eval.scorer
     assert spec is not None
-    if key := min(spec.options.keys() - {*_BUILT_IN.get(spec.name, spec.options)}, default=None):
+    if (
+        key := min(spec.options.keys() - {*_BUILT_IN.get(spec.name, spec.options)}, default=None)
+    ) is not None:
         raise UserError(f"Unknown setting eval.scorer.{key}. {suggest(key, _BUILT_IN[spec.name])}")
     if spec.name == "likelihood":
         yield lambda *_: _likelihoods

@@ -125,7 +125,7 @@ def _environment(found: Sequence[Candidate], env: Any, overrides: Overrides) -> 
     spec = settings_of(found[0].run).env if found and found[0].run.exists else None
     tables = {"env": {"name": spec.name, **spec.options}} if spec else {}
     for layer in flag_layers({"env": env}, overrides):
-        if key := min(layer.keys() - {"env"}, default=None):
+        if (key := min(layer.keys() - {"env"}, default=None)) is not None:
             raise UserError(f"--set {key}: only the environment can be set here, as in env.g=9.8.")
         tables = merge(tables, layer)
     if "name" not in tables.get("env", {}):

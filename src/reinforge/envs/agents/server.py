@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -133,8 +134,10 @@ class AgentServer:
         await runner.setup()
 
         def connect() -> _Connection:
-            assert runner.server is not None
-            return _Connection(runner.server, loop=loop, access_log=None)  # type: ignore[arg-type]
+            server: Any = runner.server
+            return _Connection(
+                server, loop=loop, access_log=None, keepalive_timeout=60, auto_decompress=False
+            )
 
         return runner, await loop.create_server(connect, "127.0.0.1", 0, backlog=1024)
 

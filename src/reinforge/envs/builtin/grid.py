@@ -128,6 +128,6 @@ def _parsed(given: object, signs: str) -> Map:
     rows = ["".join(str(line).split()) for line in lines if str(line).strip()]
     if len({len(row) for row in rows}) != 1:
         raise BadMap("needs rows of one length; spaces do not count")
-    if sign := min(set("".join(rows)) - set(signs), default=None):
+    if (sign := min(set("".join(rows)) - set(signs), default=None)) is not None:
         raise BadMap(f"has {sign!r}. It may hold {' '.join(signs)}")
     return {(r, c): sign for r, row in enumerate(rows) for c, sign in enumerate(row)}

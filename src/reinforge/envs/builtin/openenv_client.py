@@ -52,7 +52,7 @@ class OpenEnv:
             ("action", [self.action] if self.action else [], self._fields),
             ("show", self.show or [], shown),
         ):
-            if name := min(set(names) - set(known), default=None):
+            if (name := min(set(names) - set(known), default=None)) is not None:
                 raise UserError(
                     f"env.{setting}: there is no field {name!r}. {suggest(name, known)}"
                 )

@@ -51,7 +51,7 @@ class FunctionTool(Toolbox):
 
     def __init__(self, key: str, spec: PartSpec, function: Callable[..., Any]) -> None:
         parameters = inspect.signature(function).parameters
-        if option := min(spec.options.keys() - parameters.keys(), default=None):
+        if (option := min(spec.options.keys() - parameters.keys(), default=None)) is not None:
             raise UserError(f"Unknown setting {key}.{option}. {suggest(option, parameters)}")
         # A parameter that is annotated as text is the model's, even with this name.
         takes_task = "task" in parameters and parameters["task"].annotation not in (str, "str")

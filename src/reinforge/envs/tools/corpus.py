@@ -124,7 +124,7 @@ def _rows(name: str, columns: Sequence[str]) -> Iterator[Passage]:
         unseen -= {column for column, text in texts.items() if text}
         names |= row if unseen else {}
         yield Passage(_text(row.get("title")), " ".join(texts.values()))
-    if empty := min(unseen, default=None):
+    if (empty := min(unseen, default=None)) is not None:
         raise UserError(f"{name} has no text in a column {empty!r}. {suggest(empty, names)}")
 
 

@@ -38,7 +38,7 @@ class ImageProcessor:
             default = AutoProcessor.from_pretrained(self._name, **self._loading)
             known = {*default.to_dict(), *default.image_processor.to_dict()}
             known |= default.image_processor.valid_kwargs.__annotations__.keys()
-        if key := min(self._options.keys() - known, default=None):
+        if (key := min(self._options.keys() - known, default=None)) is not None:
             raise UserError(f"Unknown setting model.processor.{key}. {suggest(key, known)}")
         if not self._options:
             return default

@@ -81,9 +81,9 @@ def load_model(source: ModelSource, hardware: Hardware, seed: int, trains: bool 
     kind = quantization.quantized(source, trains).experts
     has_experts = kind and experts_in(_meta_model(source))
     rounding = quantizing_experts(kind) if kind and has_experts else nullcontext()
-    options = source.base_options | quantization.loading_options(source, hardware)
     with fetching(source.base), rounding, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="You passed `quantization_config`")
+        options = source.base_options | quantization.loading_options(source, hardware)
         model, report = source.auto_class.from_pretrained(
             source.base,
             dtype=torch.float32 if trains and not source.has_adapter else hardware.dtype,

@@ -34,6 +34,7 @@ class Deriver:
         network, hardware = self._network, self._network.hardware
         if not hardware.tuned or self._passed.get("joined projections") is False:
             return {}
+        # In a list, so that a part which is itself a linear layer is found.
         groups = projection_groups(nn.ModuleList(network.language_parts()))
         in_c = network.attention.decode is decode_in_c  # so they could be built
         projections = {group: Projection(group, hardware, copies, in_c) for group in groups}

@@ -39,7 +39,7 @@ def _without_algebra(completion: str, answer: Any, prompt: Any = "") -> Score | 
         return Score(0.0, detail="the answer is too long to compare")
     asked = prompt if isinstance(prompt, str) else " ".join(str(m.get("content")) for m in prompt)
     if is_unworked(reference=reference.value, answer=given.value, question=normalised(asked)):
-        return Score(0.0)
+        return Score(0.0, detail="the answer is a calculation that is not worked out")
     verdicts = [compare_plainly(reference=a, answer=b) for a, b in _pairs(reference, given)]
     return None if None in verdicts and not any(verdicts) else Score(float(any(verdicts)))
 
