@@ -105,7 +105,7 @@ def test_wandb_offline_records_every_step_under_one_id(job, monkeypatch, tmp_pat
     wandb.teardown()
     files = list((run.path / "tracking/wandb").glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {
-        f"run-{(run.path / 'tracker_feed/wandb.id').read_text()}.wandb"
+        f"run-{(run.path / 'tracking/wandb.id').read_text()}.wandb"
     }
     written = b"".join(file.read_bytes() for file in files)
     assert all(repr(row["grad_norm"]).encode() in written for row in run.metrics)
