@@ -68,14 +68,18 @@ def _lines(row: Row) -> Iterator[str]:
     if varied := row.get("varied"):
         scores = ["mean_return", "min_return", *(["mean_cost"] if cost else [])]
         table = [
-            [*map(str, point["at"].values()), *(f"{point.get(name, 0):.2f}" for name in scores)]
+            [*map(_shown, point["at"].values()), *(f"{point.get(name, 0):.2f}" for name in scores)]
             for point in varied["points"]
         ]
         yield aligned([[*varied["worst_at"], *scores], *table])
-        place = ", ".join(f"{name}={value}" for name, value in varied["worst_at"].items())
+        place = ", ".join(f"{name}={_shown(value)}" for name, value in varied["worst_at"].items())
         yield (
             f"Over these, the mean is {varied['mean_return']:.2f}, and the worst is "
             f"{varied['worst_return']:.2f}, at {place}."
         )
     if video := row.get("video"):
         yield f"An episode with return {video['return']:.2f} is in {video['file']}"
+
+
+def _shown(value: object) -> str:
+    return str(float(f"{value:.4g}") if isinstance(value, float) else value)
