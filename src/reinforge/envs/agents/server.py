@@ -134,10 +134,9 @@ class AgentServer:
         await runner.setup()
 
         def connect() -> _Connection:
-            server: Any = runner.server
-            return _Connection(
-                server, loop=loop, access_log=None, keepalive_timeout=60, auto_decompress=False
-            )
+            options: Any = {"access_log": None, "keepalive_timeout": 60, "auto_decompress": False}
+            assert runner.server is not None
+            return _Connection(runner.server, loop=loop, **options)
 
         return runner, await loop.create_server(connect, "127.0.0.1", 0, backlog=1024)
 
