@@ -124,6 +124,11 @@ def test_a_calculation_that_is_left_undone_is_no_answer(math, question, referenc
         assert asyncio.run(math.grade(group)).episodes[0].scores["it"].value == expected
 
 
+def test_a_wrong_fraction_is_not_called_a_calculation_left_undone(math):
+    assert score(math, "9", r"\boxed{\frac{14}{3}}") == Score(0.0)
+    assert "is an expression" in score(math, "9", r"\boxed{\frac{27}{3}}").detail
+
+
 @pytest.mark.parametrize(
     ("reference", "answer"),
     [
@@ -464,4 +469,4 @@ def test_math_solutions_match_their_own_answer_and_not_a_neighbours(math, shared
     for row, neighbour in zip(problems, problems[1:] + problems[:1], strict=True):
         assert score(math, row["answer"], row["solution"]) == Score(1.0), row
         if neighbour["answer"].removeprefix("x=") != row["answer"].removeprefix("x="):
-            assert score(math, neighbour["answer"], row["solution"]) == Score(0.0), (row, neighbour)
+            assert score(math, neighbour["answer"], row["solution"]).value == 0, (row, neighbour)

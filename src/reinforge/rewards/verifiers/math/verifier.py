@@ -37,11 +37,13 @@ def _without_algebra(completion: str, answer: Any, prompt: Any = "") -> Score | 
         return NO_ANSWER
     if len(given.value) > _LONGEST_EXPRESSION:
         return Score(0.0, detail="the answer is too long to compare")
+    verdicts = [compare_plainly(reference=a, answer=b) for a, b in _pairs(reference, given)]
+    if all(verdict is False for verdict in verdicts):
+        return Score(0.0)
     asked = prompt if isinstance(prompt, str) else " ".join(str(m.get("content")) for m in prompt)
     if is_unworked(reference=reference.value, answer=given.value, question=normalised(asked)):
-        return Score(0.0, detail="the answer is a calculation that is not worked out")
-    verdicts = [compare_plainly(reference=a, answer=b) for a, b in _pairs(reference, given)]
-    return None if None in verdicts and not any(verdicts) else Score(float(any(verdicts)))
+        return Score(0.0, detail="a number is asked for, and the answer is an expression")
+    return Score(1.0) if any(verdicts) else None
 
 
 def _with_algebra(completion: str, answer: Any) -> Score:
