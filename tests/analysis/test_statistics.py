@@ -22,6 +22,11 @@ def agrees(ours, theirs, noise):
     assert list(ours[1:]) == pytest.approx(theirs[1:], abs=noise)
 
 
+def aggregates(scores):
+    each = statistics.iqm, statistics.mean, statistics.median
+    return np.stack([aggregate(scores) for aggregate in each], axis=-1)
+
+
 def test_compare_agrees_with_rliable_on_the_same_table(tmp_path):
     lines = [
         f"{method},task{task},{seed},{score}"
@@ -50,10 +55,6 @@ def test_profiles_agree_with_rliable(method):
     in_ci([(10, 1, 0.87), (10, 5, 0.9), (30, 1, 0.91), (30, 5, 0.92)], [(10, 1, 0.87)]),
 )
 def test_bootstrap_intervals_cover_the_truth_at_about_their_rate(seeds, tasks, least):
-    def aggregates(scores):
-        each = statistics.iqm, statistics.mean, statistics.median
-        return np.stack([aggregate(scores) for aggregate in each], axis=-1)
-
     centres = np.arange(tasks) - (tasks - 1) / 2  # symmetric, so every aggregate is truly 0
     draws = np.random.default_rng(0).normal(centres[:, None], 1, size=(2000, tasks, seeds))
     found = [statistics.bootstrap(aggregates, list(d), resamples=500) for d in draws]
@@ -62,13 +63,46 @@ def test_bootstrap_intervals_cover_the_truth_at_about_their_rate(seeds, tasks, l
     assert least <= rates.min() and rates.max() <= 0.97
 
 
-def test_with_three_seeds_the_bootstrap_undercovers_and_the_t_interval_does_not():
-    draws = np.random.default_rng(0).normal(size=(1000, 1, 3))
-    by_bootstrap = [statistics.bootstrap(statistics.mean, list(d), resamples=300)[0] for d in draws]
-    by_t = [statistics.t_interval(list(d)) for d in draws]
-    rates = [np.mean([e.low <= 0 <= e.high for e in found]) for found in (by_bootstrap, by_t)]
-    print(f"covered {rates}")
-    assert rates[0] < 0.8 and 0.93 <= rates[1] <= 0.97
+@pytest.mark.parametrize(("seeds", "tasks"), in_ci([(3, 1), (3, 5), (8, 1), (8, 5)], [(3, 1)]))
+def test_intervals_from_few_seeds_cover_the_truth(seeds, tasks):
+    centres = np.arange(tasks) - (tasks - 1) / 2
+    draws = np.random.default_rng(0).normal(centres[:, None], 1, size=(1000, tasks, seeds))
+    found = [
+        [*statistics.bootstrap(aggregates, list(d), resamples=300), statistics.t_interval(list(d))]
+        for d in draws
+    ]
+    rates = np.mean([[e.low <= 0 <= e.high for e in row] for row in found], axis=0)
+    print(f"{seeds} seeds, {tasks} tasks: IQM, mean, median and t-interval covered {rates}")
+    assert rates.min() >= 0.93 and rates[-1] <= 0.97
+
+
+@pytest.mark.parametrize(
+    ("seeds", "tasks", "lead"), in_ci([(3, 1, 0), (3, 1, 2), (3, 5, 1), (8, 1, 2)], [(3, 1, 2)])
+)
+def test_the_chance_of_improvement_is_covered_with_few_seeds(seeds, tasks, lead):
+    truth = scipy.stats.norm.cdf(lead / 2**0.5)
+    draws = np.random.default_rng(0).normal(size=(400, 2, tasks, seeds))
+    found = [statistics.improvement_interval(list(a + lead), list(b)) for a, b in draws]
+    rate = np.mean([e.low <= truth <= e.high for e in found])
+    print(f"{seeds} seeds, {tasks} tasks, a lead of {lead}: covered {rate}")
+    assert rate >= 0.93
+
+
+def test_winning_every_pair_of_runs_is_never_called_certain():
+    runs = [np.arange(seeds, dtype=float) for seeds in (3, 10, 30)]
+    lows = [statistics.improvement_interval([r + 100], [r]).low for r in runs]
+    assert lows[0] < 0.5 < lows[1] < lows[2] < 1
+
+
+def test_few_seeds_give_students_interval_for_a_mean_and_wilsons_for_a_profile():
+    runs = np.array([0.7, 0.84, 0.88])
+    student = scipy.stats.ttest_1samp(runs, 0).confidence_interval()
+    (mean,) = statistics.bootstrap(statistics.mean, [runs])
+    assert mean.interval == pytest.approx(list(student), abs=0.002)
+    band = profile([runs], np.array([0.9, 0.85, 0.8, 0.6]))
+    for above, ends in enumerate(zip(band.low, band.high, strict=True)):
+        wilson = scipy.stats.binomtest(above, 3).proportion_ci(method="wilson")
+        assert ends == pytest.approx(tuple(wilson), abs=1e-4)
 
 
 def test_equal_methods_are_seldom_told_apart_however_many_pairs_there_are():

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 LEVEL = 0.95
-ENOUGH_SEEDS = 10  # below this the bootstrap's intervals are clearly too narrow
+ENOUGH_SEEDS = 10  # below this the bootstrap's percentile intervals are clearly too narrow
 _RESAMPLES = 2000, 50_000  # the fewest and the most
 _IN_ALL = 20_000_000  # resampled scores, between those limits
 _AT_ONCE = 2_000_000  # resampled scores held in memory
@@ -82,11 +83,11 @@ def bootstrap(
 ) -> list[Estimate]:
     """Percentile intervals, redrawing each method's runs within each task.
 
-    There is an estimate for each number that `statistic` gives. The draws are seeded, so the same
-    scores give the same intervals.
+    With few runs they are t-intervals on the bootstrap's standard error instead. There is an
+    estimate for each number that `statistic` gives. The same scores give the same intervals.
     """
     values = np.ravel(statistic(*methods))
-    if min(map(fewest_runs, methods)) < 2:
+    if (fewest := min(map(fewest_runs, methods))) < 2:
         return [Estimate(float(value)) for value in values]
     generator = np.random.default_rng(0)
 
@@ -104,7 +105,11 @@ def bootstrap(
             for count in counts
         ]
     ).reshape(resamples, -1)
-    lows, highs = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
+    if fewest < ENOUGH_SEEDS:
+        half = t_quantile(fewest - 1, level) * math.sqrt(fewest / (fewest - 1)) * draws.std(0)
+        lows, highs = values - half, values + half
+    else:
+        lows, highs = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
     return [Estimate(*map(float, row)) for row in zip(values, lows, highs, strict=True)]
 
 
@@ -120,6 +125,37 @@ def t_interval(scores: Scores, minus: Scores = (), level: float = LEVEL) -> Esti
     freedom = 1 / np.sum((variances / total) ** 2 / [len(cell) - 1 for cell in cells])
     half = t_quantile(freedom, level) * math.sqrt(total)
     return Estimate(value, value - half, value + half)
+
+
+def improvement_interval(first: Scores, second: Scores) -> Estimate:
+    """The bootstrap's interval, or where that is overconfident, Newcombe's (2006, method 5)."""
+    (resampled,) = bootstrap(improvement, first, second, resamples=2000)
+    few = min(fewest_runs(first), fewest_runs(second)) < ENOUGH_SEEDS
+    if resampled.interval is None or not (few or resampled.low == resampled.high):
+        return resampled
+    m, n = (np.array([len(task) for task in scores]) for scores in (first, second))
+
+    def inverse_runs(p: np.ndarray) -> np.ndarray:
+        overlap = ((1 - p) / (2 - p) + p / (1 + p))[:, None]
+        return ((1 + ((m + n) / 2 - 1) * overlap) / (m * n)).mean(-1) / len(m)
+
+    # Without a continuity correction of half a pair, three seeds cover an even chance only 90%.
+    return _score_interval(resampled.value, inverse_runs, correction=0.5 / (m * n).sum())
+
+
+def share_interval(share: float, scores: Scores) -> Estimate:
+    """Wilson's interval for a share of the runs, in which tasks weigh the same."""
+    return _score_interval(share, lambda _: fmean(1 / len(task) for task in scores) / len(scores))
+
+
+def _score_interval(
+    value: float, inverse_runs: Callable[[np.ndarray], Any], correction: float = 0
+) -> Estimate:
+    """The probabilities p that `value` agrees with, its variance being p(1 - p) / runs."""
+    p = np.append(np.linspace(0, 1, 10_001), value)
+    error = np.sqrt(p * (1 - p) * inverse_runs(p))
+    kept = p[abs(p - value) - correction <= t_quantile(math.inf) * error]
+    return Estimate(value, float(kept.min()), float(kept.max()))
 
 
 def mean_over_tasks(values: Sequence[float]) -> Estimate:

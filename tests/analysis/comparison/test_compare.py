@@ -51,9 +51,10 @@ def folder(tmp_path):
     return write
 
 
-def test_few_seeds_warn_and_cannot_tell_where_the_bootstrap_would_claim_a_win(table):
+def test_three_seeds_claim_no_win_though_every_run_of_one_method_is_ahead(table):
     comparison = compare(table({"a": [0.5, 0.6, 0.9], "b": [0.3, 0.4, 0.45]}))
-    assert comparison.methods["a"].iqm.low > comparison.methods["b"].iqm.high
+    assert comparison.methods["a"].iqm.low < comparison.methods["b"].iqm.high
+    assert comparison.pairs[0].improvement.low < 0.5
     assert "cannot tell with these seeds" in comparison.verdict
     assert "fewer than 10 seeds" in comparison.warnings[0]
 

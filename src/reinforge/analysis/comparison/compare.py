@@ -155,8 +155,8 @@ def _compared(
         warnings.append("One seed shows nothing of how runs vary, so it gets no interval.")
     if few and any(summary.seeds > 1 for summary in methods.values()):
         warnings.append(
-            f"With fewer than {ENOUGH_SEEDS} seeds (here {seeds}) the bootstrap's intervals are "
-            "too narrow, so the verdict rests on t-intervals of the difference in means."
+            f"With fewer than {ENOUGH_SEEDS} seeds (here {seeds}), the verdict rests on "
+            "t-intervals of the difference in means."
         )
     pairs, thresholds = judge_pairs(values), thresholds_for([run.score for run in scores])
     return Comparison(

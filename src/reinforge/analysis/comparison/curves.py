@@ -46,6 +46,9 @@ def profile(scores: Scores, thresholds: np.ndarray) -> Band:
     def shares(drawn: Scores) -> np.ndarray:
         return statistics.share_above(drawn, thresholds)
 
+    if 1 < statistics.fewest_runs(scores) < statistics.ENOUGH_SEEDS:
+        points = [statistics.share_interval(float(share), scores) for share in shares(scores)]
+        return _band(thresholds, points)
     return _band(thresholds, statistics.bootstrap(shares, scores, resamples=_RESAMPLES))
 
 

@@ -47,8 +47,6 @@ def figures(comparison: Comparison) -> dict[str, str]:
         for index, (name, summary) in enumerate(comparison.methods.items())
     ]
     title = f"IQM with its {level} bootstrap interval, and each run"
-    if comparison.few_seeds:  # the figure may travel without the warning
-        title = "IQM and each run; few seeds make the intervals too narrow"
     found = {"iqm": charts.interval_chart(rows, title=title, x_label=metric)}
     title = f"Mean with its {level} t-interval"
     if not comparison.few_seeds:

@@ -40,8 +40,7 @@ def judge_pairs(methods: Mapping[str, Scores]) -> list[Pair]:
             difference = statistics.t_interval(*both, level=level)
         else:
             (difference,) = statistics.bootstrap(_iqm_difference, *both, level=level)
-        (improvement,) = statistics.bootstrap(statistics.improvement, *both, resamples=2000)
-        pairs.append(Pair(first, second, difference, improvement))
+        pairs.append(Pair(first, second, difference, statistics.improvement_interval(*both)))
     return pairs
 
 
