@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import gymnasium
 import h5py
@@ -11,8 +12,12 @@ import torch
 from gymnasium import spaces
 
 from reinforge import UserError
+from reinforge.config.settings.control import NetworkSettings
+from reinforge.config.settings.control_replay import GuideSettings
 from reinforge.control import estimate, evaluate, load_policy, record, train
 from reinforge.control.evaluation.actors import actor_for
+from reinforge.control.policy import Policy
+from reinforge.control.replay.guide import load_guide
 from reinforge.control.spaces import describe_spaces
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -127,6 +132,20 @@ def test_a_policy_stored_with_another_scale_of_actions_keeps_it(tmp_path):
     middle = pytest.approx(LARGEST / 2, rel=0.1)
     assert load_policy(later).predict([1.0]) == middle
     assert -evaluate(later, episodes=1)["mean_return"] == middle
+
+
+def test_a_guide_stored_with_another_scale_of_actions_plays_what_it_means(tmp_path):
+    real = describe_spaces(spaces.Box(-1, 1, (2,)), spaces.Box(5, np.inf, (1,)))
+    policy, seen = Policy(real, NetworkSettings(), "gaussian"), torch.zeros(1, 2)
+    *_, bias = (value for name, value in policy.mlp.named_parameters() if "bias" in name)
+    torch.nn.init.constant_(bias, 7)
+    policy.save(tmp_path)
+    plan = json.loads((tmp_path / "policy.json").read_text())
+    del plan["spaces"]["action"]["is_anchored"]
+    (tmp_path / "policy.json").write_text(json.dumps(plan))
+    settings = SimpleNamespace(control=SimpleNamespace(envs=1))
+    guide = load_guide(settings, GuideSettings(run=str(tmp_path)), real, torch.device("cpu"))
+    assert real.action.to_env(guide.act(seen, torch.zeros(1, 1))).item() == pytest.approx(7, abs=1)
 
 
 def test_a_policy_from_a_log_plays_in_the_real_environment(tmp_path, caplog):

@@ -143,6 +143,16 @@ def test_a_column_that_nothing_reads_is_named(check, caplog):
     assert "Ann" not in prompt
 
 
+def test_a_column_that_a_part_declares_is_not_called_unused(check, caplog):
+    @reinforge.needs(columns=["level"])
+    def hard_only(groups):
+        return [group for group in groups if group.episodes[0].task["level"] == "hard"]
+
+    row = {"prompt": "Room?", "answer": "4", "level": "hard", "guest": "Ann"}
+    check(row, reward="exact", settings={"strategy.batch.hard_only": hard_only})
+    assert "no reward reads, the column 'guest'." in caplog.text
+
+
 def test_a_column_is_not_called_unused_if_a_tool_is_given_the_task(check, caplog):
     def lookup(name: str, task) -> str:
         """Finds a guest."""

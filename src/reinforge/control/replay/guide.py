@@ -13,7 +13,7 @@ from reinforge.config.settings.control_replay import GuideSettings
 from reinforge.control.policy import Policy, read_policy
 from reinforge.control.protocols import Transitions
 from reinforge.control.saved_runs import load_policy
-from reinforge.control.spaces import RETRAIN, Spaces
+from reinforge.control.spaces import RETRAIN, ContinuousActions, Spaces
 from reinforge.control.state import State, pack_json, substate, unpack_json
 from reinforge.core.errors import UserError
 
@@ -113,4 +113,11 @@ def load_guide(
         raise UserError(
             f"The guide has {policy.spaces}, and the environment has {spaces}. {advice}"
         )
+    stored, played = policy.spaces.action, spaces.action
+    if (
+        isinstance(stored, ContinuousActions)
+        and isinstance(played, ContinuousActions)
+        and stored.is_anchored != played.is_anchored
+    ):
+        policy.env_actions = played  # the environment takes actions in the learner's units
     return Guide(policy.to(device), guide, settings.control.envs)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from reinforge.config.parts import Part
 from reinforge.config.settings import Settings
@@ -49,10 +48,10 @@ def name_unused_columns(
 
 
 def _set_in(part: Part, columns: Collection[str]) -> Iterator[str]:
-    """The columns that its settings name, alone or in braces."""
+    """The columns that it declares, and those that its settings name, alone or in braces."""
+    yield from part.needed(part.info.columns)
     yield _READ_BY.get(part.name, "") if isinstance(part.name, str) else ""
-    values: list[Any] = [*part.settings.values()]
-    for text in (value for value in values if isinstance(value, str)):
+    for text in (value for value in part.settings.values() if isinstance(value, str)):
         yield from (c for c in columns if text.partition(".")[0] == c or f"{{{c}}}" in text)
 
 
