@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -128,42 +127,43 @@ def t_interval(scores: Scores, minus: Scores = (), level: float = LEVEL) -> Esti
 
 
 def improvement_interval(first: Scores, second: Scores) -> Estimate:
-    """The bootstrap's interval, or where that is overconfident, Newcombe's (2006, method 5)."""
-    (resampled,) = bootstrap(improvement, first, second, resamples=2000)
-    few = min(fewest_runs(first), fewest_runs(second)) < ENOUGH_SEEDS
-    if resampled.interval is None or not (few or resampled.low == resampled.high):
-        return resampled
+    """The bootstrap's interval, or Newcombe's where that would be overconfident."""
+    value = float(improvement(first, second))
+    if (fewest := min(fewest_runs(first), fewest_runs(second))) < 2:
+        return Estimate(value)
+    if fewest >= ENOUGH_SEEDS:
+        (resampled,) = bootstrap(improvement, first, second, resamples=2000)
+        if resampled.low != resampled.high:
+            return resampled
     m, n = (np.array([len(task) for task in scores]) for scores in (first, second))
+    return _newcombe(value, m, n)
 
-    def inverse_runs(p: np.ndarray) -> np.ndarray:
-        overlap = ((1 - p) / (2 - p) + p / (1 + p))[:, None]
-        return ((1 + ((m + n) / 2 - 1) * overlap) / (m * n)).mean(-1) / len(m)
 
+def _newcombe(value: float, m: np.ndarray, n: np.ndarray) -> Estimate:
+    """Method 5 of Newcombe (2006), for tasks on which `m` runs meet `n` runs."""
+    p = np.append(np.linspace(0, 1, 10_001), value)
+    overlap = ((1 - p) / (2 - p) + p / (1 + p))[:, None]
+    variance = p * (1 - p) * ((1 + ((m + n) / 2 - 1) * overlap) / (m * n)).mean(-1) / len(m)
     # Without a continuity correction of half a pair, three seeds cover an even chance only 90%.
-    return _score_interval(resampled.value, inverse_runs, correction=0.5 / (m * n).sum())
+    kept = p[abs(p - value) - 0.5 / (m * n).sum() <= t_quantile(math.inf) * np.sqrt(variance)]
+    return Estimate(value, float(kept.min()), float(kept.max()))
 
 
 def share_interval(share: float, scores: Scores) -> Estimate:
     """Wilson's interval for a share of the runs, in which tasks weigh the same."""
-    return _score_interval(share, lambda _: fmean(1 / len(task) for task in scores) / len(scores))
-
-
-def _score_interval(
-    value: float, inverse_runs: Callable[[np.ndarray], Any], correction: float = 0
-) -> Estimate:
-    """The probabilities p that `value` agrees with, its variance being p(1 - p) / runs."""
-    p = np.append(np.linspace(0, 1, 10_001), value)
-    error = np.sqrt(p * (1 - p) * inverse_runs(p))
-    kept = p[abs(p - value) - correction <= t_quantile(math.inf) * error]
-    return Estimate(value, float(kept.min()), float(kept.max()))
+    return _wilson(share, count=len(scores) ** 2 / sum(1 / len(task) for task in scores))
 
 
 def mean_over_tasks(values: Sequence[float]) -> Estimate:
     """Wilson's interval for passes and failures, which stays honest at 0 and 1; else Student's."""
-    array, count = np.asarray(values, dtype=float), len(values)
-    if count < 2 or not set(values) <= {0, 1}:
+    array = np.asarray(values, dtype=float)
+    if len(values) < 2 or not set(values) <= {0, 1}:
         return t_interval([array])
-    share, z = float(array.mean()), t_quantile(math.inf)
+    return _wilson(float(array.mean()), len(values))
+
+
+def _wilson(share: float, count: float) -> Estimate:
+    z = t_quantile(math.inf)
     centre = count * share + z**2 / 2
     half = z * math.sqrt(count * share * (1 - share) + z**2 / 4)
     low, high = ((centre + side * half) / (count + z**2) for side in (-1, 1))

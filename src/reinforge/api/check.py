@@ -22,7 +22,7 @@ class Check:
 def try_one_batch(plan: RunPlan, show: Callable[[str], object]) -> Check:
     steps, source = plan.steps, plan.source_plan.for_one_batch()
     if source is not plan.source_plan:
-        plan = RunPlan.of(plan.inputs, source)
+        plan = RunPlan.of(source)
     origin, prompt, replies = source.preview()
     show(f"Prompt, as the model sees it ({origin}):\n{printable(prompt)}\n")
     for paragraph in (*replies, plan.placement):

@@ -14,9 +14,8 @@ import ray
 from reinforge.core.errors import ReinforgeError, SamplerLost, UserError, is_out_of_memory
 from reinforge.core.heartbeat import Heartbeat, heartbeat
 
-HEARTBEAT_GROUP = (
-    "heartbeat"  # a thread of its own, which answers while a call blocks the event loop
-)
+# A thread of its own, which answers while a call blocks the event loop.
+HEARTBEAT_GROUP = "heartbeat"
 
 
 @dataclass(frozen=True)

@@ -170,10 +170,8 @@ class SamplerPool:
                 raise error
             pending.future.set_exception(error)
             return
-        request, draw = (
-            pending.order.request,
-            outcome.draw if isinstance(outcome, Reply) else outcome,
-        )
+        request = pending.order.request
+        draw = outcome.draw if isinstance(outcome, Reply) else outcome
         if (oldest := min(draw.versions, default=pending.version)) < pending.version:
             raise ReinforgeError(
                 f"The {replica.worker} drew from the weights of step {oldest} after it had taken "

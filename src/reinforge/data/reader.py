@@ -100,7 +100,7 @@ class RowReader:
         lacks_prompt = not settings.template and all(map(is_empty, texts))
         if conversation.fault or (lacks_prompt and (self._replies.texts or self._is_document)):
             return Conversation(fault=conversation.fault or "empty")
-        answer = None
+        prompt, answer = conversation.prompt, None
         if self._need_prompt or not lacks_prompt:
             values = {**self._offers(self._name, cells), **cells} if self._offers else cells
             if settings.version == 1 and "lettered_choices" in values.keys() - cells.keys():
@@ -108,13 +108,13 @@ class RowReader:
             prompt, closing = build_prompt(values, columns, self.context, settings, origin)
             if closing and conversation.history and settings.version > 1:  # two assistant turns
                 prompt, closing = [*as_messages(prompt), closing], None
-            conversation = replace(conversation, prompt=prompt)
             answer = closing and self._answer_in(closing)
         answer = answer if columns.answer is None else cell_at(cells, columns.answer)
         if not self._replies.texts and self._found.rejects(cells, columns.answer):
             answer = None if settings.version > 1 else answer
         conversation = replace(
             conversation,
+            prompt=prompt,
             answer=answer,
             template_args=self.context.template_args_in(cells, origin, settings),
             columns=cells if self._replies.texts else row,

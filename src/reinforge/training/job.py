@@ -74,11 +74,9 @@ class TrainingJob:
 
     async def measure(self) -> tuple[Measurement, tuple[Group, ...]]:
         """The objective on the held-out examples, or else on replies to the held-out tasks."""
-        objective, groups = (
-            self._plan.inputs.method.objective,
-            self._plan.source_plan.held_out_groups,
-        )
-        groups = (await self._sample_held_out()).groups if self._on_policy else tuple(groups)
+        objective = self._plan.inputs.method.objective
+        fixed = self._plan.source_plan.held_out_groups
+        groups = (await self._sample_held_out()).groups if self._on_policy else tuple(fixed)
         with _naming_the_setting("fewer held-out examples, or a lower learner.micro_batch_tokens"):
             # At the end of every schedule, so that all evaluations are of one loss.
             metrics = objective.evaluate(Batch(groups), sys.maxsize, self.learner.signals)

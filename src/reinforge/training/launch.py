@@ -50,7 +50,7 @@ def launch(plan: RunPlan, run: Run, progress: Progress) -> None:
     config = as_tables(recorded := _recorded_settings(plan, in_memory), plan.parts, run.config)
     refuse_changes(run, config, identity, code, free, UNSET | defaults_in(config, recorded))
     if not plan.source_plan.is_ready:
-        plan = RunPlan.of(inputs, _prepared_source(plan, run, record))
+        plan = RunPlan.of(_prepared_source(plan, run, record))
     start, size = resume_point(run, plan.steps), plan.source_plan.size
     log.info("Loading %s.", settings.model.name)
     job = TrainingJob(plan, run.path, resumes=start is not None)

@@ -35,9 +35,10 @@ class RunPlan:
     lr: float | Schedule
 
     @classmethod
-    def of(cls, inputs: RunInputs, source: SourcePlan) -> "RunPlan":
+    def of(cls, source: SourcePlan) -> "RunPlan":
         """A source that has since been prepared may have another size, and so gets a new plan."""
-        settings, policy = inputs.settings, source.policy
+        inputs, policy = source.inputs, source.policy
+        settings = inputs.settings
         steps, lr = settings.steps or DEFAULT_STEPS, settings.optim.lr
         if settings.epochs:
             steps = math.ceil(settings.epochs * source.size.train / settings.rollout.prompts)
@@ -80,7 +81,7 @@ def plan_run(
         check_routes(objective.pipeline.names.declared, [*tasks.train, *tasks.held_out])
     warn_of_overlap(tasks.train, tasks.held_out)
     log_inert_parts(method, settings.recipe)
-    plan = RunPlan.of(inputs, source)
+    plan = RunPlan.of(source)
     with_images = filter(policy.chat.image_tokens, [*tasks.train, *tasks.held_out])
     refuse_sampler_gaps(method.parts, with_images, backend.sampler_lacks(plan.placement))
     return plan

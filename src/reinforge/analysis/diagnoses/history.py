@@ -71,6 +71,11 @@ class History:
         return comparable(self.evals, "mean_reward")
 
     @property
+    def greedy(self) -> list[Row]:
+        """Those of `held_out` that also scored the greedy reply."""
+        return [row for row in self.held_out if row.get("greedy_reward") is not None]
+
+    @property
     def measure(self) -> str:
         """What held-out tasks are judged by: `mean_reward`, or else `accuracy` or `loss`."""
         measure: str = self.evals[-1].get("measure", "mean_reward") if self.evals else "mean_reward"

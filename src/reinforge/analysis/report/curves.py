@@ -72,7 +72,7 @@ def run_charts(metrics: Sequence[Row], evals: Sequence[Row]) -> Charts:
     history = History((), evals)
     if history.held_out:
         rewards.append(held_out_curve(history.held_out, "mean_reward", "held out", 1))
-    greedy = [row for row in history.held_out if row.get("greedy_reward") is not None]
+    greedy = history.greedy
     if any(row["greedy_reward"] != row["mean_reward"] for row in greedy):
         rewards.append(held_out_curve(greedy, "greedy_reward", "held out, greedy", 3))
     if any(row.get("shaped_reward", row.get("reward")) != row.get("reward") for row in metrics):

@@ -43,7 +43,7 @@ def run_page(run: Run) -> str:
         latest=level(history.latest, trained),
         latest_steps=len(history.latest),
         held_out=history.evaluations,
-        greedy=[row for row in history.held_out if row.get("greedy_reward") is not None],
+        greedy=history.greedy,
         measure=history.measure,
         tokens=sum(column(metrics, "tokens_generated")),
         diagnoses=diagnose(metrics, evals),

@@ -57,7 +57,7 @@ def _measure(
         plan = plan_run(settings, TaskSets([], tasks), rewards, env_factory, backend)
         if not plan.source_plan.is_ready:
             source = plan.source_plan.prepared((None, kept if kept.exists() else None))
-            plan = RunPlan.of(plan.inputs, source)
+            plan = RunPlan.of(source)
         job = TrainingJob(plan)
 
         async def before_and_after() -> tuple[Measurement, Measurement | None]:

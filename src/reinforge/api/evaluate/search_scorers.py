@@ -43,9 +43,8 @@ def open_scorer(
 ) -> Iterator[Scorer]:
     spec = settings.eval.scorer
     assert spec is not None
-    if (
-        key := min(spec.options.keys() - {*_BUILT_IN.get(spec.name, spec.options)}, default=None)
-    ) is not None:
+    if spec.name in _BUILT_IN and (unknown := spec.options.keys() - {*_BUILT_IN[spec.name]}):
+        key = min(unknown)
         raise UserError(f"Unknown setting eval.scorer.{key}. {suggest(key, _BUILT_IN[spec.name])}")
     if spec.name == "likelihood":
         yield lambda *_: _likelihoods

@@ -102,11 +102,13 @@ def estimate(
     :return: An object whose `policies` maps names to estimates, best first. Read its `warnings`.
     """
     found, has_random = candidates(policies, checkpoint)
-    surest = min(found, key=lambda candidate: candidate.policy.spaces.is_guessed, default=None)
-    spaces = surest.policy.spaces if surest else spaces_of(data)
-    for candidate in found:
-        place = f"the environment of {(surest or candidate).name}"
-        candidate.policy.fit_to(spaces, place, candidate.name)
+    if found:
+        surest = min(found, key=lambda candidate: candidate.policy.spaces.is_guessed)
+        spaces = surest.policy.spaces
+        for candidate in found:
+            candidate.policy.fit_to(spaces, f"the environment of {surest.name}", candidate.name)
+    else:
+        spaces = spaces_of(data)
     observed, acted = as_gymnasium(spaces)
     dataset = read_dataset(data, observed, acted)
     actors = {candidate.name: actor_for(candidate.choose, acted, noise) for candidate in found}
@@ -173,10 +175,8 @@ def _estimates(
     log_probs = actor.log_probs(part.observations, part.actions) if len(part) else None
     if log_probs is None or part.log_probs is None:
         return PolicyEstimates(fitted_q=fit.estimate if fit else None)
-    weights, rows = (
-        ImportanceWeights.of(part, log_probs - part.log_probs, discount),
-        dataset.episode_numbers,
-    )
+    weights = ImportanceWeights.of(part, log_probs - part.log_probs, discount)
+    rows = dataset.episode_numbers
     return PolicyEstimates(
         weights.importance_sampling(),
         weights.weighted(),

@@ -8,12 +8,12 @@ from typing import Any
 
 from reinforge.config.lookup import find
 from reinforge.config.settings.base import Strings
+from reinforge.core.cells import structured
 from reinforge.core.errors import UserError
 from reinforge.core.extras import require_extra
 from reinforge.core.records import Task
 from reinforge.envs.builtin.actions import named
 from reinforge.envs.builtin.observations import as_text, is_text
-from reinforge.rewards.verifiers.cells import structured
 
 _SEEDS = 2**31
 

@@ -15,13 +15,13 @@ from typing import Any
 import httpx
 
 from reinforge.config.settings.base import Strings
+from reinforge.core.cells import structured
 from reinforge.core.errors import ReinforgeError, UserError, suggest
 from reinforge.core.extras import require_extra
 from reinforge.core.records import Task
 from reinforge.envs.builtin.actions import stated
 from reinforge.envs.builtin.observations import as_text
 from reinforge.envs.tools.addresses import checked_url
-from reinforge.rewards.verifiers.cells import structured
 from reinforge.rewards.verifiers.replies import last_block
 
 _SEEDS = 2**31

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge
 
+from reinforge.core.cells import structured
 from reinforge.core.concurrency import gather
 from reinforge.core.errors import ReinforgeError, UserError, where
 from reinforge.core.records import Task
@@ -15,7 +16,6 @@ from reinforge.core.seeds import derive_seed
 from reinforge.envs.tools.simulator import SimulatorSettings, shared
 from reinforge.rewards.judges.prompt_text import judge_prompt, prompt_text
 from reinforge.rewards.judges.questions import NoVerdict, verdict
-from reinforge.rewards.verifiers.cells import structured
 
 _TRIES = 3  # for a verdict that can be read
 _ROLE = (

@@ -1,8 +1,8 @@
 """An episode that Reinforge leads: a turn with calls goes to the tools, any other to the `env`."""
 
 from dataclasses import replace
-from typing import Any
 
+from reinforge.core.messages import as_messages
 from reinforge.core.records import Finish, Message, Task
 from reinforge.envs.runtime.env_factory import EnvFactory
 from reinforge.envs.runtime.env_session import EnvSession, open_env_session
@@ -22,8 +22,7 @@ def first_messages(
     task: Task, observation: str, transcript: Transcript
 ) -> list[Message | SampledTurn]:
     """A first observation replaces all of the prompt but the system's messages."""
-    prompt = task.prompt
-    messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = as_messages(task.prompt)
     if not observation:
         return list(messages)
     system = [message for message in messages if message["role"] in ("system", "developer")]

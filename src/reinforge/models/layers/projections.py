@@ -58,7 +58,8 @@ class Projection:
         self._bases = bases = [_base(layer) for layer in layers]
         self.sizes = [base.out_features for base in bases]
         self._factors = self._joined_factors()
-        self._kernel: Callable[[Tensor], Tensor] | None = None  # holds a copy of the weights
+        self._packed: Packed | None = None
+        self._in_c: Callable[[Tensor], Tensor] | None = None
         self._weight: Tensor | None = None
         self._input: Tensor | None = None
         self._outputs: dict[nn.Module, Tensor] = {}
@@ -75,8 +76,10 @@ class Projection:
                 return
             if self._factors:  # in 16 bits this would round small updates away
                 joined = torch.addmm(joined, self._factors[1].t(), self._factors[0].t())
-            unpacked = partial(decoding_cpu.product, weight=joined, bias=self._bias)
-            self._kernel = unpacked if in_c else Packed(joined, self._bias)
+            if in_c:
+                self._in_c = partial(decoding_cpu.product, weight=joined, bias=self._bias)
+            else:
+                self._packed = Packed(joined, self._bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The layers' outputs side by side."""
@@ -95,9 +98,10 @@ class Projection:
         return output.contiguous()
 
     def _multiply(self, x: Tensor) -> Tensor:
-        kernel = self._kernel
-        if kernel and (not isinstance(kernel, Packed) or Packed.suits(x.numel() // x.shape[-1])):
-            return kernel(x)
+        if self._in_c:
+            return self._in_c(x)
+        if self._packed and Packed.suits(x.numel() // x.shape[-1]):
+            return self._packed(x)
         x = x.to(self._dtype)
         if self._weight is not None:
             output = nn.functional.linear(x, self._weight, self._bias)

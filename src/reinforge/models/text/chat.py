@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 
 from reinforge.core import images, virtual_tokens
 from reinforge.core.errors import UserError
+from reinforge.core.messages import as_messages
 from reinforge.core.records import Author, CallStatus, Message, Prompt, Segment, Task
 from reinforge.models.files.source import ModelSource
 from reinforge.models.text.chat_template import ChatTemplate, as_schema
@@ -94,7 +95,7 @@ class Chat:
         prompt = task.prompt
         if not self.is_templated(prompt):
             return prompt if isinstance(prompt, str) else _as_text(task)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = as_messages(prompt)
         try:
             return self.template(messages, **task.template_args, add_generation_prompt=True)
         except (TemplateError, TypeError) as error:

@@ -8,7 +8,6 @@ from decimal import Decimal
 from typing import Any
 
 from reinforge.core.cells import is_empty, listed
-from reinforge.core.cells import structured as structured
 from reinforge.core.column_names import plain_name
 from reinforge.core.scores import Score, Status
 

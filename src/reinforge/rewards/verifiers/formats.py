@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from reinforge.core.cells import structured
 from reinforge.core.errors import UserError
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.verifiers import NO_ANSWER, Verifier
-from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row, structured
+from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row
 from reinforge.rewards.verifiers.replies import braced, last_block
 
 __all__ = ["format", "json_schema", "regex"]

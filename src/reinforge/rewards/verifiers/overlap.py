@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from reinforge.core.cells import structured
 from reinforge.core.extras import require_extra
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
 from reinforge.rewards.verifiers import NO_ANSWER, Verifier
-from reinforge.rewards.verifiers.cells import BadRow, as_text, reads_row, structured
+from reinforge.rewards.verifiers.cells import BadRow, as_text, reads_row
 from reinforge.rewards.verifiers.text import UNSPACED, common_length
 
 __all__ = ["bleu", "chrf", "rouge_l"]

@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from reinforge.core.cells import structured
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.verifiers import Verifier
-from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, cells, reads_row, structured
+from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, cells, reads_row
 from reinforge.rewards.verifiers.replies import untagged
 
 __all__ = ["patch"]

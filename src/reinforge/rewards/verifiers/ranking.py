@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
 
+from reinforge.core.cells import structured
 from reinforge.core.scores import Score, Status
 from reinforge.rewards.verifiers import NO_ANSWER, Verifier
-from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row, structured
+from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row
 from reinforge.rewards.verifiers.replies import last_block, marked
 
 __all__ = ["ranking", "retrieval"]

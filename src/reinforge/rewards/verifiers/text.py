@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from reinforge.core.cells import structured
 from reinforge.core.records import Task
 from reinforge.core.scores import Score
 from reinforge.rewards.verifiers import NO_ANSWER, Verifier
-from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row, structured
+from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, reads_row
 from reinforge.rewards.verifiers.replies import marked
 
 __all__ = ["exact", "f1", "keywords"]

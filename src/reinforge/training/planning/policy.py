@@ -44,10 +44,15 @@ class PolicyPlan:
     workload: Workload  # of rollouts on its tasks, as the settings size them
 
     def rollouts(self, sampler: Sampler, rewards: Grader) -> Rollouts:
-        rollouts = Rollouts(
-            self.chat, sampler, self.sampling, rewards.grade, (self.seed,), self.episode_runner
+        return Rollouts(
+            self.chat,
+            sampler,
+            self.sampling,
+            rewards.grade,
+            path=(self.seed,),
+            episode_runner=self.episode_runner,
+            cap_unfinished=rewards.cap_unfinished,
         )
-        return replace(rollouts, cap_unfinished=rewards.cap_unfinished)
 
 
 def plan_policy(

@@ -50,6 +50,9 @@ class SourcePlan(Protocol):
     def of(cls, inputs: RunInputs, tasks: TaskSets) -> Self: ...
 
     @property
+    def inputs(self) -> RunInputs: ...
+
+    @property
     def policy(self) -> PolicyPlan: ...
 
     @property

@@ -12,7 +12,8 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-from reinforge.rewards.verifiers.cells import BadRow, structured
+from reinforge.core.cells import structured
+from reinforge.rewards.verifiers.cells import BadRow
 from reinforge.rewards.verifiers.code.scripts import bound_names, parsed
 
 _LARGEST = 2**29  # bytes of tests, once unpacked

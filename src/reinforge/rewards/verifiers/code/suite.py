@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, cells, structured
+from reinforge.core.cells import structured
+from reinforge.rewards.verifiers.cells import BadRow, as_text, cell, cells
 from reinforge.rewards.verifiers.code.calls import Call, read_calls, unpacked
 from reinforge.rewards.verifiers.code.scripts import Check, read_checks, read_setup
 

@@ -6,10 +6,11 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from reinforge.core.cells import structured
 from reinforge.core.errors import suggest
 from reinforge.core.scores import Score
 from reinforge.rewards.verifiers import NO_ANSWER, Verifier
-from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row, structured
+from reinforge.rewards.verifiers.cells import BadRow, cell, reads_row
 from reinforge.rewards.verifiers.instructions.kinds import KINDS
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from reinforge.rewards.verifiers.math.words import SCALES
+from reinforge.rewards.verifiers.math.words import SCALES, normalised
 
 _ROUNDED_DIGITS = 6  # a decimal with fewer significant digits is taken as exact
 _WRAPPER = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm|it)|mbox)\s?\{([^{}]*)\}")
@@ -110,7 +110,7 @@ def is_unworked(*, reference: str, answer: str, question: str) -> bool:
         return False
     elif _ARITHMETIC.search(written):
         return True
-    bare, asked = (re.sub("[{}]", "", text) for text in (written, _squeezed(question)))
+    bare, asked = (re.sub("[{}]", "", text) for text in (written, _squeezed(normalised(question))))
     return bool(re.search(r"\d", bare)) and bare in asked
 
 

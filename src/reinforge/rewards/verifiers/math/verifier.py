@@ -14,7 +14,6 @@ from reinforge.rewards.verifiers.math.values import (
     number_in,
     readings,
 )
-from reinforge.rewards.verifiers.math.words import normalised
 from reinforge.rewards.verifiers.replies import marked
 
 _LONGEST_EXPRESSION = 1000
@@ -41,7 +40,7 @@ def _without_algebra(completion: str, answer: Any, prompt: Any = "") -> Score | 
     if all(verdict is False for verdict in verdicts):
         return Score(0.0)
     asked = prompt if isinstance(prompt, str) else " ".join(str(m.get("content")) for m in prompt)
-    if is_unworked(reference=reference.value, answer=given.value, question=normalised(asked)):
+    if is_unworked(reference=reference.value, answer=given.value, question=asked):
         return Score(0.0, detail="a number is asked for, and the answer is an expression")
     return Score(1.0) if any(verdicts) else None
 
