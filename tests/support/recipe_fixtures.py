@@ -6,6 +6,7 @@ benchmarks/gradients.py can run the same jobs before and after a change to the s
 
 import contextlib
 import functools
+import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,23 +32,19 @@ class Workspace(contextlib.ExitStack):
 
     def __init__(self, folder):
         super().__init__()
-        self.folder, self._runs = Path(folder), {}
+        self.folder, self._runs, self._numbers = Path(folder), {}, itertools.count()
 
     def train(self, family, recipe, fixture=None):
         fixture = fixture or fixture_of(family, recipe)
         if (key := repr((family, recipe, fixture))) not in self._runs:
-            out = self.folder / f"run-{len(self._runs)}"
-            self._runs[key] = out  # taken now, since a fixture may need another run first
+            out = self.folder / f"run-{next(self._numbers)}"
             arguments = self._made(fixture.arguments)
             settings = [
                 self._made(layer) for layer in (BASE[family], fixture.shared, fixture.special)
             ]
             train = reinforge.train if family == "language" else control.train
-            try:
-                train(recipe=recipe, out=out, seed=0, set=settings, **arguments)
-            except BaseException:
-                self._runs[repr(out)] = self._runs.pop(key)
-                raise
+            train(recipe=recipe, out=out, seed=0, set=settings, **arguments)
+            self._runs[key] = out
         return reinforge.Run(self._runs[key])
 
     def _made(self, table):

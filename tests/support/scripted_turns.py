@@ -8,7 +8,6 @@ import tempfile
 from types import SimpleNamespace
 
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from reinforge.config.settings import ModelSettings
 from reinforge.core.protocols import Reply
@@ -19,7 +18,7 @@ from reinforge.envs.tool_calling.toolbox import Setup
 from reinforge.models.files.source import open_model
 from reinforge.models.text.chat import Chat
 from reinforge.models.text.dialogue import Dialogue
-from support import builders
+from support import builders, tiny
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -31,10 +30,7 @@ _CONTROL = r"<\|[\w.]+\|?>|<\w+\|>|<｜[^｜]+｜>|</s>|<\w+_of_turn>|\[/?[A-Z_]
 @functools.cache
 def chat_for(template=CHATML, ends=()):
     """A tokenizer of bytes, which also has `ab`, and the control tokens that the template names."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({t: i for i, t in enumerate([*alphabet, "ab"])}, [("a", "b")]))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
+    core = tiny.byte_tokenizer([("a", "b")])
     tokenizer = transformers.TokenizersBackend(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>"
     )

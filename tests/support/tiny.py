@@ -256,3 +256,11 @@ def network(folder, **settings):
             noise = 0.05 * torch.randn(parameter.shape, generator=generator)
             parameter.data.copy_(start + noise.to(parameter.device))
     return result
+
+
+def byte_tokenizer(merges=()):
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, list(merges)))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return core

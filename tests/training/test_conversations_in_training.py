@@ -9,7 +9,6 @@ import pytest
 import transformers
 import trl
 from support import offline_data, tiny
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import reinforge
 
@@ -22,10 +21,7 @@ SAMPLING = {"rollout.prompts": 1, "rollout.group_size": 2, "rollout.max_tokens":
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({token: n for n, token in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
+    core = tiny.byte_tokenizer()
     core.add_special_tokens(["<|im_start|>", END])
     template = (Path(trl.__file__).parent / "chat_templates" / "qwen2_5.jinja").read_text()
     tokenizer = transformers.TokenizersBackend(

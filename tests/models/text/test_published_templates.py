@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import pytest
 import transformers
 import trl
-from support import builders
+from support import builders, tiny
 from support.scripted_turns import Scripted, chat_for, ids_of, play, text_of
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import reinforge
 from reinforge import Task, UserError
@@ -46,10 +45,7 @@ TAGGED = re.compile(
 
 def chat_with(template, **settings):
     """A tokenizer of bytes, with the control tokens that the template names."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({token: n for n, token in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
+    core = tiny.byte_tokenizer()
     core.add_special_tokens(sorted({*re.findall(CONTROL, template)}))
     tokenizer = transformers.TokenizersBackend(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
