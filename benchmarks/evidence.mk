@@ -1,9 +1,9 @@
-# The full runs behind the docs' figures, with a target for each page. Run nothing else meanwhile.
+# The full runs behind the docs' figures, with a target for each topic. Run nothing else meanwhile.
 # A target empties its own folder under runs/evidence first.
 DATA ?= ../shared/data
-PAGES := performance audit comparing data report verifiers judges tools agents models pipeline \
+TOPICS := performance audit comparing data report verifiers judges tools agents models pipeline \
 	distillation exploration trees scaling control
-EVIDENCE := $(PAGES:%=evidence-%)
+EVIDENCE := $(TOPICS:%=evidence-%)
 OUT = runs/evidence/$(@:evidence-%=%)
 PY := $(BIN)/python
 STEP := $(PY) benchmarks/step.py --trl-python .venv-trl/bin/python --data $(GSM8K)
